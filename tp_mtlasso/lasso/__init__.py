@@ -1,0 +1,1 @@
+"""The maths, on tensors. Nothing here knows what a Module is."""

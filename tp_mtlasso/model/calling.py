@@ -1,0 +1,78 @@
+"""Calling a model on a batch, whatever shape its signature has."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tp_mtlasso.model.trees import map_tensors
+
+Inputs = tuple[Any, ...] | dict[str, Any]
+ForwardFn = Callable[[nn.Module, Any], Any]
+
+
+def arguments(batch: Any) -> Inputs:
+    """A batch as positional arguments (a tuple) or keyword arguments (a dict)."""
+    batch = map_tensors(Tensor.detach, batch)
+    if isinstance(batch, Mapping):
+        return dict(batch)
+    return tuple(batch) if isinstance(batch, tuple | list) else (batch,)
+
+
+def named_arguments(model: nn.Module, batch: Any) -> dict[str, Any]:
+    """A batch's items under the names that `model.forward` gives them, as far as it has names."""
+    inputs = arguments(batch)
+    if isinstance(inputs, dict):
+        return inputs
+    return dict(zip(inspect.signature(model.forward).parameters, inputs, strict=False))
+
+
+def call(model: nn.Module, batch: Any, forward_fn: ForwardFn | None = None) -> Any:
+    """The model's output. It gets copies of the inputs, since some models write to theirs."""
+    device = device_of(model)
+    batch = map_tensors(lambda tensor: tensor.detach().to(device, copy=True), batch)
+    if forward_fn is not None:
+        return forward_fn(model, batch)
+    inputs = arguments(batch)
+    return model(**inputs) if isinstance(inputs, dict) else model(*inputs)
+
+
+def device_of(model: nn.Module) -> torch.device:
+    return next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Run `model` in the same way whatever the caller's modes are, and put them all back.
+
+    Inside, the model is in eval mode, without gradients, autocast, fused attention (which skips
+    hooks) or a key-value cache, and it draws on a random state of its own.
+    """
+    device = device_of(model)
+    modes = [(module, module.training) for module in model.modules()]
+    configs = [getattr(module, "config", None) for module in model.modules()]
+    caching: list[Any] = [c for c in configs if getattr(c, "use_cache", None) is True]
+    fused = torch.backends.mha.get_fastpath_enabled()
+    try:
+        model.eval()
+        for config in caching:
+            config.use_cache = False
+        torch.backends.mha.set_fastpath_enabled(False)
+        with (
+            torch.inference_mode(False),
+            torch.no_grad(),
+            torch.autocast(device.type, enabled=False),
+            torch.random.fork_rng([device] if device.type == "cuda" else []),
+        ):
+            yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(fused)
+        for config in caching:
+            config.use_cache = True
+        for module, training in modes:
+            module.training = training

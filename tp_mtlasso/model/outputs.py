@@ -1,0 +1,91 @@
+"""The output error: how far one model's outputs are from another's."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tp_mtlasso.errors import ModelError
+from tp_mtlasso.model.padding import Padding
+from tp_mtlasso.model.trees import named_tensors, tensors
+
+ErrorFn = Callable[[Any, Any], float | Tensor]
+
+
+def logits_of(output: Any) -> Tensor | None:
+    found = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
+    return found if isinstance(found, Tensor) else None
+
+
+def compared_outputs(output: Any, padding: Padding) -> dict[str, Tensor]:
+    """The tensors that the output error is about, by name and without padded positions."""
+    logits = logits_of(output)
+    found = dict(named_tensors(output)) if logits is None else {"logits": logits}
+    compared = {}
+    for name, tensor in found.items():
+        if not tensor.is_floating_point():
+            continue
+        tensor = tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+        class_axis = 1 if tensor.dim() > 3 else -1  # segmentation maps are channels-first
+        if logits is not None and tensor.dim() > 1 and tensor.shape[class_axis] > 1:
+            tensor = tensor - tensor.mean(class_axis, keepdim=True)  # softmax ignores a shift
+        if tensor.dim() == 3 or name in ("start_logits", "end_logits"):
+            real = padding.real(tensor.shape[:2], decoded=not name.startswith("encoder"))
+            if real is not None and not real.all():
+                tensor = tensor[real.to(tensor.device)]
+        compared[name] = tensor
+    if not compared:
+        raise ModelError(
+            "The model returns no floating-point tensor to compare. Pass a `forward_fn` that "
+            "returns its scores or features."
+        )
+    return compared
+
+
+class OutputError:
+    """The largest ‖slim − dense‖ / ‖dense‖ among the outputs, gathered batch by batch.
+
+    With `error_fn(slim_output, dense_output)` it is the mean of that instead, each batch weighed
+    by its size. A NaN anywhere makes the value NaN.
+    """
+
+    def __init__(self, error_fn: ErrorFn | None = None) -> None:
+        self._error_fn = error_fn
+        self._apart: dict[str, float] = defaultdict(float)
+        self._size: dict[str, float] = defaultdict(float)
+
+    def add(self, slim: Any, dense: Any, padding: Padding) -> None:
+        if self._error_fn is not None:
+            count = next((len(tensor) for tensor in tensors(dense) if tensor.dim()), 1)
+            self._apart[""] += count * float(self._error_fn(slim, dense))
+            self._size[""] += count
+            return
+        ours, theirs = compared_outputs(slim, padding), compared_outputs(dense, padding)
+        for name, reference in theirs.items():
+            if name not in ours or ours[name].shape != reference.shape:
+                self._apart[name] = math.inf
+                continue
+            self._apart[name] += _energy(ours[name].to(reference.device) - reference)
+            self._size[name] += _energy(reference)
+
+    @property
+    def value(self) -> float:
+        ratios = [_ratio(apart, self._size[name]) for name, apart in self._apart.items()]
+        worst = math.nan if any(map(math.isnan, ratios)) else max(ratios)
+        return worst if self._error_fn is not None else math.sqrt(worst)
+
+
+def _energy(tensor: Tensor) -> float:
+    rows = torch.linalg.vector_norm(torch.atleast_1d(tensor), dim=-1)
+    return float(rows.double().square().sum())
+
+
+def _ratio(apart: float, size: float) -> float:
+    if apart == 0:
+        return 0.0
+    return apart / size if size else apart * math.inf
