@@ -8,8 +8,9 @@ Bₖ gathers the rows that neuron k owns in all of them, so the terms share one 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -43,9 +44,18 @@ class Problem:
             squares.index_add_(0, term.owner, matrix.square().sum(1))
         return squares.sqrt()
 
+    def block_sums(self, squares: Iterable[Tensor]) -> Tensor:
+        """The sum over each pair of neurons' rows, given one P×P matrix for each term."""
+        pairs = zip(self.terms, squares, strict=True)
+        return reduce(torch.add, (block_sum(s, term.owner, self.width) for term, s in pairs))
+
     def lam_max(self, penalty: Tensor) -> float:
         """The least λ that removes every neuron."""
         return float((self.norms([term.cross for term in self.terms]) / penalty).max())
+
+    def to(self, dtype: torch.dtype) -> Problem:
+        terms = (Term(t.gram.to(dtype), t.cross.to(dtype), t.energy, t.owner) for t in self.terms)
+        return Problem(tuple(terms), self.width)
 
     def restricted(self, neurons: Tensor) -> Problem:
         """The problem over `neurons` (ascending) alone, numbered from zero."""
@@ -69,6 +79,10 @@ class Fit:
     gap: float  # the duality gap over the objective
     converged: bool
 
+    def to(self, dtype: torch.dtype) -> Fit:
+        weights = tuple(matrix.to(dtype) for matrix in self.weights)
+        return replace(self, weights=weights, norms=self.norms.to(dtype))
+
     @property
     def support(self) -> Tensor:
         return self.norms.nonzero().flatten()
@@ -77,3 +91,11 @@ class Fit:
 def submatrix(square: Tensor, rows: Tensor) -> Tensor:
     """The given rows and the same columns."""
     return square.index_select(0, rows).gather(1, rows.expand(len(rows), -1))
+
+
+def block_sum(square: Tensor, owner: Tensor, width: int) -> Tensor:
+    """Sums a P×P matrix to width×width, by the owners of its rows and columns."""
+    if len(owner) == width and bool(owner.diff().all()):
+        return square
+    rows = square.new_zeros(width, len(owner)).index_add_(0, owner, square)
+    return square.new_zeros(width, width).index_add_(0, owner, rows.T.contiguous()).T

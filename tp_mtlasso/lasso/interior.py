@@ -1,0 +1,95 @@
+"""An interior-point method for the equality problem: minimise Σ ωₖ‖Bₖ‖ subject to XB = Y.
+
+This is f(η) of `ridge` at λ = 0, where B(η) is the solution of least Σ ‖Bₖ‖²/ηₖ. The equations
+are solvable only while enough η are positive, so a barrier keeps all of them so.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from tp_mtlasso.lasso.constraints import Constraint
+from tp_mtlasso.lasso.problem import block_sum
+
+ACCURACY = 1e-10  # the gap at which the neurons off the support are small enough to tell apart
+TO_BOUNDARY = 0.99
+
+
+@dataclass(frozen=True)
+class Feasible:
+    """B(η), which meets the constraints at every η > 0."""
+
+    eta: Tensor
+    bases: tuple[Tensor, ...]  # orthonormal bases of √η·Xᵀ
+    weights: tuple[Tensor, ...]
+    norms: Tensor
+
+
+def least_norm(constraints: Sequence[Constraint], eta: Tensor) -> Feasible:
+    bases, weights, squares = [], [], torch.zeros_like(eta)
+    for equations in constraints:
+        root = eta[equations.owner, None].sqrt()
+        basis, triangle = torch.linalg.qr(root * equations.basis)
+        solved = torch.linalg.solve_triangular(triangle.T, equations.values, upper=False)
+        bases.append(basis)
+        weights.append(root * (basis @ solved))
+        squares.index_add_(0, equations.owner, weights[-1].square().sum(1))
+    return Feasible(eta, tuple(bases), tuple(weights), squares.sqrt())
+
+
+def interior_point(
+    constraints: Sequence[Constraint], penalty: Tensor, max_steps: int
+) -> tuple[tuple[Tensor, ...], float]:
+    """Feasible weights, and a lower bound on the optimal cost that is close to theirs."""
+    guess = least_norm(constraints, penalty**-2)
+    if all(c.basis.any(1).sum() == c.basis.shape[1] for c in constraints):
+        return guess.weights, float(penalty @ guess.norms)  # there is nothing to choose
+    costs = penalty * guess.norms
+    point = least_norm(constraints, (costs + costs.mean()) / penalty**2)
+    slack, bound = penalty**2 / 2, 0.0
+    for _ in range(max_steps):
+        pull = point.norms / point.eta
+        bound = max(bound, float(pull @ point.norms / (pull / penalty).max()))
+        if float(penalty @ point.norms) <= bound * (1 + ACCURACY):
+            break
+        moved = _step(constraints, penalty, point, slack)
+        if moved is None:
+            break
+        point, slack = least_norm(constraints, moved[0]), moved[1]
+    return point.weights, bound
+
+
+def _step(
+    constraints: Sequence[Constraint], penalty: Tensor, point: Feasible, slack: Tensor
+) -> tuple[Tensor, Tensor] | None:
+    """Mehrotra's step towards ∇f = slack and η·slack = 0, in changes relative to each."""
+    eta = point.eta
+    products = eta * slack
+    system = torch.diag(products)
+    for equations, basis, weights in zip(constraints, point.bases, point.weights, strict=True):
+        scaled = weights / eta[equations.owner, None].sqrt()
+        system += block_sum((basis @ basis.T).mul_(scaled @ scaled.T), equations.owner, len(eta))
+    factor, failed = torch.linalg.cholesky_ex(system)
+    if failed:
+        return None
+    descent = (point.norms**2 / eta - penalty**2 * eta) / 2
+
+    def towards(goal: Tensor) -> tuple[Tensor, Tensor]:
+        change = torch.cholesky_solve((descent + goal)[:, None], factor)[:, 0]
+        return change, goal / products - 1 - change
+
+    change, slack_change = towards(torch.zeros_like(eta))
+    reached = products * _advance(change, 1.0) * _advance(slack_change, 1.0)
+    centre = products.mean() * (reached.mean() / products.mean()).clamp(0.1, 1) ** 2
+    centre = centre.maximum(0.1 * (descent + products).abs().mean())
+    change, slack_change = towards(centre - products * change * slack_change)
+    return eta * _advance(change, TO_BOUNDARY), slack * _advance(slack_change, TO_BOUNDARY)
+
+
+def _advance(change: Tensor, limit: float) -> Tensor:
+    """1 + t·change for the largest t ≤ 1 that takes no more than `limit` from any entry."""
+    return 1 + change * (limit / max(-float(change.min()), limit))

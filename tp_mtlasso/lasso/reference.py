@@ -1,0 +1,119 @@
+"""Both problems as cone programs in CVXPY: slow, but sharing no iteration with our solvers."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+
+import cvxpy as cp
+import numpy as np
+import scipy.sparse
+import torch
+from torch import Tensor
+
+from tp_mtlasso.errors import ArgumentError
+from tp_mtlasso.lasso.constraints import Constraint, square_root
+from tp_mtlasso.lasso.duality import certify, inner
+from tp_mtlasso.lasso.problem import Fit, Problem
+
+ACCURACY = 1e-11  # asked of Clarabel. The result is judged by its duality gap alone.
+NEGLIGIBLE = 1e-6  # an interior-point method leaves such shares of the largest norm for zeros
+
+
+def cone_lasso(problem: Problem, lam: float, penalty: Tensor, tol: float) -> Fit:
+    """Minimises the lasso. The gap is measured against CVXPY's own dual point."""
+    zeros = [torch.zeros_like(term.cross) for term in problem.terms]
+    if lam >= problem.lam_max(penalty):
+        return certify(problem, lam, penalty, zeros, tol)
+    roots = [square_root(term, torch.finfo(torch.float64).eps ** 0.5) for term in problem.terms]
+    equations = [
+        Constraint(x.T, y, term.owner) for (x, y), term in zip(roots, problem.terms, strict=True)
+    ]
+    weights, duals = _solve(equations, lam, penalty)
+    missed = max(problem.energy - sum(inner(y, y) for _, y in roots), 0.0)
+    bound = missed / 2 + lam * sum(
+        inner(dual, y - lam * dual / 2) for dual, (_, y) in zip(duals, roots, strict=True)
+    )
+    norms = problem.norms(weights)
+    slack = 1 - problem.norms([x.T @ d for (x, _), d in zip(roots, duals, strict=True)]) / penalty
+    kept = (norms > NEGLIGIBLE * norms.max()) | (slack < NEGLIGIBLE)
+    weights = tuple(b * kept[t.owner, None] for t, b in zip(problem.terms, weights, strict=True))
+    fit = certify(problem, lam, penalty, weights, tol)
+    gap = min(fit.gap, abs(1 - bound / fit.objective))
+    return replace(fit, gap=gap, converged=gap <= tol)
+
+
+def cone_equality(
+    constraints: Sequence[Constraint], penalty: Tensor, max_steps: int
+) -> tuple[tuple[Tensor, ...], float]:
+    """Weights that meet the constraints, and a lower bound on the optimal cost."""
+    weights, duals = _solve(constraints, 0.0, penalty, max_steps)
+    return weights, sum(inner(d, c.values) for d, c in zip(duals, constraints, strict=True))
+
+
+def _solve(
+    equations: Sequence[Constraint], lam: float, penalty: Tensor, max_steps: int = 200
+) -> tuple[tuple[Tensor, ...], list[Tensor]]:
+    """Minimises Σ ωₖ‖Bₖ‖ + ½λ‖E‖² subject to XB + λE = Y, and gives a feasible dual point too."""
+    # Clarabel's tolerances are partly absolute, so X, Y and ω are each brought to unit size.
+    x_unit = max(float(e.basis.norm(dim=1).max()) for e in equations)
+    y_unit = sum(inner(e.values, e.values) for e in equations) ** 0.5
+    price = float(penalty.median())
+    ridge = lam * price / (x_unit * y_unit)
+    variables = [cp.Variable((len(e.basis), e.values.shape[1])) for e in equations]
+    gathered = [
+        part
+        for e, b in zip(equations, variables, strict=True)
+        for part in _by_neuron(e, b, len(penalty))
+    ]
+    objective = _array(penalty / price) @ cp.norm(cp.hstack(gathered), axis=1)
+    constraints = []
+    for e, variable in zip(equations, variables, strict=True):
+        fitted = _array(e.basis.T / x_unit) @ variable
+        if lam:
+            residual = cp.Variable(tuple(e.values.shape))
+            fitted = fitted + ridge**0.5 * residual
+            objective = objective + cp.sum_squares(residual) / 2
+        constraints.append(fitted == _array(e.values / y_unit))
+    _run(cp.Problem(cp.Minimize(objective), constraints), max_steps)
+    weights = tuple(penalty.new_tensor(v.value) * (y_unit / x_unit) for v in variables)
+    duals = [penalty.new_tensor(c.dual_value) * (-price / x_unit) for c in constraints]
+    return weights, _feasible(equations, duals, penalty)
+
+
+def _by_neuron(equations: Constraint, variable: cp.Variable, width: int) -> list[cp.Expression]:
+    """Each neuron's first row, its second, and so on, as matrices with zeros where it has none."""
+    owner = _array(equations.owner)
+    depth = np.arange(len(owner)) - np.searchsorted(owner, owner)
+    shape = (width, len(owner))
+    layers = [np.flatnonzero(depth == level) for level in range(depth.max() + 1)]
+    picks = [scipy.sparse.csr_array((np.ones(len(i)), (owner[i], i)), shape) for i in layers]
+    return [cp.Constant(pick) @ variable for pick in picks]
+
+
+def _run(program: cp.Problem, max_steps: int) -> None:
+    accuracy = dict.fromkeys(("tol_gap_abs", "tol_gap_rel", "tol_feas"), ACCURACY)
+    remedy = 'Use solver="newton", which does not depend on the scale of the features.'
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Solution may be inaccurate")
+            program.solve(solver=cp.CLARABEL, max_iter=max_steps, **accuracy)
+    except cp.SolverError as error:
+        raise ArgumentError(f'solver="cvxpy" failed on this problem. {remedy}') from error
+    if program.status not in cp.settings.SOLUTION_PRESENT:
+        raise ArgumentError(f'solver="cvxpy" ended with the status {program.status}. {remedy}')
+
+
+def _feasible(
+    equations: Sequence[Constraint], duals: list[Tensor], penalty: Tensor
+) -> list[Tensor]:
+    """The dual point Θ, shrunk until every ‖XₖᵀΘ‖ ≤ ωₖ."""
+    squares = torch.zeros_like(penalty)
+    for e, dual in zip(equations, duals, strict=True):
+        squares.index_add_(0, e.owner, (e.basis @ dual).square().sum(1))
+    return [dual / (squares.sqrt() / penalty).max().clamp_min(1) for dual in duals]
+
+
+def _array(tensor: Tensor) -> np.ndarray:
+    return tensor.cpu().numpy()
