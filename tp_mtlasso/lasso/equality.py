@@ -8,68 +8,84 @@ import torch
 from torch import Tensor
 
 from tp_mtlasso.errors import InfeasibleError
-from tp_mtlasso.lasso.constraints import Constraint, square_root, whitened
+from tp_mtlasso.lasso.constraints import (
+    FEASIBLE_RTOL,
+    RANK_RTOL,
+    Constraint,
+    block_norms,
+    column_lengths,
+)
+from tp_mtlasso.lasso.dense import gram
 from tp_mtlasso.lasso.duality import inner
-from tp_mtlasso.lasso.problem import Fit, Problem
+from tp_mtlasso.lasso.problem import Fit, block_sum
 
 Weights = tuple[Tensor, ...]
 Method = Callable[[Sequence[Constraint], Tensor, int], tuple[Weights, float]]
 
-FEASIBLE_RTOL = 1e-5  # the largest ‖Y − XB‖/‖Y‖ that counts as equality
-ROUNDING_RTOL = 1e-6  # how much a narrower solution may add to that, and to the cost
-
 
 def solve_equality(
-    problem: Problem, penalty: Tensor, method: Method, tol: float, max_steps: int
+    constraints: Sequence[Constraint], penalty: Tensor, method: Method, tol: float, max_steps: int
 ) -> Fit:
     """Minimises the cost by `method`, then removes the neurons that the optimum can spare."""
-    roots = [square_root(term) for term in problem.terms]
-    missed = problem.energy - sum(inner(targets, targets) for _, targets in roots)
-    if missed > FEASIBLE_RTOL**2 * problem.energy:
+    missed = sum(c.missed for c in constraints) ** 0.5
+    size = (missed**2 + sum(inner(c.targets, c.targets) for c in constraints)) ** 0.5
+    if missed > FEASIBLE_RTOL * size:
         raise InfeasibleError(
             "No weights reproduce the targets: the best leave a relative error of "
-            f"{(missed / problem.energy) ** 0.5:.2g}. Use a positive lam, or more features."
+            f"{missed / size:.2g}. Use a positive lam, or more features."
         )
-    if not problem.energy:
-        zeros = tuple(torch.zeros_like(term.cross) for term in problem.terms)
+    if not size:
+        zeros = tuple(penalty.new_zeros(len(c.owner), c.targets.shape[1]) for c in constraints)
         return Fit(zeros, torch.zeros_like(penalty), 0.0, 0.0, True)
-    constraints = [whitened(*root, t.owner) for root, t in zip(roots, problem.terms, strict=True)]
-    weights, bound = method(constraints, penalty, max_steps)
-    weights = _narrowest(problem, penalty, weights)
-    norms = problem.norms(weights)
+    weights, bound = method([c.whitened() for c in constraints], penalty, max_steps)
+    weights = _narrowest(constraints, penalty, weights, RANK_RTOL * size, tol / 2)
+    norms = block_norms(constraints, weights, len(penalty))
     cost = inner(penalty, norms)
     gap = max(1 - bound / cost, 0.0)
-    feasible = _error(problem, weights) <= 2 * FEASIBLE_RTOL * problem.energy**0.5
+    feasible = _error(constraints, weights) <= FEASIBLE_RTOL * size
     return Fit(weights, norms, cost, gap, feasible and gap <= tol)
 
 
-def _narrowest(problem: Problem, penalty: Tensor, weights: Weights) -> Weights:
-    """Rounds a solution as boldly as keeps its outputs and its cost."""
-    costs = penalty * problem.norms(weights)
-    allowed = _error(problem, weights) + ROUNDING_RTOL * problem.energy**0.5
-    for rtol in (1e-4, 1e-6, 1e-7):
-        large = (costs > rtol / 100 * costs.sum()).to(costs.dtype)
-        rounded = independent(problem, penalty, _scaled(problem, weights, large), rtol)
-        rounded = _repaired(problem, rounded)
-        cost = inner(penalty, problem.norms(rounded))
-        if _error(problem, rounded) <= allowed and cost <= (1 + ROUNDING_RTOL) * costs.sum():
-            return rounded
-    return independent(problem, penalty, weights, 1e-7)
+def _narrowest(
+    constraints: Sequence[Constraint], penalty: Tensor, weights: Weights, error: float, rise: float
+) -> Weights:
+    """Rounds a solution as boldly as adds at most `error`, and a share `rise` to its cost."""
+    costs = penalty * block_norms(constraints, weights, len(penalty))
+    error += _error(constraints, weights)
+    for rtol, dust in ((1e-4, 1e-6), (1e-6, 1e-8), (1e-7, 1e-10), (1e-7, 0.0)):
+        rounded = _scaled(constraints, weights, costs > dust * costs.sum())
+        rounded = _independent(constraints, penalty, rounded, rtol)
+        norms = block_norms(constraints, rounded, len(penalty))
+        repaired = tuple(_repaired(c, b, norms) for c, b in zip(constraints, rounded, strict=True))
+        for candidate in (repaired, rounded):
+            cost = inner(penalty, block_norms(constraints, candidate, len(penalty)))
+            if _error(constraints, candidate) <= error and cost <= (1 + rise) * costs.sum():
+                return candidate
+    return weights
 
 
-def independent(problem: Problem, penalty: Tensor, weights: Weights, rtol: float) -> Weights:
+def _independent(
+    constraints: Sequence[Constraint], penalty: Tensor, weights: Weights, rtol: float
+) -> Weights:
     """Removes neurons until the atoms XₖBₖ are linearly independent, at no higher cost."""
     while True:
-        pairs = zip(problem.terms, weights, strict=True)
-        overlaps = problem.block_sums((b @ b.T).mul_(term.gram) for term, b in pairs)
-        live = (overlaps.diagonal() > 0).nonzero().flatten()
-        sizes = overlaps.diagonal()[live].sqrt()
-        strengths, directions = torch.linalg.eigh(overlaps[live][:, live] / sizes / sizes[:, None])
+        norms = block_norms(constraints, weights, len(penalty))
+        support = norms.nonzero().flatten()
+        overlaps = norms.new_zeros(len(support), len(support))
+        for c, matrix in zip(constraints, weights, strict=True):
+            rows = norms[c.owner].nonzero().flatten()
+            products = gram(c.features[:, rows]).mul_(gram(matrix[rows].T))
+            overlaps += block_sum(
+                products, torch.searchsorted(support, c.owner[rows]), len(support)
+            )
+        felt = overlaps.diagonal() > 0
+        support, overlaps = support[felt], overlaps[felt][:, felt]
+        sizes = overlaps.diagonal().sqrt()
+        strengths, directions = torch.linalg.eigh(overlaps / sizes / sizes[:, None])
         null = directions[:, strengths < rtol**2 * strengths[-1:]]
-        prices = (penalty * problem.norms(weights))[live] / sizes
         factors = torch.zeros_like(penalty)
-        factors[live] = _slide(sizes, prices, null) / sizes
-        weights = _scaled(problem, weights, factors)
+        factors[support] = _slide(sizes, (penalty * norms)[support] / sizes, null) / sizes
+        weights = _scaled(constraints, weights, factors)
         if not null.shape[1]:
             return weights
 
@@ -88,25 +104,22 @@ def _slide(sizes: Tensor, prices: Tensor, null: Tensor) -> Tensor:
     return sizes
 
 
-def _repaired(problem: Problem, weights: Weights) -> Weights:
+def _repaired(constraint: Constraint, weights: Tensor, norms: Tensor) -> Tensor:
     """The nearest weights on the same support that fit the targets as well as it can."""
-    norms, repaired = problem.norms(weights), []
-    for term, matrix in zip(problem.terms, weights, strict=True):
-        rows = (norms[term.owner] * term.gram.diagonal()).nonzero().flatten()
-        gram = term.gram[rows][:, rows]
-        scale = gram.diagonal().sqrt()[:, None]
-        inverse = torch.linalg.pinv(gram / scale / scale.T, rtol=1e-12, hermitian=True)
-        change = inverse @ ((term.cross[rows] - gram @ matrix[rows]) / scale) / scale
-        repaired.append(matrix.index_add(0, rows, change))
-    return tuple(repaired)
+    rows = norms[constraint.owner].nonzero().flatten()
+    features = constraint.features[:, rows]
+    lengths = column_lengths(features)
+    residual = constraint.targets - features @ weights[rows]
+    change = torch.linalg.pinv(features / lengths, rtol=RANK_RTOL) @ residual
+    return weights.index_add(0, rows, change / lengths[:, None])
 
 
-def _scaled(problem: Problem, weights: Weights, factors: Tensor) -> Weights:
-    return tuple(b * factors[t.owner, None] for t, b in zip(problem.terms, weights, strict=True))
+def _scaled(constraints: Sequence[Constraint], weights: Weights, factors: Tensor) -> Weights:
+    pairs = zip(constraints, weights, strict=True)
+    return tuple(b * factors[c.owner, None] + 0 for c, b in pairs)  # adding 0 turns −0 into 0
 
 
-def _error(problem: Problem, weights: Weights) -> float:
-    """‖Y − XB‖."""
-    pairs = zip(problem.terms, weights, strict=True)
-    square = problem.energy - sum(inner(2 * t.cross - t.gram @ b, b) for t, b in pairs)
-    return float(max(square, 0.0) ** 0.5)
+def _error(constraints: Sequence[Constraint], weights: Weights) -> float:
+    """The part of ‖Y − XB‖ that other weights could remove."""
+    residuals = [c.targets - c.features @ b for c, b in zip(constraints, weights, strict=True)]
+    return float(sum(inner(r, r) for r in residuals) ** 0.5)

@@ -12,7 +12,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tp_mtlasso.lasso.constraints import Constraint
+from tp_mtlasso.lasso.constraints import Constraint, block_norms
+from tp_mtlasso.lasso.dense import cholesky, cholesky_solve, gram
 from tp_mtlasso.lasso.problem import block_sum
 
 ACCURACY = 1e-10  # the gap at which the neurons off the support are small enough to tell apart
@@ -30,15 +31,21 @@ class Feasible:
 
 
 def least_norm(constraints: Sequence[Constraint], eta: Tensor) -> Feasible:
-    bases, weights, squares = [], [], torch.zeros_like(eta)
+    bases, weights = [], []
     for equations in constraints:
         root = eta[equations.owner, None].sqrt()
-        basis, triangle = torch.linalg.qr(root * equations.basis)
-        solved = torch.linalg.solve_triangular(triangle.T, equations.values, upper=False)
+        basis, triangle = _graded_qr(root * equations.features.T)
+        solved = torch.linalg.solve_triangular(triangle.T, equations.targets, upper=False)
         bases.append(basis)
         weights.append(root * (basis @ solved))
-        squares.index_add_(0, equations.owner, weights[-1].square().sum(1))
-    return Feasible(eta, tuple(bases), tuple(weights), squares.sqrt())
+    return Feasible(eta, tuple(bases), tuple(weights), block_norms(constraints, weights, len(eta)))
+
+
+def _graded_qr(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """QR that keeps the accuracy of tiny rows, as Householder's does if the large come first."""
+    order = matrix.norm(dim=1).argsort(descending=True)
+    basis, triangle = torch.linalg.qr(matrix[order])
+    return basis[order.argsort()], triangle
 
 
 def interior_point(
@@ -46,7 +53,7 @@ def interior_point(
 ) -> tuple[tuple[Tensor, ...], float]:
     """Feasible weights, and a lower bound on the optimal cost that is close to theirs."""
     guess = least_norm(constraints, penalty**-2)
-    if all(c.basis.any(1).sum() == c.basis.shape[1] for c in constraints):
+    if all(c.features.any(0).sum() == len(c.features) for c in constraints):
         return guess.weights, float(penalty @ guess.norms)  # there is nothing to choose
     costs = penalty * guess.norms
     point = least_norm(constraints, (costs + costs.mean()) / penalty**2)
@@ -72,14 +79,14 @@ def _step(
     system = torch.diag(products)
     for equations, basis, weights in zip(constraints, point.bases, point.weights, strict=True):
         scaled = weights / eta[equations.owner, None].sqrt()
-        system += block_sum((basis @ basis.T).mul_(scaled @ scaled.T), equations.owner, len(eta))
-    factor, failed = torch.linalg.cholesky_ex(system)
-    if failed:
+        system += block_sum(gram(basis.T).mul_(gram(scaled.T)), equations.owner, len(eta))
+    factor = cholesky(system)
+    if factor is None:
         return None
     descent = (point.norms**2 / eta - penalty**2 * eta) / 2
 
     def towards(goal: Tensor) -> tuple[Tensor, Tensor]:
-        change = torch.cholesky_solve((descent + goal)[:, None], factor)[:, 0]
+        change = cholesky_solve(factor, (descent + goal)[:, None])[:, 0]
         return change, goal / products - 1 - change
 
     change, slack_change = towards(torch.zeros_like(eta))

@@ -8,9 +8,8 @@ Bₖ gathers the rows that neuron k owns in all of them, so the terms share one 
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
 
 import torch
 from torch import Tensor
@@ -41,13 +40,8 @@ class Problem:
         """The norm of each neuron's rows, given one P×D matrix for each term."""
         squares = matrices[0].new_zeros(self.width)
         for term, matrix in zip(self.terms, matrices, strict=True):
-            squares.index_add_(0, term.owner, matrix.square().sum(1))
+            squares.index_add_(0, term.owner, torch.linalg.vector_norm(matrix, dim=1).square())
         return squares.sqrt()
-
-    def block_sums(self, squares: Iterable[Tensor]) -> Tensor:
-        """The sum over each pair of neurons' rows, given one P×P matrix for each term."""
-        pairs = zip(self.terms, squares, strict=True)
-        return reduce(torch.add, (block_sum(s, term.owner, self.width) for term, s in pairs))
 
     def lam_max(self, penalty: Tensor) -> float:
         """The least λ that removes every neuron."""
@@ -95,7 +89,7 @@ def submatrix(square: Tensor, rows: Tensor) -> Tensor:
 
 def block_sum(square: Tensor, owner: Tensor, width: int) -> Tensor:
     """Sums a P×P matrix to width×width, by the owners of its rows and columns."""
-    if len(owner) == width and bool(owner.diff().all()):
+    if len(owner) == width and bool((owner.diff() == 1).all()):
         return square
     rows = square.new_zeros(width, len(owner)).index_add_(0, owner, square)
     return square.new_zeros(width, width).index_add_(0, owner, rows.T.contiguous()).T

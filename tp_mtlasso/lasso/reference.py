@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from tp_mtlasso.errors import ArgumentError
-from tp_mtlasso.lasso.constraints import Constraint, square_root
+from tp_mtlasso.lasso.constraints import Constraint, block_norms, from_gram
 from tp_mtlasso.lasso.duality import certify, inner
 from tp_mtlasso.lasso.problem import Fit, Problem
 
@@ -26,17 +26,11 @@ def cone_lasso(problem: Problem, lam: float, penalty: Tensor, tol: float) -> Fit
     zeros = [torch.zeros_like(term.cross) for term in problem.terms]
     if lam >= problem.lam_max(penalty):
         return certify(problem, lam, penalty, zeros, tol)
-    roots = [square_root(term, torch.finfo(torch.float64).eps ** 0.5) for term in problem.terms]
-    equations = [
-        Constraint(x.T, y, term.owner) for (x, y), term in zip(roots, problem.terms, strict=True)
-    ]
+    equations = [from_gram(term, torch.finfo(torch.float64).eps ** 0.5) for term in problem.terms]
     weights, duals = _solve(equations, lam, penalty)
-    missed = max(problem.energy - sum(inner(y, y) for _, y in roots), 0.0)
-    bound = missed / 2 + lam * sum(
-        inner(dual, y - lam * dual / 2) for dual, (_, y) in zip(duals, roots, strict=True)
-    )
-    norms = problem.norms(weights)
-    slack = 1 - problem.norms([x.T @ d for (x, _), d in zip(roots, duals, strict=True)]) / penalty
+    pairs = zip(equations, duals, strict=True)
+    bound = sum(e.missed / 2 + lam * inner(dual, e.targets - lam * dual / 2) for e, dual in pairs)
+    norms, slack = problem.norms(weights), 1 - _excess(equations, duals, penalty)
     kept = (norms > NEGLIGIBLE * norms.max()) | (slack < NEGLIGIBLE)
     weights = tuple(b * kept[t.owner, None] for t, b in zip(problem.terms, weights, strict=True))
     fit = certify(problem, lam, penalty, weights, tol)
@@ -49,7 +43,7 @@ def cone_equality(
 ) -> tuple[tuple[Tensor, ...], float]:
     """Weights that meet the constraints, and a lower bound on the optimal cost."""
     weights, duals = _solve(constraints, 0.0, penalty, max_steps)
-    return weights, sum(inner(d, c.values) for d, c in zip(duals, constraints, strict=True))
+    return weights, sum(inner(d, c.targets) for d, c in zip(duals, constraints, strict=True))
 
 
 def _solve(
@@ -57,11 +51,11 @@ def _solve(
 ) -> tuple[tuple[Tensor, ...], list[Tensor]]:
     """Minimises Σ ωₖ‖Bₖ‖ + ½λ‖E‖² subject to XB + λE = Y, and gives a feasible dual point too."""
     # Clarabel's tolerances are partly absolute, so X, Y and ω are each brought to unit size.
-    x_unit = max(float(e.basis.norm(dim=1).max()) for e in equations)
-    y_unit = sum(inner(e.values, e.values) for e in equations) ** 0.5
+    x_unit = max(float(e.features.norm(dim=0).max()) for e in equations)
+    y_unit = sum(inner(e.targets, e.targets) for e in equations) ** 0.5
     price = float(penalty.median())
     ridge = lam * price / (x_unit * y_unit)
-    variables = [cp.Variable((len(e.basis), e.values.shape[1])) for e in equations]
+    variables = [cp.Variable((len(e.owner), e.targets.shape[1])) for e in equations]
     gathered = [
         part
         for e, b in zip(equations, variables, strict=True)
@@ -70,16 +64,17 @@ def _solve(
     objective = _array(penalty / price) @ cp.norm(cp.hstack(gathered), axis=1)
     constraints = []
     for e, variable in zip(equations, variables, strict=True):
-        fitted = _array(e.basis.T / x_unit) @ variable
+        fitted = _array(e.features / x_unit) @ variable
         if lam:
-            residual = cp.Variable(tuple(e.values.shape))
+            residual = cp.Variable(tuple(e.targets.shape))
             fitted = fitted + ridge**0.5 * residual
             objective = objective + cp.sum_squares(residual) / 2
-        constraints.append(fitted == _array(e.values / y_unit))
+        constraints.append(fitted == _array(e.targets / y_unit))
     _run(cp.Problem(cp.Minimize(objective), constraints), max_steps)
     weights = tuple(penalty.new_tensor(v.value) * (y_unit / x_unit) for v in variables)
     duals = [penalty.new_tensor(c.dual_value) * (-price / x_unit) for c in constraints]
-    return weights, _feasible(equations, duals, penalty)
+    excess = _excess(equations, duals, penalty).max().clamp_min(1)
+    return weights, [dual / excess for dual in duals]
 
 
 def _by_neuron(equations: Constraint, variable: cp.Variable, width: int) -> list[cp.Expression]:
@@ -105,14 +100,10 @@ def _run(program: cp.Problem, max_steps: int) -> None:
         raise ArgumentError(f'solver="cvxpy" ended with the status {program.status}. {remedy}')
 
 
-def _feasible(
-    equations: Sequence[Constraint], duals: list[Tensor], penalty: Tensor
-) -> list[Tensor]:
-    """The dual point Θ, shrunk until every ‖XₖᵀΘ‖ ≤ ωₖ."""
-    squares = torch.zeros_like(penalty)
-    for e, dual in zip(equations, duals, strict=True):
-        squares.index_add_(0, e.owner, (e.basis @ dual).square().sum(1))
-    return [dual / (squares.sqrt() / penalty).max().clamp_min(1) for dual in duals]
+def _excess(equations: Sequence[Constraint], duals: list[Tensor], penalty: Tensor) -> Tensor:
+    """‖XₖᵀΘ‖/ωₖ, which is at most 1 for every neuron if the dual point Θ is feasible."""
+    pulls = [e.features.T @ dual for e, dual in zip(equations, duals, strict=True)]
+    return block_norms(equations, pulls, len(penalty)) / penalty
 
 
 def _array(tensor: Tensor) -> np.ndarray:
