@@ -1,0 +1,62 @@
+"""Writing a file so that it is either complete or not there."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from tp_mtlasso.errors import ArgumentError, FileError, MTLassoError
+
+PathLike = str | os.PathLike[str]
+
+
+def as_path(path: PathLike) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise ArgumentError(f"`path` must be a string or a Path, not a {type(path).__name__}.")
+    return Path(path).expanduser()
+
+
+@contextmanager
+def writing(path: PathLike) -> Iterator[Path]:
+    """Give a draft to write to, which replaces `path` in one step if the block succeeds.
+
+    The draft has the final name, in a hidden folder next to it. Side files written to that folder
+    move too, before the file that refers to them: give them names that are not in use.
+    """
+    target = Path(os.path.realpath(as_path(path)))  # write through a link, as `open` does
+    if target.is_dir():
+        raise FileError(f"{path} is a folder. Give the name of the file to write.")
+    if not target.parent.is_dir():
+        raise FileError(f"Cannot write {path}: there is no folder {target.parent}. Create it.")
+    try:
+        with tempfile.TemporaryDirectory(prefix=".draft-", dir=target.parent) as folder:
+            draft = Path(folder, target.name)
+            yield draft
+            _publish(draft, target)
+    except MTLassoError:
+        raise
+    except OSError as error:
+        raise FileError(
+            f"Cannot write {path}: {error}. Check the folder's permissions and free space."
+        ) from error
+
+
+def _publish(draft: Path, target: Path) -> None:
+    side_files = [file for file in draft.parent.iterdir() if file != draft]
+    for file in (draft, *side_files):
+        with file.open("rb+") as stream:
+            os.fsync(stream.fileno())  # or a power cut could leave the new name on an empty file
+        if target.exists():
+            shutil.copymode(target, file)
+    try:
+        for file in side_files:
+            file.replace(target.with_name(file.name))
+        draft.replace(target)
+    finally:
+        if draft.exists():
+            for file in side_files:
+                target.with_name(file.name).unlink(missing_ok=True)
