@@ -18,6 +18,7 @@ from tp_mtlasso.lasso.problem import block_sum
 
 ACCURACY = 1e-10  # the gap at which the neurons off the support are small enough to tell apart
 TO_BOUNDARY = 0.99
+FAINT = 0.1  # a row of the Hessian that is this small beside the barrier's is not factorised
 
 
 @dataclass(frozen=True)
@@ -70,23 +71,64 @@ def interior_point(
     return point.weights, bound
 
 
+class _System:
+    """diag(barrier) + the block sums of (QQᵀ) ∘ (WWᵀ), for the bases Q and W = B/√η.
+
+    A neuron on its way out has a row that the barrier dominates. It follows the others and barely
+    moves them, so only the strong rest are factorised, and they are soon just the support.
+    """
+
+    def __init__(self, constraints: Sequence[Constraint], point: Feasible, barrier: Tensor) -> None:
+        self.parts = [
+            (c.owner, basis, weights / point.eta[c.owner, None].sqrt())
+            for c, basis, weights in zip(constraints, point.bases, point.weights, strict=True)
+        ]
+        leverage = torch.zeros_like(barrier)
+        for owner, q, _ in self.parts:
+            leverage.index_add_(0, owner, q.square().sum(1))
+        curvature = leverage * point.norms**2 / point.eta  # no less than the Hessian's diagonal
+        self.barrier, self.diagonal = barrier, barrier + curvature
+        self.is_strong = curvature > FAINT * barrier
+        self.strong = self.is_strong.nonzero().flatten()
+
+    def strong_block(self) -> Tensor:
+        block = torch.diag(self.barrier[self.strong])
+        for owner, q, w in self.parts:
+            rows = self.is_strong[owner].nonzero().flatten()
+            square = gram(q[rows].T).mul_(gram(w[rows].T))
+            block += block_sum(square, torch.searchsorted(self.strong, owner[rows]), len(block))
+        return block
+
+    def solve(self, factor: Tensor, right: Tensor) -> Tensor:
+        """One symmetric Gauss–Seidel sweep: the faint neurons, the strong, the faint again."""
+        change = torch.where(self.is_strong, 0.0, right / self.diagonal)
+        solved = cholesky_solve(factor, (right - self._times(change))[self.strong, None])[:, 0]
+        change.index_copy_(0, self.strong, solved)
+        return torch.where(
+            self.is_strong, change, change + (right - self._times(change)) / self.diagonal
+        )
+
+    def _times(self, change: Tensor) -> Tensor:
+        product = self.barrier * change
+        for owner, q, w in self.parts:
+            product.index_add_(0, owner, (q @ (q.T @ (w * change[owner, None]))).mul_(w).sum(1))
+        return product
+
+
 def _step(
     constraints: Sequence[Constraint], penalty: Tensor, point: Feasible, slack: Tensor
 ) -> tuple[Tensor, Tensor] | None:
     """Mehrotra's step towards ∇f = slack and η·slack = 0, in changes relative to each."""
     eta = point.eta
     products = eta * slack
-    system = torch.diag(products)
-    for equations, basis, weights in zip(constraints, point.bases, point.weights, strict=True):
-        scaled = weights / eta[equations.owner, None].sqrt()
-        system += block_sum(gram(basis.T).mul_(gram(scaled.T)), equations.owner, len(eta))
-    factor = cholesky(system)
+    system = _System(constraints, point, products)
+    factor = cholesky(system.strong_block())
     if factor is None:
         return None
     descent = (point.norms**2 / eta - penalty**2 * eta) / 2
 
     def towards(goal: Tensor) -> tuple[Tensor, Tensor]:
-        change = cholesky_solve(factor, (descent + goal)[:, None])[:, 0]
+        change = system.solve(factor, descent + goal)
         return change, goal / products - 1 - change
 
     change, slack_change = towards(torch.zeros_like(eta))

@@ -31,7 +31,7 @@ class Ridge:
     pull: Tensor  # R, P×D
 
     def curvature(self, entering: Tensor, lengths: Tensor) -> Tensor:
-        """(RRᵀ) ∘ M on the active rows and then the `entering` ones, with each Rₖ over its length."""
+        """(RRᵀ) ∘ M on the active and then the `entering` rows, with each Rₖ over its length."""
         n, order = len(self.active), torch.cat([self.active, entering])
         result = dense.gram(self.pull[order].div_(lengths[self.term.owner[order], None]).T)
         inverse = torch.cholesky_inverse(self.factor).T

@@ -132,8 +132,7 @@ def _is_count(value: Any) -> bool:
 def _tensor(name: str, value: Any, device: torch.device | None) -> tuple[Tensor, bool]:
     """The value in float64, and whether it came in a narrower floating-point type."""
     try:
-        # Copying serves read-only and reversed arrays, which torch cannot view.
-        tensor = value.detach() if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
+        tensor = value.detach() if isinstance(value, Tensor) else _view(np.asarray(value))
     except (TypeError, ValueError, RuntimeError) as error:
         raise DataError(f"{name} must be a dense array or tensor of real numbers.") from error
     if tensor.is_complex() or tensor.layout != torch.strided or tensor.is_meta:
@@ -145,6 +144,12 @@ def _tensor(name: str, value: Any, device: torch.device | None) -> tuple[Tensor,
         fault = "values too large to square" if wide.isfinite().all() else "NaN or infinity"
         raise DataError(f"{name} holds {fault}. Remove or rescale those entries.")
     return wide, tensor.is_floating_point() and tensor.dtype != torch.float64
+
+
+def _view(array: NDArray[Any]) -> Tensor:
+    """Copies only the arrays that torch cannot share, such as read-only and reversed ones."""
+    shareable = array.flags.writeable and min(array.strides, default=0) >= 0 and array.flags.forc
+    return torch.from_numpy(array if shareable else array.copy())
 
 
 def _owner(blocks: Any, columns: int) -> Tensor:
