@@ -30,7 +30,7 @@ class Point:
     eta: Tensor
     ridges: tuple[Ridge, ...]
     pull: Tensor  # ‖Rₖ‖, which at the optimum is ωₖ on the support and no more elsewhere
-    gap: float
+    distance: float  # from the optimum: the relative duality gap, or more
 
     def weights(self) -> list[Tensor]:
         # Adding 0 turns −0 into 0.
@@ -58,7 +58,9 @@ class Objective:
         cost, aligned = inner(eta * pull, self.penalty), inner(eta * pull, pull)
         loss = (self.problem.energy - explained - self.lam * aligned) / 2
         _, gap = duality_gap(self.lam, loss, cost, aligned, float((pull / self.penalty).max()))
-        return Point(eta, tuple(ridges), pull, gap)
+        # With a lone neuron the gap is quadratic in the weights' error. This is always linear.
+        imbalance = abs(1 - aligned / cost) if cost else 0.0
+        return Point(eta, tuple(ridges), pull, max(gap, imbalance))
 
     def change(self, old: Point, new: Point) -> float:
         """f(new) − f(old) = ½ Σ Δηₖ(ωₖ² − ⟨Rₖ, Rₖ'⟩), which is exact and does not cancel."""
@@ -96,12 +98,12 @@ def newton(
     """Minimises the lasso from `start`, a guess of each ‖Bₖ‖."""
     objective = Objective(problem, lam, penalty)
     point = None if start is None else objective.at(start / penalty)
-    if point is None or not point.gap >= 0:  # no guess, or one that overflows
+    if point is None or not point.distance >= 0:  # no guess, or one that overflows
         point = objective.at(torch.zeros_like(penalty))
     assert point is not None  # at η = 0 there is nothing to factorise
     damping = FIRST_DAMPING
     for _ in range(max_steps):
-        if point.gap <= tol / 2:
+        if point.distance <= tol / 2:
             break
         moved, damping = _step(objective, point, damping)
         if moved is None:

@@ -8,8 +8,11 @@ from dataclasses import replace
 
 import cvxpy as cp
 import numpy as np
-import scipy.sparse
 import torch
+from cvxpy.atoms.affine.hstack import hstack
+from cvxpy.atoms.affine.vstack import vstack
+from cvxpy.atoms.norm import norm
+from cvxpy.atoms.sum_squares import sum_squares
 from torch import Tensor
 
 from tp_mtlasso.errors import ArgumentError
@@ -43,8 +46,6 @@ def cone_lasso(problem: Problem, lam: float, penalty: Tensor, tol: float) -> Fit
 def _polished(problem: Problem, lam: float, penalty: Tensor, fit: Fit, tol: float) -> Fit:
     """Clarabel's weights are only as good as the root of its gap. Ridge refits sharpen them."""
     for _ in range(MAX_POLISHES):
-        if fit.gap <= ACCURACY:
-            break
         eta, weights = fit.norms / penalty, []
         for term in problem.terms:
             solved = ridge(term, lam, eta)
@@ -54,7 +55,9 @@ def _polished(problem: Problem, lam: float, penalty: Tensor, fit: Fit, tol: floa
         refit = certify(problem, lam, penalty, weights, tol)
         if not refit.objective <= fit.objective * (1 + ACCURACY):
             break
-        fit = refit
+        moved, fit = (refit.norms - fit.norms).norm(), refit
+        if moved <= ACCURACY * fit.norms.norm():
+            break
     return fit
 
 
@@ -81,14 +84,14 @@ def _solve(
         for e, b in zip(equations, variables, strict=True)
         for part in _by_neuron(e, b, len(penalty))
     ]
-    objective = _array(penalty / price) @ cp.norm(cp.hstack(gathered), axis=1)
+    objective = _array(penalty / price) @ norm(hstack(gathered), axis=1)
     constraints = []
     for e, variable in zip(equations, variables, strict=True):
         fitted = _array(e.features / x_unit) @ variable
         if lam:
             residual = cp.Variable(tuple(e.targets.shape))
             fitted = fitted + shift**0.5 * residual
-            objective = objective + cp.sum_squares(residual) / 2
+            objective = objective + sum_squares(residual) / 2
         constraints.append(fitted == _array(e.targets / y_unit))
     _run(cp.Problem(cp.Minimize(objective), constraints), max_steps)
     weights = tuple(penalty.new_tensor(v.value) * (y_unit / x_unit) for v in variables)
@@ -101,10 +104,10 @@ def _by_neuron(equations: Constraint, variable: cp.Variable, width: int) -> list
     """Each neuron's first row, its second, and so on, as matrices with zeros where it has none."""
     owner = _array(equations.owner)
     depth = np.arange(len(owner)) - np.searchsorted(owner, owner)
-    shape = (width, len(owner))
-    layers = [np.flatnonzero(depth == level) for level in range(depth.max() + 1)]
-    picks = [scipy.sparse.csr_array((np.ones(len(i)), (owner[i], i)), shape) for i in layers]
-    return [cp.Constant(pick) @ variable for pick in picks]
+    rows = np.full((depth.max() + 1, width), len(owner))
+    rows[depth, owner] = np.arange(len(owner))
+    padded = vstack([variable, np.zeros((1, variable.shape[1]))])
+    return [padded[level] for level in rows]
 
 
 def _run(program: cp.Problem, max_steps: int) -> None:

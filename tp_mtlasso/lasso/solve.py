@@ -74,7 +74,7 @@ def solve(
     if not _is_count(max_steps):
         raise ArgumentError(f"max_steps must be a positive integer, not {max_steps!r}.")
     x, narrow = _tensor("features", features, None)
-    y, _ = _tensor("targets", targets, x.device)
+    y: Tensor = _tensor("targets", targets, x.device)[0]
     if x.ndim != 2 or y.ndim not in (1, 2) or len(x) != len(y):
         raise DataError(
             "features must be N×P and targets N×D or N, with one row for each sample, "
@@ -154,7 +154,7 @@ def _view(array: NDArray[Any]) -> Tensor:
 
 def _owner(blocks: Any, columns: int) -> Tensor:
     """The block of each feature."""
-    sizes = blocks.tolist() if isinstance(blocks, Tensor | np.ndarray) else blocks
+    sizes: Any = blocks.tolist() if isinstance(blocks, Tensor | np.ndarray) else blocks
     if sizes is None:
         return torch.arange(columns)
     if _is_count(sizes) and columns % sizes == 0:
