@@ -4,6 +4,7 @@ import torch
 
 from tests.lasso.problems import activations, as_problem, oracle, regression, true_gap
 from tp_mtlasso.errors import InfeasibleError
+from tp_mtlasso.lasso import newton
 from tp_mtlasso.lasso.solvers import interpolate, minimise
 
 SOLVERS = pytest.mark.parametrize("solver", ["newton", "cvxpy"])
@@ -46,6 +47,16 @@ def test_float32_stays_float32_and_needs_few_steps_from_the_dense_weights():
     assert fit.weights[0].dtype == torch.float32
     assert 0 < len(fit.support) < 400
     assert true_gap(x, x @ dense, lam, fit.weights[0].double().numpy()) <= 2e-3
+
+
+def test_a_tolerance_below_rounding_ends_early_and_unconverged(monkeypatch):
+    steps, step = [], newton._step
+    monkeypatch.setattr(newton, "_step", lambda *args: steps.append(1) or step(*args))
+    problem, penalty = single(*regression(200, 60, 8), torch.float32), torch.ones(60)
+    fit = minimise(problem, 0.1 * problem.lam_max(penalty), penalty, tol=1e-12)
+    assert not fit.converged
+    assert fit.gap < 1e-5
+    assert len(steps) < 40
 
 
 @pytest.mark.parametrize("size", [1e-30, 1e-8, 1e8, 1e30])

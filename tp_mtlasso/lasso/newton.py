@@ -8,6 +8,7 @@ distance while the Rₖ keep their directions.
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -21,6 +22,7 @@ from tp_mtlasso.lasso.ridge import Ridge, ridge
 MIN_ENTERING = 64
 FIRST_DAMPING = 1e-3
 MAX_DAMPING = 1e4
+PATIENCE = 10
 
 
 @dataclass(frozen=True)
@@ -101,15 +103,22 @@ def newton(
     if point is None or not point.distance >= 0:  # no guess, or one that overflows
         point = objective.at(torch.zeros_like(penalty))
     assert point is not None  # at η = 0 there is nothing to factorise
-    damping = FIRST_DAMPING
+    damping, distances = FIRST_DAMPING, []
     for _ in range(max_steps):
-        if point.distance <= tol / 2:
+        distances.append(point.distance)
+        if point.distance <= tol / 2 or _stalled(distances, penalty.dtype):
             break
         moved, damping = _step(objective, point, damping)
         if moved is None:
             break
         point = moved
     return certify(problem, lam, penalty, point.weights(), tol)
+
+
+def _stalled(distances: list[float], dtype: torch.dtype) -> bool:
+    """Whether the latest steps have only wandered in the rounding noise."""
+    earlier = min(distances[:-PATIENCE], default=math.inf)
+    return earlier < torch.finfo(dtype).eps ** 0.5 and min(distances) > earlier / 2
 
 
 def _step(objective: Objective, point: Point, damping: float) -> tuple[Point | None, float]:
