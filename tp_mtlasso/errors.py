@@ -9,7 +9,7 @@ class ArgumentError(MTLassoError, ValueError, TypeError):
     """An argument is unknown, of the wrong type, out of range or at odds with another."""
 
 
-class DataError(MTLassoError, ValueError):
+class DataError(MTLassoError, ValueError, RuntimeError):
     """The data is empty, not finite, or not what the model takes."""
 
 

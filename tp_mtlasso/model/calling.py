@@ -5,13 +5,15 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from tp_mtlasso.model.trees import map_tensors
 
+T = TypeVar("T")
 Inputs = tuple[Any, ...] | dict[str, Any]
 ForwardFn = Callable[[nn.Module, Any], Any]
 
@@ -40,6 +42,37 @@ def call(model: nn.Module, batch: Any, forward_fn: ForwardFn | None = None) -> A
         return forward_fn(model, batch)
     inputs = arguments(batch)
     return model(**inputs) if isinstance(inputs, dict) else model(*inputs)
+
+
+@dataclass(frozen=True)
+class Runner:
+    """A model and the way to call it. Any noise that it draws is the same in every run."""
+
+    model: nn.Module
+    forward_fn: ForwardFn | None = None
+
+    def __call__(self, batch: Any) -> Any:
+        torch.default_generator.manual_seed(0)
+        if (device := device_of(self.model)).type == "cuda":
+            torch.cuda.default_generators[device.index].manual_seed(0)
+        return call(self.model, batch, self.forward_fn)
+
+
+def outcome_of(experiment: Callable[[], T]) -> T | Exception:
+    """What `experiment` returns or raises. An error that does not recur is no result: it goes up."""
+    try:
+        return experiment()
+    except Exception as error:
+        try:
+            experiment()
+        except Exception:
+            return error
+        raise
+
+
+def only_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The input of a layer, as a hook sees it, whether it came by position or by keyword."""
+    return args[0] if args else next(iter(kwargs.values()))
 
 
 def device_of(model: nn.Module) -> torch.device:

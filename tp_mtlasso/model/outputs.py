@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from tp_mtlasso.errors import ModelError
+from tp_mtlasso.model.calling import Runner
 from tp_mtlasso.model.padding import Padding
 from tp_mtlasso.model.trees import named_tensors, tensors
 
@@ -75,7 +76,15 @@ class OutputError:
 
     @property
     def value(self) -> float:
-        ratios = [_ratio(apart, self._size[name]) for name, apart in self._apart.items()]
+        return self.together_with(lambda sums: [sums])
+
+    def together_with(self, gather: Callable[[Any], list[Any]]) -> float:
+        """The value over the batches of all processes, whose sums `gather` brings together."""
+        parts = gather((self._apart, self._size))
+        ratios = [
+            _ratio(sum(apart[name] for apart, _ in parts), sum(size[name] for _, size in parts))
+            for name in {name for apart, _ in parts for name in apart}
+        ]
         worst = math.nan if any(map(math.isnan, ratios)) else max(ratios)
         return worst if self._error_fn is not None else math.sqrt(worst)
 
@@ -89,3 +98,10 @@ def _ratio(apart: float, size: float) -> float:
     if apart == 0:
         return 0.0
     return apart / size if size else apart * math.inf
+
+
+def output_error(run: Runner, batch: Any, expected: Any) -> float:
+    """How far the model's output on one batch is from `expected`."""
+    error = OutputError()
+    error.add(run(batch), expected, Padding.of(run.model, batch))
+    return error.value

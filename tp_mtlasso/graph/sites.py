@@ -1,0 +1,92 @@
+"""The matrix layers that can be refitted, and what comes straight after each."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from tp_mtlasso.graph.adapters import Adapter, adapter_of
+from tp_mtlasso.graph.tracing import Node, Trace, operation, shape_of
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    """A linear or convolutional layer, as a regression from its inputs to its outputs."""
+
+    name: str
+    module: nn.Module
+    calls: int = 1
+    norm: _BatchNorm | None = None  # a BatchNorm with running statistics that alone reads it
+    residual: bool = False  # whether all that happens next is a sum with a skip connection
+
+    @property
+    def adapter(self) -> Adapter:
+        return adapter_of(self.module)
+
+    def gain(self) -> Tensor:
+        """What the norm multiplies each output by."""
+        if self.norm is None or self.norm.running_var is None:
+            weight = self.adapter.weight(self.module)
+            return weight.new_ones(self.adapter.get_out_channels(self.module))
+        gain = torch.rsqrt(self.norm.running_var + self.norm.eps)
+        return gain * self.norm.weight if self.norm.affine else gain
+
+
+def find_sites(trace: Trace) -> dict[nn.Module, Site]:
+    sites: dict[nn.Module, Site] = {}
+    branches: dict[Node, list[Site]] = {}
+    for module, calls in trace.calls.items():
+        shared = trace.shared.intersection(module.parameters())
+        if module not in trace.module2node or module in trace.irregular or shared:
+            continue
+        node = trace.module2node[module]
+        norm = _norm_after(node) if calls == 1 else None
+        sites[module] = site = Site(trace.name(node), module, calls, norm and norm.module)
+        # A subclass of BatchNorm may have an activation inside, as timm's has.
+        linear = norm is None or type(norm.module).forward is _BatchNorm.forward
+        if calls == 1 and linear and (total := _sum_after(norm or node)) is not None:
+            branches.setdefault(total, []).append(site)
+    # Where two layers meet in one sum, the one with more weights makes up for the other.
+    for meeting in branches.values():
+        site = max(meeting, key=lambda site: site.adapter.weight(site.module).numel())
+        sites[site.module] = replace(site, residual=True)
+    return sites
+
+
+def downstream(trace: Trace, modules: Iterable[nn.Module]) -> set[nn.Module]:
+    """`modules` and every layer whose input depends on them."""
+    pending = [trace.module2node[module] for module in modules]
+    seen = set(pending)
+    while pending:
+        fresh = set(pending.pop().outputs) - seen
+        seen |= fresh
+        pending.extend(fresh)
+    return {node.module for node in seen}
+
+
+def _only_reader(node: Node) -> Node | None:
+    while len(node.outputs) == 1:
+        node = node.outputs[0]
+        if operation(node) != "Clone":
+            return node
+    return None
+
+
+def _norm_after(node: Node) -> Node | None:
+    reader = _only_reader(node)
+    if reader is None or not isinstance(reader.module, _BatchNorm) or len(reader.inputs) > 1:
+        return None
+    axis = adapter_of(node.module).channel_axis(node.module) % len(shape_of(node))
+    return reader if axis == 1 and reader.module.running_mean is not None else None
+
+
+def _sum_after(node: Node) -> Node | None:
+    reader = node.outputs[0] if len(node.outputs) == 1 else None
+    if reader is None or operation(reader) != "Add" or len(reader.inputs) != 2:
+        return None
+    plain = getattr(reader.grad_fn, "_saved_alpha", None) == 1
+    return reader if plain and shape_of(reader) == shape_of(node) else None

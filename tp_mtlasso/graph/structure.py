@@ -1,0 +1,109 @@
+"""All that is known of a model's structure: its hidden layers, and why other groups are none."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torch import Tensor, nn
+
+from tp_mtlasso.graph.adapters import find_adapter
+from tp_mtlasso.graph.attention import attention_candidates
+from tp_mtlasso.graph.grouping import Candidate, candidates, source_guesses
+from tp_mtlasso.graph.layer import HiddenLayer
+from tp_mtlasso.graph.sites import Site, find_sites
+from tp_mtlasso.graph.tracing import Trace, TraceOptions
+from tp_mtlasso.graph.trials import Trials
+from tp_mtlasso.model.calling import Runner
+from tp_mtlasso.model.cost import Decayed, decayed_parameters
+
+
+@dataclass(frozen=True)
+class Scope:
+    """Which groups are wanted."""
+
+    ignored: Collection[nn.Module | nn.Parameter] = ()
+    root_types: tuple[type, ...] = (nn.Module,)
+    num_heads: Mapping[nn.Module, int] | None = None  # None leaves attention alone
+    homogeneous_only: bool = False
+    decayed: Decayed = "all"
+    tracing: TraceOptions = field(default_factory=TraceOptions)
+
+
+@dataclass(frozen=True)
+class Structure:
+    trace: Trace
+    layers: list[HiddenLayer]  # in the order in which the model computes them
+    skipped: dict[str, str]
+    sites: dict[nn.Module, Site]
+
+
+def find_structure(run: Runner, example: Any, probe: Any, scope: Scope) -> Structure:
+    """Trace the model on `example`, and try each of its groups on the batch `probe`."""
+    trace = Trace(run, example, scope.tracing)
+    attention = list(attention_candidates(trace, scope.num_heads))
+    taken = {member for candidate in attention for member in candidate.members}
+    order = {trace._module2name[module]: position for position, module in enumerate(trace.calls)}
+    groups = sorted([*attention, *candidates(trace, taken)], key=lambda group: order[group.name])
+    groups = [_scoped(group, scope) for group in groups]
+
+    idle = {m: n for n, m in run.model.named_modules() if find_adapter(m) and m not in trace.calls}
+    trials = Trials(run, probe, check_training=bool(idle))
+    layers, skipped = _tried(groups, trials)
+    layers = trials.homogeneous({layer: source_guesses(layer) for layer in layers})
+    decayed: set[Tensor] = set(decayed_parameters(run.model, scope.decayed).values())
+    layers = [
+        layer if _has_balance(layer, decayed) else replace(layer, sources=()) for layer in layers
+    ]
+    if scope.homogeneous_only:
+        reason = "it is not homogeneous, and homogeneous_only is set"
+        skipped |= {layer.name: reason for layer in layers if not layer.homogeneous}
+        layers = [layer for layer in layers if layer.homogeneous]
+    skipped = {group.name: skipped[group.name] for group in groups if group.name in skipped}
+    return Structure(trace, layers, skipped | _unseen(run.model, idle), find_sites(trace))
+
+
+def _scoped(group: Candidate, scope: Scope) -> Candidate:
+    ignored = {id(item) for item in scope.ignored}
+    modules = [member for member in group.members if isinstance(member, nn.Module)]
+    parts = [*group.members, *(p for module in modules for p in module.parameters())]
+    if any(id(part) in ignored for part in parts):
+        return replace(
+            group, layers=(), reason="it is in ignored_layers, or coupled to one that is"
+        )
+    if not any(isinstance(module, scope.root_types) for module in modules):
+        return replace(group, layers=(), reason="its type is not in root_module_types")
+    return group
+
+
+def _tried(groups: list[Candidate], trials: Trials) -> tuple[list[HiddenLayer], dict[str, str]]:
+    """Each group as the first of its layers that can be cut, and the reasons for the others."""
+    skipped = {group.name: group.reason for group in groups if not group.layers}
+    likeliest = {group.layers[0]: group for group in groups if group.layers}
+    failed = trials.uncuttable(list(likeliest))
+    layers = []
+    for layer, group in likeliest.items():
+        others = (other for other in group.layers[1:] if not trials.uncuttable([other]))
+        if (found := next(others, None) if layer in failed else layer) is not None:
+            layers.append(found)
+        else:
+            skipped[group.name] = failed[layer]
+    return layers, skipped
+
+
+def _has_balance(layer: HiddenLayer, decayed: set[Tensor]) -> bool:
+    """With one side free of decay, the cost would fall for ever."""
+    return all(port.parameters()[0] in decayed for port in layer.source_ports + layer.consumers)
+
+
+def _unseen(model: nn.Module, idle: dict[nn.Module, str]) -> dict[str, str]:
+    """Reasons for the layers that the trace did not show."""
+    unseen = {}
+    for module, name in idle.items():
+        parent = name.rpartition(".")[0]
+        if isinstance(model.get_submodule(parent), nn.MultiheadAttention):
+            unseen[parent] = "nn.MultiheadAttention ties its inner width to its output's"
+        else:
+            unseen[name] = f"this {type(module).__name__} is not called as a module in eval()"
+    return unseen

@@ -1,0 +1,205 @@
+"""Trust experiments, not the names of operations.
+
+A layer can be pruned if cutting neurons gives what masking them gives, and it is homogeneous if
+rescaling them changes nothing. Each consumer's output is compared as well as the model's, which
+finds faults that small weights downstream would hide and tells in one run which layers have them.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
+
+from tp_mtlasso.graph.adapters import adapter_of
+from tp_mtlasso.graph.layer import HiddenLayer, complement, cut, removed_channels
+from tp_mtlasso.model.calling import Runner, device_of, outcome_of
+from tp_mtlasso.model.outputs import OutputError
+from tp_mtlasso.model.padding import Padding
+from tp_mtlasso.model.state import tentatively
+
+# Powers of two rescale without rounding. They are huge so that even faint activations saturate.
+_EXPONENTS = ((40, 30, 35), (-20, 2, -3))
+_DIFFERS = (
+    "cutting neurons changes the ones that stay: something mixes or reorders the channels, such "
+    "as a softmax, a norm, a flip or a shuffle"
+)
+
+
+def rounding_tolerance(model: nn.Module) -> float:
+    """How far apart two ways of computing the same outputs may be. GPUs may use TensorFloat-32."""
+    return 1e-4 if device_of(model).type == "cpu" else 5e-3
+
+
+@dataclass(frozen=True)
+class _Failure:
+    reason: str
+    suspects: list[HiddenLayer]
+
+
+@dataclass(frozen=True)
+class _Record:
+    consumers: dict[nn.Module, list[Tensor]]
+    output: Any
+
+
+class Trials:
+    """Experiments on a model, which each leave it as it was."""
+
+    def __init__(self, run: Runner, probe: Any, check_training: bool) -> None:
+        self._run, self._probe = run, probe
+        self._tolerance = rounding_tolerance(run.model)
+        self._check_training = check_training and self._training_crash() is None
+
+    def uncuttable(self, layers: list[HiddenLayer]) -> dict[HiddenLayer, str]:
+        """The layers that cannot be cut, with the reasons."""
+        return _sift(layers, self._cut, confirm=True)
+
+    def homogeneous(self, guesses: dict[HiddenLayer, list[tuple[int, ...]]]) -> list[HiddenLayer]:
+        """The layers, each with the first guess at its in-weights that bears rescaling."""
+        found = {layer: layer for layer in guesses}
+        reference = self._record(guesses) if any(guesses.values()) else _Record({}, None)
+        for attempt in itertools.count():
+            tried = {
+                replace(layer, sources=sources[attempt]): layer
+                for layer, sources in guesses.items()
+                if attempt < len(sources) and not found[layer].homogeneous
+            }
+            if not tried:
+                break
+            failed = _sift(list(tried), lambda some: self._rescale(some, reference), confirm=False)
+            found.update({layer: guess for guess, layer in tried.items() if guess not in failed})
+        return list(found.values())
+
+    def _cut(self, layers: list[HiddenLayer]) -> _Failure | None:
+        generator = torch.Generator().manual_seed(0)
+        halves = {layer: _irregular_half(layer.width, generator) for layer in layers}
+        # Each neuron goes in one of the two runs, so nothing that reads it can stay hidden.
+        for supports in (halves, {layer: layer.dropped(kept) for layer, kept in halves.items()}):
+            with tentatively(self._run.model):
+                for layer, kept in supports.items():
+                    layer.mask(kept)
+                masked = self._record(layers)
+                for (_, inward), (port, gone) in removed_channels(supports).items():
+                    if not inward and port.module in masked.consumers:
+                        axis = adapter_of(port.module).channel_axis(port.module)
+                        stay = complement(gone, port.size)
+                        outputs = masked.consumers[port.module]
+                        outputs[:] = [y.index_select(axis, stay.to(y.device)) for y in outputs]
+                cut(self._run.model, (), supports)
+                failure = self._compare(layers, masked, {})
+                if failure is None and self._check_training and (crash := self._training_crash()):
+                    failure = _Failure(_crash("a branch that runs in train() alone", crash), layers)
+            if failure is not None:
+                return failure
+        return None
+
+    def _rescale(self, layers: list[HiddenLayer], reference: _Record) -> _Failure | None:
+        for exponents in _EXPONENTS:
+            gains: dict[nn.Module, Tensor] = {}
+            with tentatively(self._run.model):
+                for layer in layers:
+                    cycle = torch.tensor(exponents, dtype=torch.float64)
+                    factors = 2 ** cycle[torch.arange(layer.width) % len(cycle)]
+                    layer.rescale(factors, 1 / factors)
+                    for port in layer.source_ports:
+                        gains[port.module] = gains.get(port.module, 1) * port.spread(factors)
+                failure = self._compare(layers, reference, gains)
+            if failure is not None:
+                return failure
+        return None
+
+    def _record(self, layers: Iterable[HiddenLayer]) -> _Record:
+        outputs: dict[nn.Module, list[Tensor]] = defaultdict(list)
+        with tentatively(self._run.model):
+            for module in {port.module for layer in layers for port in layer.consumers}:
+                module.register_forward_hook(lambda m, _, y: outputs[m].append(y.clone()))
+            output = self._run(self._probe)
+        return _Record(dict(outputs), output)
+
+    def _compare(
+        self, layers: list[HiddenLayer], record: _Record, gains: dict[nn.Module, Tensor]
+    ) -> _Failure | None:
+        consumers = {port.module for layer in layers for port in layer.consumers}
+        expected: dict[nn.Module, Iterator[Tensor]] = {}
+        wrong: set[nn.Module] = set()
+
+        def check(module: nn.Module, _: Any, y: Tensor) -> Tensor:
+            trailing = [1] * (-1 - adapter_of(module).channel_axis(module))
+            gain = gains.get(module, torch.ones(1)).to(y).view(-1, *trailing)
+            right = next(expected[module])
+            if y.shape != right.shape or not self._close(y / gain, right):
+                wrong.add(module)
+            return right * gain  # so that one layer's fault does not spread to the next
+
+        def experiment() -> Any:
+            expected.update({module: iter(ys) for module, ys in record.consumers.items()})
+            return self._run(self._probe)
+
+        with tentatively(self._run.model):
+            for module in consumers & record.consumers.keys():
+                module.register_forward_hook(check)
+            output = outcome_of(experiment)
+        if isinstance(output, Exception):
+            return _Failure(_crash("the model", output), layers)
+        error = OutputError()
+        error.add(output, record.output, Padding.of(self._run.model, self._probe))
+        suspects = [layer for layer in layers if any(p.module in wrong for p in layer.consumers)]
+        if suspects or not error.value <= self._tolerance:
+            return _Failure(_DIFFERS, suspects or layers)
+        return None
+
+    def _close(self, found: Tensor, expected: Tensor) -> bool:
+        expected = expected.double()
+        return bool((found - expected).norm() <= self._tolerance * expected.norm())
+
+    def _training_crash(self) -> Exception | None:
+        with tentatively(self._run.model):
+            for module in self._run.model.modules():
+                module.training = not isinstance(module, _NormBase)  # norms would update in place
+            output = outcome_of(lambda: self._run(self._probe))
+        return output if isinstance(output, Exception) else None
+
+
+def _sift(
+    layers: list[HiddenLayer],
+    trial: Callable[[list[HiddenLayer]], _Failure | None],
+    *,
+    confirm: bool,
+) -> dict[HiddenLayer, str]:
+    """The layers that fail `trial`. The others have passed it together.
+
+    Unless `confirm` is set, a layer is taken to have failed once its own consumers say so.
+    """
+    failed: dict[HiddenLayer, str] = {}
+    while (rest := [layer for layer in layers if layer not in failed]) and (failure := trial(rest)):
+        suspects = failure.suspects
+        consumers = [port.module for layer in suspects for port in layer.consumers]
+        evident = not confirm and suspects is not rest and len(set(consumers)) == len(consumers)
+        found = {}
+        if len(rest) > 1 and not evident:
+            for half in (suspects[: len(suspects) // 2], suspects[len(suspects) // 2 :]):
+                found.update(_sift(half, trial, confirm=confirm))
+        # Layers that fail only in each other's company are all left alone.
+        failed.update(found or dict.fromkeys(suspects, failure.reason))
+    return failed
+
+
+def _irregular_half(width: int, generator: torch.Generator) -> Tensor:
+    """About half of the neurons, with the first and without the last, which no flip preserves."""
+    middle = 1 + torch.randperm(width - 2, generator=generator)[: (width - 1) // 2]
+    return torch.cat([middle.new_zeros(1), middle.sort().values])
+
+
+def _crash(what: str, error: Exception) -> str:
+    message = str(error).strip().partition("\n")[0][:120]
+    return (
+        f"after a trial cut {what} fails ({type(error).__name__}: {message}); something expects "
+        "the old width, such as a hard-coded size or a sum with the model's input"
+    )

@@ -1,0 +1,71 @@
+"""Models that cannot be handled, refused before any work is done."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from tp_mtlasso.errors import ArgumentError, DataError, ModelError
+from tp_mtlasso.model.calling import Runner
+from tp_mtlasso.model.trees import map_tensors, tensors
+
+
+def check_model(model: Any) -> None:
+    """Raise, naming the cause and the remedy, unless `model` is an ordinary eager module."""
+    if not isinstance(model, nn.Module):
+        raise ArgumentError(f"`model` must be a torch.nn.Module, not a {type(model).__name__}.")
+    for name, module in model.named_modules():
+        if (problem := _problem_with(module)) is not None:
+            raise ModelError(f"{f'The layer {name!r}' if name else 'The model'} {problem}")
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if nn.parameter.is_lazy(tensor):
+            raise ModelError(f"{name!r} is lazy and has no values yet. Run the model once first.")
+        if tensor.is_meta:
+            raise ModelError(f"{name!r} is on the meta device. Load the model's weights first.")
+        # Infinities are at home in other buffers, such as attention masks.
+        learnt = isinstance(tensor, nn.Parameter) or "running_" in name
+        if learnt and tensor.is_floating_point() and not is_finite(tensor):
+            raise ModelError(f"{name!r} holds NaN or infinity. Load a sound checkpoint.")
+
+
+def checked_run(run: Runner, batch: Any) -> Any:
+    """The dense model's output, or an error that says what is wrong with the batch or the model."""
+    try:
+        output = run(batch)
+    except Exception as error:
+        if type(error) not in (RuntimeError, ValueError, IndexError, TypeError, AssertionError):
+            raise  # the user's own
+        shapes = map_tensors(lambda tensor: f"{tuple(tensor.shape)} {tensor.dtype}", batch)
+        raise DataError(
+            f"The model fails on inputs of {shapes}: {type(error).__name__}: {error}\nCheck their "
+            "shapes and dtypes against the model's, or pass a `batch_fn` or a `forward_fn`."
+        ) from error
+    if not all(is_finite(tensor) for tensor in tensors(output) if tensor.is_floating_point()):
+        raise ModelError(
+            "The model's output holds NaN or infinity. Check that its inputs are prepared as they "
+            "were in training."
+        )
+    return output
+
+
+def is_finite(tensor: torch.Tensor) -> bool:
+    return tensor.numel() == 0 or all(end.isfinite() for end in tensor.detach().aminmax())
+
+
+def _problem_with(module: nn.Module) -> str | None:
+    kind = type(module)
+    if isinstance(module, torch.jit.ScriptModule):
+        return "is TorchScript, whose shapes are fixed. Prune the eager model, then script it."
+    if kind.__name__ == "OptimizedModule" or module._compiled_call_impl is not None:
+        return "is compiled. Prune the uncompiled model (`._orig_mod`), then compile it again."
+    if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        return (
+            f"is wrapped in {kind.__name__}, which holds on to the old parameters. Prune its "
+            "`.module`, then wrap that again."
+        )
+    packed = any(p.element_size() == 1 for p in module.parameters(recurse=False))
+    if ".quantized" in kind.__module__ or packed:
+        return "is quantized. Prune the floating-point model, then quantize it."
+    return None
