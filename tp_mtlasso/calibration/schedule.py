@@ -1,0 +1,138 @@
+"""A rehearsal of the sweep on a few samples: the order of the stops, and what each will take."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tp_mtlasso.calibration.samples import volume_of
+from tp_mtlasso.calibration.streams import Pass, Stream
+from tp_mtlasso.graph.sites import Site
+from tp_mtlasso.model.calling import Runner, device_of, only_input
+from tp_mtlasso.model.state import tentatively
+from tp_mtlasso.model.trees import map_tensors, tensors
+
+
+@dataclass(frozen=True)
+class Stop:
+    """A site, with its figures for each unit of a batch's volume."""
+
+    site: Site
+    rows: float
+    live_bytes: float  # held by a pass that waits here
+    decoded: bool = True  # whether its positions are a decoder's, in a model that has one
+
+
+@dataclass(frozen=True)
+class Schedule:
+    stops: dict[nn.Module, Stop]  # in the order in which they come
+    resumable: bool  # whether passes can be interleaved without disturbing each other
+    total_bytes: float  # of all activations of one pass, for each unit of volume
+
+
+def rehearse(run: Runner, sites: Iterable[Site], probe: Any) -> Schedule:
+    sites = list(sites)
+    schedule = _rehearsed(run, sites, probe)
+    # A sum that is not written with `+` or `add` goes unseen; such a site stops as any other.
+    if any(site.residual and site.module not in schedule.stops for site in sites):
+        plain = [s if s.module in schedule.stops else replace(s, residual=False) for s in sites]
+        schedule = _rehearsed(run, plain, probe)
+    encoded = _encoder_side(run, probe, schedule.stops)
+    stops = {m: replace(stop, decoded=m not in encoded) for m, stop in schedule.stops.items()}
+    return replace(schedule, stops=stops)
+
+
+def _rehearsed(run: Runner, sites: list[Site], probe: Any) -> Schedule:
+    """Run the probe in step with a different batch, and see whether it comes out the same."""
+    expected, volume = tensors(run(probe)), volume_of(probe)
+    rows: dict[Site, float] = {}
+    live: dict[Site, float] = {}
+    with tentatively(run.model), Stream(run, sites, edited=False).open() as stream:
+        ours, other = Pass(stream, probe), Pass(stream, map_tensors(_disturbed, probe))
+        activations = _Activations(run.model, ours)
+        resumable = True
+        try:
+            while (sighting := ours.advance(None)) is not None:
+                site = sighting.site
+                assert sighting.y is not None
+                count = site.adapter.positions(site.module, sighting.y).numel()
+                rows[site] = rows.get(site, 0) + count / volume
+                live[site] = activations.live_bytes() / volume
+                # Modes such as autocast belong to the thread, and would leak from a waiting pass.
+                leaking = torch.is_autocast_enabled(device_of(run.model).type)
+                resumable = resumable and not leaking and _survives(other)
+        finally:
+            other.abandon()
+            ours.abandon()
+    same = len(expected) == len(found := tensors(ours.output)) and all(
+        a.shape == b.shape and torch.allclose(a, b, rtol=1e-4, atol=1e-4 * float(a.abs().max()))
+        for a, b in zip(expected, found, strict=True)
+        if a.is_floating_point() and a.numel()
+    )
+    stops = {site.module: Stop(site, rows[site], live[site]) for site in rows}
+    return Schedule(stops, resumable and same, activations.total_bytes / volume)
+
+
+def _survives(other: Pass) -> bool:
+    try:
+        other.advance(None)
+    except (RuntimeError, LookupError, AttributeError, TypeError):
+        return False
+    return True
+
+
+def _disturbed(tensor: Tensor) -> Tensor:
+    return (
+        tensor.flip(0) * 0.5
+        if tensor.is_floating_point()
+        else tensor.flip(list(range(tensor.dim())))
+    )
+
+
+class _Activations:
+    """The memory of the tensors that go into and out of modules during one pass."""
+
+    def __init__(self, model: nn.Module, watched: Pass) -> None:
+        self._watched = watched
+        self._storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self.total_bytes = 0
+        for module in model.modules():
+            module.register_forward_pre_hook(lambda _, args: self._note(args))
+            module.register_forward_hook(lambda _, __, output: self._note(output), prepend=True)
+
+    def _note(self, values: Any) -> None:
+        if Pass.getcurrent() is self._watched:
+            for tensor in tensors(values):
+                if (
+                    not tensor.is_sparse
+                    and (storage := tensor.untyped_storage()) not in self._storages
+                ):
+                    self._storages.add(storage)
+                    self.total_bytes += storage.nbytes()
+
+    def live_bytes(self) -> int:
+        return sum(storage.nbytes() for storage in self._storages)
+
+
+def _encoder_side(run: Runner, probe: Any, modules: Iterable[nn.Module]) -> set[nn.Module]:
+    """The layers whose input does not depend on `decoder_input_ids`, if the model takes those."""
+    if not isinstance(probe, dict) or (ids := probe.get("decoder_input_ids")) is None:
+        return set()
+    sums: dict[nn.Module, list[float]] = {module: [] for module in modules}
+
+    def note(module: nn.Module, args: Any, kwargs: Any) -> None:
+        sums[module].append(float(only_input(args, kwargs).double().abs().sum()))
+
+    with tentatively(run.model):
+        for module in sums:
+            module.register_forward_pre_hook(note, with_kwargs=True)
+        run(probe)
+        run({**probe, "decoder_input_ids": (ids == 0).to(ids)})
+    return {
+        module for module, seen in sums.items() if seen[: len(seen) // 2] == seen[len(seen) // 2 :]
+    }

@@ -1,0 +1,176 @@
+"""Exact drops, additions and swaps of neurons, by the sweep operator.
+
+Sweeping the matrix [G C] on the kept features S, with O the others, turns it into
+
+    ⎡ −G_SS⁻¹        G_SS⁻¹G_SO               B          ⎤     B = G_SS⁻¹C_S
+    ⎣    ·      G_OO − G_OS G_SS⁻¹G_SO   C_O − G_OS B    ⎦
+
+For any neuron, with M its diagonal block and R its rows of the last column, moving it in or out
+changes the loss by −tr(RᵀM⁻¹R), and updates the whole by one more sweep.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from tp_mtlasso.knobs import knob
+from tp_mtlasso.lasso.regression import LeastSquares
+
+_ROWS_AT_ONCE = 96  # swept together, so that the large matrix is passed over seldom
+
+
+class Tableau:
+    """The swept matrices of several terms with one support."""
+
+    def __init__(self, tables: list[Tensor], inside: Tensor, neurons: Tensor) -> None:
+        self._tables = tables
+        self._inside = inside
+        self._neurons = neurons  # the caller's number for each position
+
+    @classmethod
+    def swept(cls, terms: Sequence[LeastSquares], width: int, support: Tensor) -> Tableau:
+        inside = torch.zeros(width, dtype=torch.bool, device=support.device)
+        neurons = inside.index_fill_(0, support, True).argsort(descending=True, stable=True)
+        tables = [_swept(term, neurons, len(support)) for term in terms]
+        return cls(tables, inside[neurons], neurons)
+
+    @property
+    def support(self) -> Tensor:
+        return self._neurons[self._inside].sort().values
+
+    def resize(self, count: int) -> None:
+        """Drop or add the best neurons, one at a time, until `count` are kept."""
+        surplus = int(self._inside.sum()) - count
+        self._move(abs(surplus), self._inside if surplus > 0 else ~self._inside)
+
+    def eliminate(self, neurons: Tensor) -> tuple[Tensor, Tensor]:
+        """Drop `neurons`, the cheapest first. Returns them in that order, and what each cost."""
+        moved, changes = self._move(len(neurons), torch.isin(self._neurons, neurons))
+        return self._neurons[moved], changes
+
+    def swap(self, rounds: int) -> None:
+        """Exchange kept neurons for dropped ones while that lowers the loss."""
+        kept = int(self._inside.sum())
+        count = min(
+            max(kept // knob("SWAPDIV", 8), 1), self._batch, len(self._inside) - kept, kept - 1
+        )
+        adding_first = True
+        for _ in range(rounds):
+            if count < 1:
+                return
+            before = self._inside.clone()
+            change = sum(
+                float(self._move(count, self._inside ^ adding)[1].sum())
+                for adding in (adding_first, not adding_first)
+            )
+            if change < 0 and not before.equal(self._inside):
+                continue
+            self._sweep((before & ~self._inside).nonzero().flatten())
+            self._sweep((self._inside & ~before).nonzero().flatten())
+            count, adding_first = count if adding_first else count // 2, not adding_first
+
+    @property
+    def _batch(self) -> int:
+        block = max(len(table) for table in self._tables) // len(self._inside)
+        return max(_ROWS_AT_ONCE // block, 1)
+
+    def _move(self, count: int, eligible: Tensor) -> tuple[Tensor, Tensor]:
+        """Move `count` of the eligible neurons, which are all inside or all outside, across."""
+        eligible = eligible.clone()
+        moved, changes = [self._neurons[:0]], [self._tables[0].new_empty(0)]
+        while count > 0:
+            change = self._changes().masked_fill_(~eligible, torch.inf)
+            batch = min(count, self._batch, len(self._inside) // 16)
+            if batch > 1:
+                # The next few moves all but surely come from the best candidates now.
+                pool = change.topk(min(3 * batch, int(eligible.sum())), largest=False).indices
+                chosen, change = self._within(pool)._one_by_one(batch)
+                chosen = pool[chosen]
+            else:
+                change, chosen = change.min(0, keepdim=True)
+            self._sweep(chosen)
+            eligible[chosen] = False
+            moved.append(chosen)
+            changes.append(change)
+            count -= len(chosen)
+        return torch.cat(moved), torch.cat(changes)
+
+    def _one_by_one(self, count: int) -> tuple[Tensor, Tensor]:
+        start = self._inside.clone()
+        steps = []
+        for _ in range(count):
+            steps.append(
+                self._changes().masked_fill_(self._inside != start, torch.inf).min(0, True)
+            )
+            self._sweep(steps[-1].indices)
+        return torch.cat([step.indices for step in steps]), torch.cat(
+            [step.values for step in steps]
+        )
+
+    def _within(self, pool: Tensor) -> Tableau:
+        tables = []
+        for table in self._tables:
+            rows = _rows(pool, len(table) // len(self._inside))
+            part = table[rows]
+            tables.append(torch.cat([part[:, rows], part[:, len(table) :]], 1))
+        return Tableau(tables, self._inside[pool], pool)
+
+    def _changes(self) -> Tensor:
+        """By how much moving each neuron across would change the loss."""
+        width = len(self._inside)
+        total = self._tables[0].new_zeros(width)
+        for table in self._tables:
+            square, right = table[:, : len(table)], table[:, len(table) :]
+            if len(table) == width:
+                total -= torch.linalg.vector_norm(right, dim=1).square() / square.diagonal()
+                continue
+            block = len(table) // width
+            own = square.unflatten(0, (width, block)).unflatten(2, (width, block))
+            right = right.unflatten(0, (width, block))
+            pivots = own.diagonal(dim1=0, dim2=2).permute(2, 0, 1)
+            solved = torch.linalg.solve(pivots, right @ right.mT)
+            total -= solved.diagonal(dim1=1, dim2=2).sum(1)
+        return total
+
+    def _sweep(self, neurons: Tensor) -> None:
+        if not len(neurons):
+            return
+        sign = -1 if self._inside[neurons[0]] else 1
+        for table in self._tables:
+            rows = _rows(neurons, len(table) // len(self._inside))
+            pivot_rows = table[rows]
+            inverse = (
+                torch.linalg.inv(pivot_rows[:, rows]) if len(rows) > 1 else 1 / pivot_rows[:, rows]
+            )
+            solved = inverse @ pivot_rows
+            table.addmm_(pivot_rows[:, : len(table)].T, solved, alpha=-1)
+            solved *= sign
+            solved[:, rows] = -(inverse + inverse.T) / 2
+            table[rows] = solved
+            table[:, rows] = solved[:, : len(table)].T
+        self._inside[neurons] = sign > 0
+
+
+def _rows(neurons: Tensor, block: int) -> Tensor:
+    if block == 1:
+        return neurons
+    return (neurons[:, None] * block + torch.arange(block, device=neurons.device)).flatten()
+
+
+def _swept(term: LeastSquares, order: Tensor, kept: int) -> Tensor:
+    """[G C] with its neurons in `order`, swept on the first `kept` of them."""
+    size = len(term.gram)
+    rows, edge = _rows(order, size // len(order)), kept * size // len(order)
+    table = term.gram.new_empty(size, size + term.cross.shape[1])
+    torch.gather(term.gram[rows], 1, rows.expand(size, -1), out=table[:, :size])
+    table[:, size:] = term.cross[rows]
+    inverse = torch.cholesky_inverse(torch.linalg.cholesky(table[:edge, :edge]))
+    solved = inverse @ table[:edge, edge:]
+    table[edge:, edge:].addmm_(table[edge:, :edge], solved, alpha=-1)
+    table[:edge, :edge] = -inverse
+    table[:edge, edge:] = solved
+    table[edge:, :edge] = solved[:, : size - edge].T
+    return table

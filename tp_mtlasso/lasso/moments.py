@@ -1,0 +1,204 @@
+"""The second moments of features and targets, gathered a batch at a time.
+
+Every tensor has a leading axis for the groups of a convolution, which are separate regressions.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+_PANEL = 384  # columns; narrower panels save more of the symmetric half but multiply more slowly
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Weighted samples of a regression."""
+
+    features: Tensor  # groups × N × P
+    targets: Tensor  # groups × N × D
+    weights: Tensor  # N
+
+    @staticmethod
+    def joined(parts: list[Rows]) -> Rows:
+        if len(parts) == 1:
+            return parts[0]
+        return Rows(
+            torch.cat([part.features for part in parts], 1),
+            torch.cat([part.targets for part in parts], 1),
+            torch.cat([part.weights for part in parts]),
+        )
+
+
+@dataclass(frozen=True)
+class GramForm:
+    """XᵀX and XᵀY, whose size does not depend on the number of samples."""
+
+    gram: Tensor
+    cross: Tensor
+
+    def variances(self) -> Tensor:
+        return self.gram.diagonal(dim1=1, dim2=2).clamp(min=0)
+
+    def with_row(self, x: Tensor, y: Tensor) -> GramForm:
+        return GramForm(self.gram.baddbmm(x.mT, x), self.cross.baddbmm(x.mT, y))
+
+    def restricted(self, columns: Tensor) -> GramForm:
+        if _is_everything(columns, self.gram.shape[1]):
+            return self
+        rows = self.gram.index_select(1, columns)
+        return GramForm(rows.gather(2, columns.expand(*rows.shape[:2], -1)), self.cross[:, columns])
+
+    def as_gram(self) -> GramForm:
+        return self
+
+    def ridge(self, penalty: Tensor, centre: Tensor) -> Tensor:
+        """The B that minimises ‖Y − XB‖² + Σⱼ penaltyⱼ‖Bⱼ − centreⱼ‖²."""
+        pulled = torch.addcmul(self.cross, penalty[..., None], centre)
+        return _solve_shifted(self.gram, penalty, pulled)
+
+
+@dataclass(frozen=True)
+class SampleForm:
+    """X and Y themselves, for fewer samples than features: only N×N matrices are factorised."""
+
+    features: Tensor
+    targets: Tensor
+
+    def variances(self) -> Tensor:
+        return torch.linalg.vector_norm(self.features, dim=1).square()  # type: ignore[no-any-return]
+
+    def with_row(self, x: Tensor, y: Tensor) -> SampleForm:
+        return SampleForm(torch.cat([self.features, x], 1), torch.cat([self.targets, y], 1))
+
+    def restricted(self, columns: Tensor) -> SampleForm:
+        if _is_everything(columns, self.features.shape[2]):
+            return self
+        return replace(self, features=self.features[:, :, columns])
+
+    def as_gram(self) -> GramForm:
+        return GramForm(self.features.mT @ self.features, self.features.mT @ self.targets)
+
+    def ridge(self, penalty: Tensor, centre: Tensor) -> Tensor:
+        eased = self.features.double() / penalty[:, None]
+        kernel = eased @ self.features.double().mT
+        residual = self.targets - self.features @ centre
+        dual = _solve_shifted(kernel, torch.ones_like(kernel[:, 0]), residual)
+        return centre.baddbmm(eased.mT.to(centre), dual.to(centre))
+
+
+Form = GramForm | SampleForm
+
+
+@dataclass(frozen=True)
+class Moments:
+    """Weighted averages over `count` samples: the means, and the second moments about them."""
+
+    centred: Form
+    feature_mean: Tensor  # groups × 1 × P
+    target_mean: Tensor  # groups × 1 × D
+    count: int
+
+    def about_zero(self, share: float = 1.0) -> Form:
+        """The second moments with `share` of the means put back."""
+        if share == 0:
+            return self.centred
+        return self.centred.with_row(self.feature_mean * share**0.5, self.target_mean * share**0.5)
+
+
+class Accumulator:
+    """Keeps the rows while they are fewer than the features, and their Gram matrix after that."""
+
+    def __init__(self) -> None:
+        self._rows: list[Rows] = []
+        self._sums: list[Tensor] = []  # of w, wx, wy, wxxᵀ and wxyᵀ, with the origin moved
+        self._origin: tuple[Tensor, Tensor] | None = None
+        self._count = 0
+
+    def add(self, rows: Rows) -> None:
+        """Take in `rows`, whose tensors may be overwritten."""
+        self._rows.append(rows)
+        self._count += len(rows.weights)
+        if self._count > rows.features.shape[2] and sum(len(r.weights) for r in self._rows) >= 512:
+            self._fold()
+
+    def moments(self, gather: Callable[[Accumulator], list[Accumulator]]) -> Moments | None:
+        """The moments of the rows, if any, of all accumulators that `gather` brings together."""
+        first, *others = gather(self)
+        for other in others:
+            first._merge(other)
+        return first._finished() if first._count else None
+
+    def _finished(self) -> Moments:
+        if self._origin is None and self._count < self._rows[0].features.shape[2]:
+            rows = Rows.joined(self._rows)
+            weights = rows.weights / rows.weights.sum()
+            mean_x, mean_y = (weights @ rows.features)[:, None], (weights @ rows.targets)[:, None]
+            root = weights.sqrt()[:, None]
+            form = SampleForm(rows.features.sub_(mean_x).mul_(root), (rows.targets - mean_y) * root)
+            return Moments(form, mean_x, mean_y, self._count)
+        self._fold()
+        return self._folded()
+
+    def _folded(self) -> Moments:
+        assert self._origin is not None
+        total = self._sums[0]
+        mean_x, mean_y, upper, cross = (part / total for part in self._sums[1:])
+        for start in range(_PANEL, upper.shape[1], _PANEL):
+            upper[:, start : start + _PANEL, :start] = upper[:, :start, start : start + _PANEL].mT
+        gram = upper.baddbmm_(mean_x.mT, mean_x, alpha=-1)
+        form = GramForm(gram, cross.baddbmm_(mean_x.mT, mean_y, alpha=-1))
+        return Moments(form, mean_x + self._origin[0], mean_y + self._origin[1], self._count)
+
+    def _fold(self) -> None:
+        if not self._rows:
+            return
+        rows, self._rows = Rows.joined(self._rows), []
+        x, y, root = rows.features, rows.targets, rows.weights.sqrt()
+        if self._origin is None:
+            # Summing about the first rows' mean avoids cancellation when centring later.
+            self._origin = x.mean(1, keepdim=True), y.mean(1, keepdim=True)
+            groups, inputs, outputs = len(x), x.shape[2], y.shape[2]
+            shapes = ((1, inputs), (1, outputs), (inputs, inputs), (inputs, outputs))
+            self._sums = [x.new_zeros(()), *(x.new_zeros(groups, *shape) for shape in shapes)]
+        x, y = (
+            x.sub_(self._origin[0]).mul_(root[:, None]),
+            y.sub_(self._origin[1]).mul_(root[:, None]),
+        )
+        total, sum_x, sum_y, upper, cross = self._sums
+        total += rows.weights.sum()
+        sum_x += (root @ x)[:, None]
+        sum_y += (root @ y)[:, None]
+        for start in range(0, x.shape[2], _PANEL):
+            panel = slice(start, start + _PANEL)
+            upper[:, panel, start:] += x[:, :, panel].mT @ x[:, :, start:]
+        cross.baddbmm_(x.mT, y)
+
+    def _merge(self, other: Accumulator) -> None:
+        self._count += other._count
+        self._rows += other._rows
+        if other._origin is None:
+            return
+        if self._origin is None:
+            self._origin, self._sums = other._origin, other._sums
+            return
+        total, sum_x, sum_y, upper, cross = other._sums
+        dx, dy = other._origin[0] - self._origin[0], other._origin[1] - self._origin[1]
+        moved_x, moved_y = sum_x + total * dx, sum_y + total * dy
+        upper = upper + sum_x.mT @ dx + dx.mT @ moved_x
+        cross = cross + sum_x.mT @ dy + dx.mT @ moved_y
+        moved = (total, moved_x, moved_y, upper, cross)
+        self._sums = [ours + theirs for ours, theirs in zip(self._sums, moved, strict=True)]
+
+
+def _is_everything(columns: Tensor, count: int) -> bool:
+    return len(columns) == count and bool((columns.diff() == 1).all())
+
+
+def _solve_shifted(gram: Tensor, shift: Tensor, right: Tensor) -> Tensor:
+    matrix = gram.to(torch.float64, copy=True)
+    matrix.diagonal(dim1=1, dim2=2).add_(shift)
+    return torch.cholesky_solve(right.double(), torch.linalg.cholesky(matrix)).to(right.dtype)

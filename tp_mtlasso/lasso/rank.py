@@ -1,0 +1,37 @@
+"""The numerical ranks that Theorem 11's bound is made of."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from tp_mtlasso.lasso.moments import GramForm
+from tp_mtlasso.lasso.regression import Regression
+
+
+def ranks(regression: Regression, columns: Tensor, rtol: float) -> tuple[int, int]:
+    """r_Φ and r_Ψ: the ranks of the features `columns` and of what the weights make of them."""
+    form = regression.moments.about_zero().restricted(used := columns.flatten().sort().values)
+    weights = regression.prior[:, used]
+    if isinstance(form, GramForm):
+        grams = form.gram, weights.mT @ form.gram @ weights
+    else:
+        outputs = form.features @ weights
+        grams = form.features @ form.features.mT, outputs @ outputs.mT
+    return _rank(grams[0], rtol), _rank(grams[1], rtol)
+
+
+def _rank(grams: Tensor, rtol: float) -> int:
+    """How many singular values exceed `rtol` of the largest, summed over the groups.
+
+    By Sylvester's law of inertia one LDLᵀ factorisation counts them, at a tenth of the cost of
+    finding them.
+    """
+    direction = grams.diagonal(dim1=1, dim2=2)[..., None].abs().sqrt()
+    for _ in range(12):
+        direction = grams @ torch.nn.functional.normalize(direction, dim=1, eps=1e-30)
+    shifted = grams.clone()
+    shifted.diagonal(dim1=1, dim2=2).sub_(rtol**2 * direction.norm(dim=1))
+    factor, pivots, _ = torch.linalg.ldl_factor_ex(shifted)
+    paired = pivots < 0  # each 2×2 pivot has one eigenvalue of either sign
+    return int(((factor.diagonal(dim1=1, dim2=2) > 0) & ~paired).sum() + paired.sum() // 2)

@@ -1,0 +1,1 @@
+"""The order of the steps, the targets, and the report."""

@@ -1,0 +1,71 @@
+"""Checks on the arguments that users pass, with errors that say what to pass instead."""
+
+from __future__ import annotations
+
+import difflib
+import numbers
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torch import nn
+
+from tp_mtlasso.errors import ArgumentError
+
+
+def check_number(name: str, value: Any, interval: str) -> None:
+    """`interval` is written as in maths, such as "[0, 1)"."""
+    low, high = map(float, interval[1:-1].split(","))
+    if not (
+        isinstance(value, numbers.Real)
+        and not isinstance(value, bool)
+        and (low <= float(value) if interval[0] == "[" else low < float(value))
+        and (float(value) <= high if interval[-1] == "]" else float(value) < high)
+    ):
+        raise ArgumentError(f"`{name}` must be a number in {interval}, not {value!r}.")
+
+
+def check_integer(name: str, value: Any, least: int) -> None:
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool) or int(value) < least:
+        raise ArgumentError(f"`{name}` must be an integer of at least {least}, not {value!r}.")
+
+
+def check_choice(name: str, value: Any, choices: Iterable[Any]) -> None:
+    if value not in (choices := list(choices)):
+        listed = ", ".join(map(repr, choices))
+        raise ArgumentError(f"`{name}` must be one of {listed}, not {value!r}.")
+
+
+def check_functions(**functions: Any) -> None:
+    for name, function in functions.items():
+        if function is not None and not callable(function):
+            raise ArgumentError(f"`{name}` must be a function or None, not {function!r}.")
+
+
+def check_known(given: Iterable[str], known: Iterable[str], refused: Mapping[str, str]) -> None:
+    """Raise for a keyword that is not `known`. `refused` has the reasons for some."""
+    known = list(known)
+    for name in given:
+        if name in refused:
+            raise ArgumentError(f"`{name}` cannot be honoured: {refused[name]}.")
+        if name not in known:
+            close = difflib.get_close_matches(name, known, 1)
+            hint = f"Did you mean `{close[0]}`?" if close else f"There are: {', '.join(known)}."
+            raise ArgumentError(f"There is no keyword `{name}`. {hint}")
+
+
+def parts_of(model: nn.Module, items: Any, name: str) -> list[Any]:
+    """The modules and parameters `items`, which must be the model's, with all their submodules."""
+    own = {id(part) for part in (*model.modules(), *model.parameters())}
+    parts: list[Any] = []
+    for item in [items] if isinstance(items, nn.Module | nn.Parameter | str) else items:
+        if isinstance(item, type):
+            parts += parts_of(model, [m for m in model.modules() if isinstance(m, item)], name)
+        elif id(item) in own:
+            parts += item.modules() if isinstance(item, nn.Module) else [item]
+        else:
+            what = repr(item) if isinstance(item, str) else f"a {type(item).__name__}"
+            raise ArgumentError(
+                f"`{name}` holds {what} that is not a layer of this model. Pass the model's own "
+                "modules, not their names or those of a copy."
+            )
+    return parts

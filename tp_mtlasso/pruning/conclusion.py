@@ -1,0 +1,94 @@
+"""Putting the chosen slim model in place, and saying what became of it."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from tp_mtlasso.calibration.samples import count_of, leading
+from tp_mtlasso.errors import ModelError, MTLassoWarning
+from tp_mtlasso.graph.layer import HiddenLayer
+from tp_mtlasso.pruning.attempt import Outcome
+from tp_mtlasso.pruning.job import Job
+from tp_mtlasso.pruning.report import LayerReport, PruningReport
+from tp_mtlasso.pruning.survey import Survey
+
+_CURVE_POINTS = 32
+_FAR_APART = 1.5
+_NOTICEABLE = 0.01
+_NOT_EXACT = 1e-3
+
+
+def conclude(job: Job, outcome: Outcome, survey: Survey, *, exact: bool = False) -> PruningReport:
+    if not math.isfinite(outcome.error):
+        raise ModelError(
+            "The slim model's output error is not finite, so nothing was changed. Check "
+            "`error_fn`, and that the dense outputs are not all zero."
+        )
+    outcome.state.restore()
+    fit_error = outcome.error
+    if job.samples.validation:
+        fitted = leading(job.samples.fit, sum(map(count_of, job.samples.validation)))
+        fit_error = job.referee.error(fitted)
+    widths = np.array([layer.width for layer in outcome.layers], dtype=int)
+    report = PruningReport(
+        layers=tuple(_layer(layer, outcome, survey) for layer in job.layers),
+        skipped=job.skipped,
+        output_error=outcome.error,
+        fit_error=fit_error,
+        cost_before=job.cost_before,
+        cost_balanced=job.cost_balanced,
+        cost_after=outcome.cost,
+        cap_bound=outcome.cap_bound,
+        macs_before=round(job.macs(job.macs.full)),
+        macs_after=round(job.macs(widths)),
+        params_before=round(job.parameters(job.parameters.full)),
+        params_after=sum(parameter.numel() for parameter in job.model.parameters()),
+    )
+    return replace(report, warnings=tuple(_doubts(report, exact)))
+
+
+def announce(report: PruningReport) -> None:
+    for message in report.warnings:
+        warnings.warn(message, MTLassoWarning, stacklevel=4)
+
+
+def _layer(layer: HiddenLayer, outcome: Outcome, survey: Survey) -> LayerReport:
+    choice = outcome.swept.choices.get(layer)
+    errors = [outcome.swept.errors.get(port.name, math.nan) for port in layer.consumers]
+    curve = choice.curve if choice else ()
+    if layer in survey.curves and (losses := survey.curves[layer].own)[0] > 0:
+        widths = np.unique(np.linspace(1, layer.width, _CURVE_POINTS).round().astype(int))
+        curve = tuple((int(width), math.sqrt(losses[width] / losses[0])) for width in widths)
+    return LayerReport(
+        layer.name,
+        layer.width * layer.unit,
+        (len(choice.kept) if choice else layer.width) * layer.unit,
+        layer.homogeneous,
+        layer.heads,
+        *survey.ranks.of(layer.name),
+        error=max((error for error in errors if not math.isnan(error)), default=None),
+        gap=choice.gap if choice else None,
+        curve=tuple((width * layer.unit, error) for width, error in curve),
+    )
+
+
+def _doubts(report: PruningReport, exact: bool) -> Iterator[str]:
+    if not report.layers:
+        reasons = "".join(f" {name!r}: {why}." for name, why in list(report.skipped.items())[:3])
+        yield "Nothing in this model can be pruned." + (reasons or " It has no hidden layer.")
+    elif exact and report.output_error > _NOT_EXACT:
+        yield (
+            f"exact=True holds on the fitted samples only: on the others the output error is "
+            f"{report.output_error:.3g}. Use more calibration data, or `tolerance`."
+        )
+    elif report.output_error > max(_FAR_APART * report.fit_error, _NOTICEABLE):
+        yield (
+            f"The output error is {report.output_error:.3g} on the validation samples but "
+            f"{report.fit_error:.3g} on the fitted ones. More calibration data would give a "
+            "better model."
+        )

@@ -1,0 +1,74 @@
+"""Cuts as Torch-Pruning shows them: groups to inspect and prune, and a history to replay."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+import torch_pruning as tp
+from torch import Tensor, nn
+
+from tp_mtlasso.errors import ArgumentError
+from tp_mtlasso.graph.layer import HiddenLayer, Supports, complement, cut, removed_channels
+
+History = list[list[Any]]  # [the root's name, whether outputs are meant, the channels] for each cut
+
+
+def history_of(supports: Supports) -> History:
+    entries = []
+    for layer, kept in supports.items():
+        if len(kept) < layer.width:
+            _, channels = removed_channels({layer: kept})[layer.ports[0].side]
+            entries.append([layer.ports[0].name, True, channels.tolist()])
+    return entries
+
+
+def neurons_left(layer: HiddenLayer, side: tuple[str, bool], channels: Iterable[Any]) -> Tensor:
+    """The neurons that stay when `channels` of one of the layer's modules go."""
+    gone = torch.tensor(sorted({int(channel) for channel in channels}), dtype=torch.long)
+    index = torch.cat([port.index for port in layer.ports if port.side == side], 1)
+    hit = torch.isin(index, gone)
+    if int(hit.all(1).sum()) * index.shape[1] != len(gone) or hit.all():
+        raise ArgumentError(
+            f"These channels of {side[0]!r} cannot be cut: they must be whole neurons of "
+            f"{index.shape[1]} channel(s) each, such as {index[0].tolist()[:8]}, and leave one."
+        )
+    return complement(hit.all(1).nonzero(), layer.width)
+
+
+class Cutter:
+    """Cuts a model one group at a time, and remembers which of the first neurons are left."""
+
+    def __init__(self, model: nn.Module, layers: Sequence[HiddenLayer]) -> None:
+        self._model = model
+        self.layers = list(layers)
+        self.kept = {layer.name: torch.arange(layer.width) for layer in layers}
+
+    def cut(self, side: tuple[str, bool], channels: Iterable[Any]) -> None:
+        layer = next((x for x in self.layers if any(port.side == side for port in x.ports)), None)
+        if layer is None:
+            raise ArgumentError(f"{side[0]!r} is not part of a hidden layer that can be cut.")
+        kept = neurons_left(layer, side, channels)
+        with torch.inference_mode(False), torch.no_grad():
+            self.layers = cut(self._model, self.layers, {layer: kept})
+        self.kept[layer.name] = self.kept[layer.name][kept]
+
+    def group(self, name: str, kept: Tensor) -> Group:
+        return Group(self, next(layer for layer in self.layers if layer.name == name), kept)
+
+
+class Group(tp.Group):  # type: ignore[misc]
+    """A proposed cut, which happens when `prune` is called."""
+
+    def __init__(self, cutter: Cutter, layer: HiddenLayer, kept: Tensor) -> None:
+        super().__init__()
+        self._cutter, self._root = cutter, layer.ports[0].side
+        for port, channels in removed_channels({layer: kept}).values():
+            self.add_dep(port.dependency, channels.tolist())
+
+    def prune(self, idxs: Iterable[Any] | None = None, record_history: bool = True) -> None:
+        """Cut the proposed channels of the group's root, or `idxs` in their place."""
+        if not record_history:
+            raise ArgumentError("The refit needs every cut: `record_history` must be True.")
+        self._cutter.cut(self._root, self[0].idxs if idxs is None else idxs)

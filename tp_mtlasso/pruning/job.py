@@ -1,0 +1,164 @@
+"""One piece of work on one model: what all its steps share."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from tp_mtlasso.calibration.influence import measure_influence
+from tp_mtlasso.calibration.memory import default_limit, parse_limit, readable
+from tp_mtlasso.calibration.norms import Spread, measure_spreads
+from tp_mtlasso.calibration.processes import Processes
+from tp_mtlasso.calibration.referee import Referee
+from tp_mtlasso.calibration.samples import arrange, count_of, leading, volume_of
+from tp_mtlasso.calibration.schedule import rehearse
+from tp_mtlasso.calibration.statistics import Calibration, Teacher
+from tp_mtlasso.errors import MemoryLimitError
+from tp_mtlasso.graph.balance import balance, neuron_norms
+from tp_mtlasso.graph.layer import HiddenLayer
+from tp_mtlasso.graph.sites import Site
+from tp_mtlasso.graph.size import count_macs, count_parameters
+from tp_mtlasso.graph.structure import Scope, find_structure
+from tp_mtlasso.lasso.selection import Selector
+from tp_mtlasso.model.calling import Runner, device_of
+from tp_mtlasso.model.checks import checked_run
+from tp_mtlasso.model.cost import decayed_parameters, weight_decay_cost
+from tp_mtlasso.model.state import Snapshot, Values, Workbench, tentatively
+from tp_mtlasso.pruning.settings import Data, Settings
+
+T = TypeVar("T")
+
+_NORM_SAMPLES = 128
+_OUTPUT_SHARE = 8  # the remembered dense outputs may take one part in this many of the memory
+
+
+class Job:
+    """A model on the workbench, with its structure, its data and the dense model to stay near.
+
+    The dense model is `teacher`'s if there is one. Otherwise it is the model as it came, which is
+    rebalanced at once, so that the neurons' scales have no say in what follows.
+    """
+
+    def __init__(
+        self,
+        bench: Workbench,
+        data: Data,
+        settings: Settings,
+        scope: Scope,
+        teacher: Teacher | None = None,
+    ) -> None:
+        self.bench, self.model, self.settings = bench, bench.model, settings
+        self.run = Runner(self.model, settings.forward_fn)
+        self.selector = Selector(settings.selection, settings.solver)
+        self.processes = Processes.current(settings.distributed)
+        limit = parse_limit(settings.memory_limit)
+        self.memory = limit or min(
+            self.processes.gather(default_limit(device_of(self.model), self.processes.count))
+        )
+        self.samples = arrange(
+            self.run, data.batches, data.validation, settings.seed, self.processes
+        )
+        self.structure = find_structure(self.run, data.example, self.samples.probe, scope)
+        self.schedule = rehearse(self.run, self.structure.sites.values(), self.samples.probe)
+        self.layers, self.skipped = self._reached_layers()
+        self.macs = count_macs(self.structure.trace, self.layers, count_of(data.example))
+        self.parameters = count_parameters(self.model, self.layers)
+
+        self.original = Snapshot(self.model)
+        self.cost_before = weight_decay_cost((teacher or self).run.model, decayed=settings.decayed)
+        if teacher is None:
+            self.balance(self.layers)
+        self.cost_balanced = self.cost()
+        self.start = Snapshot(self.model)
+        self.teacher = teacher or Teacher(self.run, Values(self.model))
+        room = self.memory // _OUTPUT_SHARE
+        self.referee = Referee(
+            self.run, self._dense_output, settings.error_fn, self.processes, room
+        )
+        self.calibration = Calibration(
+            self.run, self.samples, self.schedule, self.processes, settings.seed, self.memory - room
+        )
+
+    def cost(self) -> float:
+        return weight_decay_cost(self.model, decayed=self.settings.decayed)
+
+    def balance(self, layers: Iterable[HiddenLayer]) -> None:
+        balance(layers, self._decayed(), self.bench.frozen)
+
+    def in_norms(self, layer: HiddenLayer) -> Tensor:
+        """Each neuron's ‖wₖ‖. Penalising ‖wₖ‖‖vₖ‖ is the lasso on unit-norm in-weights."""
+        if not layer.homogeneous:
+            return torch.ones(layer.width, dtype=torch.float64, device=device_of(self.model))
+        norms = neuron_norms(layer, self._decayed())[0]
+        return norms.clamp(min=1e-12 * float(norms.max()) or 1.0)
+
+    def sites(self, modules: Collection[Any]) -> list[Site]:
+        """The sites of `modules`, in the order in which a sweep comes to them."""
+        return [stop.site for module, stop in self.schedule.stops.items() if module in modules]
+
+    def progress(self, items: Collection[T], what: str) -> Iterator[T]:
+        """A bar on a terminal or in a notebook, once the work has taken two seconds."""
+        hidden = None if self.settings.progress else True
+        with tqdm(items, desc=what, delay=2, leave=False, disable=hidden) as bar:
+            yield from bar
+
+    @cached_property
+    def weighted(self) -> Calibration:
+        """The calibration, with its samples and channels weighed by their influence."""
+        batches = self.progress(self.samples.fit + self.samples.validation, "Weighing")
+        sites = self.sites(self.structure.sites)
+        with tentatively(self.model):
+            self.start.restore()
+            influence = measure_influence(
+                self.run, sites, batches, self.settings.seed, self.processes
+            )
+        return replace(self.calibration, influence=influence)
+
+    @cached_property
+    def dense_spreads(self) -> dict[str, Spread]:
+        with self.teacher.values.active():
+            spreads = self.spreads(self.teacher.run)
+        return {name: s.of(self.teacher.kept_outputs.get(name)) for name, s in spreads.items()}
+
+    def spreads(self, run: Runner) -> dict[str, Spread]:
+        return measure_spreads(run, leading(self.samples.fit, _NORM_SAMPLES), self.processes)
+
+    def check_memory(self, sites: Iterable[Site], *, exact: bool = False) -> None:
+        """Refuse, before the work starts, a site that would not fit."""
+        one_pass = 2 * self.schedule.total_bytes * max(map(volume_of, self.samples.fit))
+        choosing = {port.module for layer in self.layers for port in layer.consumers}
+        for site in sites:
+            shape = self.calibration.shape(self.schedule.stops[site.module], exact=exact)
+            working = shape.working_bytes(choosing=site.module in choosing, exact=exact)
+            needed = max(working, one_pass) * _OUTPUT_SHARE / (_OUTPUT_SHARE - 1)
+            if max(self.processes.gather(needed)) > self.memory:
+                raise MemoryLimitError(
+                    f"Fitting {site.name!r} ({shape.features:,} inputs, {shape.outputs:,} outputs, "
+                    f"{shape.rows:,} rows of data) needs about {readable(needed)}, and "
+                    f"`memory_limit` is {readable(self.memory)}. Raise the limit, use fewer or "
+                    "smaller samples, or put the layer that feeds it in `ignored_layers` and pass "
+                    "repair=False."
+                )
+
+    def _decayed(self) -> set[Tensor]:
+        return set(decayed_parameters(self.model, self.settings.decayed).values())
+
+    def _dense_output(self, batch: Any) -> Any:
+        with tentatively(self.model):
+            self.original.restore()
+            return checked_run(self.teacher.run, batch)
+
+    def _reached_layers(self) -> tuple[list[HiddenLayer], dict[str, str]]:
+        layers, skipped = [], dict(self.structure.skipped)
+        for layer in self.structure.layers:
+            if all(port.module in self.schedule.stops for port in layer.consumers):
+                layers.append(layer)
+            else:
+                skipped[layer.name] = "the model runs it on some inputs only"
+        return layers, skipped

@@ -1,0 +1,81 @@
+"""Theorem 1 on its own: the variation norm, and the rescaling that weight decay would arrive at."""
+
+from __future__ import annotations
+
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from tp_mtlasso.calibration.reading import read_example
+from tp_mtlasso.errors import ModelError
+from tp_mtlasso.graph.balance import balance, neuron_norms
+from tp_mtlasso.graph.layer import HiddenLayer
+from tp_mtlasso.graph.structure import Scope, find_structure
+from tp_mtlasso.graph.trials import rounding_tolerance
+from tp_mtlasso.model.calling import ForwardFn, Runner
+from tp_mtlasso.model.checks import check_model, checked_run
+from tp_mtlasso.model.cost import Decayed, decayed_parameters
+from tp_mtlasso.model.outputs import output_error
+from tp_mtlasso.model.state import editing, tentatively
+from tp_mtlasso.model.trees import map_tensors
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def rebalance(
+    model: Model,
+    example_inputs: Any,
+    *,
+    decayed: Decayed = "all",
+    forward_fn: ForwardFn | None = None,
+) -> Model:
+    """Rescale each homogeneous neuron in place, so that ‖wₖ‖ = ‖vₖ‖ in all layers at once.
+
+    The outputs stay, and the weight-decay cost becomes the least that rescaling can give. A
+    neuron whose in-weights or out-weights are all zero has the others zeroed too. A layer with
+    frozen parameters is left alone, unless the whole model is frozen. Returns `model`.
+    """
+    check_model(model)
+    run, example = Runner(model, forward_fn), read_example(example_inputs)
+    with editing(model) as bench:
+        layers = homogeneous_layers(run, example, decayed)
+        before = run(example)
+        balance(layers, set(decayed_parameters(model, decayed).values()), bench.frozen)
+        if not (error := output_error(run, example, before)) <= rounding_tolerance(model):
+            raise ModelError(
+                f"Rebalancing would change the outputs by {error:.2g}, so it was undone. The "
+                "weights may span more orders of magnitude than their dtype can hold."
+            )
+    return model
+
+
+def variation_norm(
+    model: nn.Module,
+    example_inputs: Any,
+    *,
+    decayed: Decayed = "all",
+    forward_fn: ForwardFn | None = None,
+) -> float:
+    """Σₖ ‖wₖ‖‖vₖ‖ over the neurons of all homogeneous hidden layers."""
+    check_model(model)
+    with tentatively(model), editing(model):
+        layers = homogeneous_layers(
+            Runner(model, forward_fn), read_example(example_inputs), decayed
+        )
+        counted: set[Tensor] = set(decayed_parameters(model, decayed).values())
+        return sum((float(torch.dot(*neuron_norms(layer, counted))) for layer in layers), 0.0)
+
+
+def homogeneous_layers(run: Runner, example: Any, decayed: Decayed) -> list[HiddenLayer]:
+    """Found without data. The example is often all zeros, which would show little: add noise."""
+    checked_run(run, example)
+    generator = torch.Generator().manual_seed(0)
+
+    def stirred(tensor: Tensor) -> Tensor:
+        if not tensor.is_floating_point():
+            return tensor
+        return tensor + torch.rand(tensor.shape, generator=generator).to(tensor)
+
+    scope = Scope(homogeneous_only=True, decayed=decayed)
+    return find_structure(run, example, map_tensors(stirred, example), scope).layers
