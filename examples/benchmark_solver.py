@@ -31,7 +31,7 @@ from sklearn import linear_model
 from threadpoolctl import threadpool_limits
 from torch import Tensor, nn
 
-from tp_mtlasso.lasso.solve import solve
+from tp_mtlasso import solve
 
 GAP = 1e-6
 
