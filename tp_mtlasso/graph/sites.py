@@ -22,6 +22,7 @@ class Site:
     calls: int = 1
     norm: _BatchNorm | None = None  # a BatchNorm with running statistics that alone reads it
     residual: bool = False  # whether all that happens next is a sum with a skip connection
+    rectified: bool = False  # whether a ReLU alone reads the result of these
 
     @property
     def adapter(self) -> Adapter:
@@ -35,6 +36,13 @@ class Site:
         gain = torch.rsqrt(self.norm.running_var + self.norm.eps)
         return gain * self.norm.weight if self.norm.affine else gain
 
+    def normalised(self, outputs: Tensor) -> Tensor:
+        """Rows × channels of the layer's outputs, after the norm."""
+        if self.norm is None or self.norm.running_mean is None:
+            return outputs
+        scaled = (outputs - self.norm.running_mean) * self.gain()
+        return scaled if self.norm.bias is None else scaled + self.norm.bias
+
 
 def find_sites(trace: Trace) -> dict[nn.Module, Site]:
     sites: dict[nn.Module, Site] = {}
@@ -45,15 +53,17 @@ def find_sites(trace: Trace) -> dict[nn.Module, Site]:
             continue
         node = trace.module2node[module]
         norm = _norm_after(node) if calls == 1 else None
-        sites[module] = site = Site(trace.name(node), module, calls, norm and norm.module)
         # A subclass of BatchNorm may have an activation inside, as timm's has.
         linear = norm is None or type(norm.module).forward is _BatchNorm.forward
+        rectified = calls == 1 and linear and _is_rectified(norm or node)
+        site = Site(trace.name(node), module, calls, norm and norm.module, rectified=rectified)
+        sites[module] = site
         if calls == 1 and linear and (total := _sum_after(norm or node)) is not None:
             branches.setdefault(total, []).append(site)
     # Where two layers meet in one sum, the one with more weights makes up for the other.
-    for meeting in branches.values():
+    for total, meeting in branches.items():
         site = max(meeting, key=lambda site: site.adapter.weight(site.module).numel())
-        sites[site.module] = replace(site, residual=True)
+        sites[site.module] = replace(site, residual=True, rectified=_is_rectified(total))
     return sites
 
 
@@ -74,6 +84,10 @@ def _only_reader(node: Node) -> Node | None:
         if operation(node) != "Clone":
             return node
     return None
+
+
+def _is_rectified(node: Node) -> bool:
+    return (reader := _only_reader(node)) is not None and operation(reader) == "Relu"
 
 
 def _norm_after(node: Node) -> Node | None:
