@@ -29,5 +29,9 @@ class FileError(MTLassoError, OSError, ValueError):
     """A file cannot be written or read, or belongs to another model."""
 
 
+class MissingPackageError(MTLassoError, ImportError):
+    """An optional dependency is needed and not installed."""
+
+
 class MTLassoWarning(UserWarning):
     """The result is usable, but not as good as it may look."""

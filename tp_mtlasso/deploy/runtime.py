@@ -84,7 +84,7 @@ class Runtime:
                 f"({_described(inputs)}). Check that it is this model's file; for sizes that vary, "
                 "export it with `dynamic_shapes`."
             )
-        found, expected = self._execute(given), named_outputs(like)
+        found, expected = self.execute(given), named_outputs(like)
         flat = [found[name] for name in _paired(list(expected), found)]
         if [tensor.shape for tensor in flat] != [tensor.shape for tensor in expected.values()]:
             raise FileError(
@@ -95,7 +95,7 @@ class Runtime:
         pairs = zip(flat, expected.values(), strict=True)
         return shaped_like(like, [ours.to(theirs.device) for ours, theirs in pairs])
 
-    def _execute(self, given: list[Tensor]) -> dict[str, Tensor]:
+    def execute(self, given: list[Tensor]) -> dict[str, Tensor]:
         names = [found.name for found in self._session.get_outputs()]
         try:
             feed = {

@@ -67,12 +67,17 @@ class Snapshot:
         self._dicts: list[tuple[dict[Any, Any], dict[Any, Any]]] = [
             (held, dict(held)) for held in owners + nested
         ]
+        # A recurrent layer keeps its weights in a list too, which it updates in place.
+        recurrent = (m._flat_weights for m in model.modules() if isinstance(m, nn.RNNBase))
+        self._lists = [(held, list(held)) for held in recurrent]
 
     def restore(self) -> None:
         for held, content in self._dicts:
             if held or content:
                 held.clear()
                 held.update(content)
+        for weights, earlier in self._lists:
+            weights[:] = earlier
         self._values.restore()
         for parameter, requires_grad, grad in self._gradients:
             if parameter.requires_grad != requires_grad:

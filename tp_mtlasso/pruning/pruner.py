@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch_pruning.pruner.algorithms.scheduler import linear_scheduler
 
 from tp_mtlasso.errors import ArgumentError, MTLassoWarning
-from tp_mtlasso.graph.adapters import pruning_functions
+from tp_mtlasso.graph.adapters import find_adapter, pruning_functions
 from tp_mtlasso.graph.structure import Scope
 from tp_mtlasso.graph.tracing import TraceOptions
 from tp_mtlasso.model.calling import Runner
@@ -142,6 +142,9 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
         self.iterative_steps, self.current_step = iterative_steps, 0
         self.iterative_pruning_ratio_scheduler = iterative_pruning_ratio_scheduler
         self.report: PruningReport | None = None
+        adapters = {m: adapter for m in model.modules() if (adapter := find_adapter(m))}
+        self.layer_init_in_ch = {m: a.get_in_channels(m) for m, a in adapters.items()}
+        self.layer_init_out_ch = {m: a.get_out_channels(m) for m, a in adapters.items()}
         unwrapped = unwrapped_parameters or ()
         self._scope = Scope(
             self.ignored_layers,

@@ -5,9 +5,15 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import asdict, dataclass, field
 from html import escape
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from tp_mtlasso.plots import plot_layers
 from tp_mtlasso.tables import Table
+
+if TYPE_CHECKING:
+    from os import PathLike
+
+    from matplotlib.figure import Figure
 
 _NAMES_SHOWN = 3
 
@@ -51,6 +57,10 @@ class PruningReport:
             asdict(layer) | {"curve": [list(p) for p in layer.curve]} for layer in self.layers
         ]
         return asdict(self) | {"layers": layers, "warnings": list(self.warnings)}
+
+    def plot(self, path: str | PathLike[str] | None = None) -> Figure:
+        """Widths before and after, and each layer's error against width; saved if given a path."""
+        return plot_layers(self.layers, path)
 
     def __repr__(self) -> str:
         return "\n\n".join([*(table.text() for table in self._tables()), "\n".join(self._notes())])
