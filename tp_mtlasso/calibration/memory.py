@@ -12,6 +12,7 @@ from tp_mtlasso.errors import ArgumentError
 from tp_mtlasso.lasso.regression import MOST_COLUMNS
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
+_KEPT_NUMBERS = 1 << 25
 _SHARE_OF_FREE = 0.6
 
 
@@ -49,11 +50,17 @@ class Shape:
     outputs: int
     rows: int
 
+    @property
+    def most_kept_rows(self) -> int:
+        """How many rows may be kept beside their moments, for a refit that heeds the next ReLU."""
+        return _KEPT_NUMBERS // (self.groups * (self.features + 2 * self.outputs))
+
     def working_bytes(self, *, choosing: bool = True, exact: bool = False) -> int:
         """The peak of gathering and refitting it and, if `choosing`, of choosing its inputs."""
         side = min(self.features, self.rows)  # of the matrix that the refit factorises
         data = side * (self.features + self.outputs)
-        refit = 16 * data + 24 * side**2 + 24 * self.features * self.outputs
+        kept = self.rows * (self.features + 2 * self.outputs) * (self.rows <= self.most_kept_rows)
+        refit = 8 * kept + 16 * data + 24 * side**2 + 24 * self.features * self.outputs
         columns = min(self.features, max(MOST_COLUMNS, side)) if choosing else 0
         if exact:
             return self.groups * (16 * data + 96 * self.features * (self.features + self.outputs))

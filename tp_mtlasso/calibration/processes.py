@@ -28,6 +28,9 @@ class Processes:
         dist.all_gather_object(parts, part)
         return parts
 
+    def chain(self, items: list[T]) -> list[T]:
+        return [item for part in self.gather(items) for item in part]
+
     def sum(self, part: Any) -> Any:
         first, *others = self.gather(part)
         return sum(others, first)

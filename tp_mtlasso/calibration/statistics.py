@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from torch import Tensor
 from tp_mtlasso.calibration.influence import Influence
 from tp_mtlasso.calibration.memory import Shape
 from tp_mtlasso.calibration.processes import Processes
+from tp_mtlasso.calibration.rows import Sampling, rows_of
 from tp_mtlasso.calibration.samples import Samples, volume_of
 from tp_mtlasso.calibration.schedule import Schedule, Stop
 from tp_mtlasso.calibration.streams import Sighting, Stream
@@ -74,7 +76,9 @@ class Calibration:
         """
         with ExitStack() as stack:
             slim = Stream(self.run, sites, edited=teacher is not None)
-            dense = teacher and Stream(teacher.run, map(teacher.counterpart, sites), edited=False)
+            dense = None
+            if teacher is not None:
+                dense = Stream(teacher.run, map(teacher.counterpart, sites), edited=False)
             for stream in filter(None, (slim, dense)):
                 stack.enter_context(stream.open())
             yield Collector(self, slim, dense, teacher, exact)
@@ -100,11 +104,18 @@ class Collector:
         aside = self._reading(stop, samples.validation, len(samples.fit), _HELD_OUT_ROWS)
         waiting = self._waiting(stop, [*fit, *aside])
 
-        accumulator, held_out = Accumulator(), []
+        shape = calibration.shape(stop)
+        keeping = self.teacher is not None and shape.features < shape.rows <= shape.most_kept_rows
+        accumulator, held_out, rectified = Accumulator(), [], []
         for number, share in {**fit, **aside}.items():
             for part in self._rows(stop, number, share, number in waiting, less_bias):
-                accumulator.add(part) if number in fit else held_out.append(part)
-        held_out = [part for parts in calibration.processes.gather(held_out) for part in parts]
+                if number in aside:
+                    held_out.append(part)
+                    continue
+                accumulator.add(part)
+                if keeping and part.slack is not None:
+                    rectified.append(part)
+        held_out, rectified = map(calibration.processes.chain, (held_out, rectified))
         moments = accumulator.moments(calibration.processes.gather)
         if moments is None:
             raise DataError(
@@ -117,27 +128,11 @@ class Collector:
                 "Check that the data is prepared as it was in training."
             )
         prior = site.adapter.matrix(site.module).to(moments.feature_mean)
-        importance = self._importance(site).to(prior).view(len(prior), 1, -1)
-        metric = None
-        influence = self.calibration.influence.get(site.name, Influence())
-        if influence.covariance is not None and len(prior) == 1:
-            c = influence.covariance
-            a = knob("COV", 0.0)
-            metric = torch.linalg.cholesky(
-                a * c + (1 - a) * torch.diag(importance.flatten().double())
-            ).to(prior)
-        return Regression(
-            moments,
-            prior,
-            has_intercept,
-            importance,
-            Rows.joined(held_out) if held_out else None,
-            metric,
-        )
+        importance = self._importance(site).double().view(len(prior), 1, -1)
+        joined = Rows.joined(held_out) if held_out else None
+        return Regression(moments, prior, has_intercept, importance, joined, rectified)
 
-    def _reading(
-        self, stop: Stop, batches: list[object], first: int, rows: float
-    ) -> dict[int, float]:
+    def _reading(self, stop: Stop, batches: list[Any], first: int, rows: float) -> dict[int, float]:
         """The numbers of the batches to read for that many rows, and the share to take of each."""
         seen = list(accumulate(stop.rows * volume_of(batch) for batch in batches))
         count = min(sum(total < _SPARSEST_SAMPLING * rows for total in seen) + 1, len(seen))
@@ -180,61 +175,19 @@ class Collector:
                 s if s.y is not None else replace(s, y=site.module.forward(s.x)) for s in seen
             ]
         padding = Padding.of(self.calibration.run.model, batch)
+        influence = self.calibration.influence.get(site.name, Influence()).positions.get(number)
         for slim, dense in zip(seen, taught, strict=True):
             assert dense.y is not None
-            positions = site.adapter.positions(site.module, dense.y)
-            real = padding.real(positions, decoded=stop.decoded)
-            rows, weights = self._sampled(site, number, positions, real, share)
-            if len(rows := rows.to(slim.x.device)):
-                features = site.adapter.features(site.module, slim.x, positions, rows)
-                targets = self._targets(site, slim, dense, rows)
-                if less_bias and (bias := site.adapter.bias(site.module)) is not None:
-                    targets -= bias
-                features = features.double() if self.exact else features
-                targets = targets.view(len(rows), len(features), -1).transpose(0, 1)
-                yield Rows(features, targets.to(features), weights.to(features))
+            real = padding.real(_layout(dense.y, axis), decoded=stop.decoded)
+            sampling = Sampling(share, self.calibration.seed + number, real, influence)
+            kept = None if dense.site is site else self._kept_outputs.get(site.name)
+            rows = rows_of(slim, dense, sampling, kept, less_bias=less_bias)
+            if len(rows.weights):
+                yield rows.double() if self.exact else rows
 
-    def _sampled(
-        self, site: Site, number: int, positions: torch.Size, real: Tensor | None, share: float
-    ) -> tuple[Tensor, Tensor]:
-        """Rows that are not padding, and their weights."""
-        rows = (
-            torch.arange(positions.numel()) if real is None else real.flatten().nonzero().flatten()
-        )
-        wanted = math.ceil(share * positions.numel())
-        if wanted < len(rows):
-            generator = torch.Generator().manual_seed(self.calibration.seed + number)
-            # One from each stretch: more even than a random subset, and in order.
-            picks = torch.arange(wanted) + torch.rand(
-                wanted, generator=generator, dtype=torch.float64
-            )
-            rows, scale = rows[(picks * (len(rows) / wanted)).long()], len(rows) / wanted
-        else:
-            scale = 1.0
-        influence = self.calibration.influence.get(site.name, Influence()).positions.get(number)
-        if self.exact or influence is None or len(influence) != positions.numel():
-            return rows, torch.full((len(rows),), scale * share)
-        return rows, scale * share * (influence.cpu()[rows] + knob("FLOOR", 0.1)) ** knob(
-            "POW", 0.5
-        )
-
-    def _targets(self, site: Site, slim: Sighting, dense: Sighting, rows: Tensor) -> Tensor:
-        kept = self.teacher and self.teacher.kept_outputs.get(site.name)
-
-        def taught(tensor: Tensor) -> Tensor:
-            values = site.adapter.outputs(site.module, tensor, rows)
-            return values if kept is None or dense.site is site else values[:, kept]
-
-        assert dense.y is not None
-        targets = taught(dense.y)
-        if dense.skip is None or slim.skip is None or dense.skip is slim.skip:
-            return targets
-        if dense.skip.shape != dense.y.shape:
-            return targets
-        # The branch makes up for what the skip has lost, except where its norm all but mutes it.
-        lost = taught(dense.skip) - site.adapter.outputs(site.module, slim.skip, rows)
-        gain = site.gain()
-        return targets + lost * (gain / (gain.square() + 0.01 * gain.square().mean())).nan_to_num(0)
+    @property
+    def _kept_outputs(self) -> Mapping[str, Tensor]:
+        return {} if self.teacher is None else self.teacher.kept_outputs
 
     def _importance(self, site: Site) -> Tensor:
         channels = self.calibration.influence.get(site.name, Influence()).channels

@@ -12,11 +12,12 @@ changes the loss by −tr(RᵀM⁻¹R), and updates the whole by one more sweep.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import reduce
 
 import torch
 from torch import Tensor
 
-from tp_mtlasso.knobs import knob
+from tp_mtlasso.lasso.problem import submatrix
 from tp_mtlasso.lasso.regression import LeastSquares
 
 _ROWS_AT_ONCE = 96  # swept together, so that the large matrix is passed over seldom
@@ -41,10 +42,32 @@ class Tableau:
     def support(self) -> Tensor:
         return self._neurons[self._inside].sort().values
 
-    def resize(self, count: int) -> None:
-        """Drop or add the best neurons, one at a time, until `count` are kept."""
+    def explained(self, terms: Sequence[LeastSquares]) -> float:
+        """How much of the targets' energy the kept neurons account for, in the tableau's terms."""
+        total = 0.0
+        for term, table in zip(terms, self._tables, strict=True):
+            block, inside = len(table) // len(self._inside), self._inside.nonzero().flatten()
+            weights = table[_rows(inside, block), len(table) :]
+            total += float((weights * term.cross[_rows(self._neurons[inside], block)]).sum())
+        return total
+
+    def unexplained(self) -> float:
+        """By how much the loss would fall if all dropped neurons came back."""
+        total = 0.0
+        for table in self._tables:
+            rows = _rows((~self._inside).nonzero().flatten(), len(table) // len(self._inside))
+            factor = torch.linalg.cholesky(submatrix(table, rows))
+            pull = torch.linalg.solve_triangular(factor, table[rows, len(table) :], upper=False)
+            total += float(pull.square().sum())
+        return total
+
+    def resize(self, count: int) -> Tensor:
+        """Drop or add the best neurons, one at a time, until `count` are kept.
+
+        Returns the change in the loss at each move.
+        """
         surplus = int(self._inside.sum()) - count
-        self._move(abs(surplus), self._inside if surplus > 0 else ~self._inside)
+        return self._move(abs(surplus), self._inside if surplus > 0 else ~self._inside)[1]
 
     def eliminate(self, neurons: Tensor) -> tuple[Tensor, Tensor]:
         """Drop `neurons`, the cheapest first. Returns them in that order, and what each cost."""
@@ -54,9 +77,7 @@ class Tableau:
     def swap(self, rounds: int) -> None:
         """Exchange kept neurons for dropped ones while that lowers the loss."""
         kept = int(self._inside.sum())
-        count = min(
-            max(kept // knob("SWAPDIV", 8), 1), self._batch, len(self._inside) - kept, kept - 1
-        )
+        count = min(max(kept // 8, 1), self._batch, len(self._inside) - kept, kept - 1)
         adding_first = True
         for _ in range(rounds):
             if count < 1:
@@ -120,20 +141,8 @@ class Tableau:
 
     def _changes(self) -> Tensor:
         """By how much moving each neuron across would change the loss."""
-        width = len(self._inside)
-        total = self._tables[0].new_zeros(width)
-        for table in self._tables:
-            square, right = table[:, : len(table)], table[:, len(table) :]
-            if len(table) == width:
-                total -= torch.linalg.vector_norm(right, dim=1).square() / square.diagonal()
-                continue
-            block = len(table) // width
-            own = square.unflatten(0, (width, block)).unflatten(2, (width, block))
-            right = right.unflatten(0, (width, block))
-            pivots = own.diagonal(dim1=0, dim2=2).permute(2, 0, 1)
-            solved = torch.linalg.solve(pivots, right @ right.mT)
-            total -= solved.diagonal(dim1=1, dim2=2).sum(1)
-        return total
+        parts = ((table[:, : len(table)], table[:, len(table) :]) for table in self._tables)
+        return -reduce(torch.add, (block_quadratics(*part, len(self._inside)) for part in parts))
 
     def _sweep(self, neurons: Tensor) -> None:
         if not len(neurons):
@@ -152,6 +161,17 @@ class Tableau:
             table[rows] = solved
             table[:, rows] = solved[:, : len(table)].T
         self._inside[neurons] = sign > 0
+
+
+def block_quadratics(square: Tensor, right: Tensor, width: int) -> Tensor:
+    """tr(RᵀM⁻¹R) for each neuron, with M its diagonal block of `square` and R its rows."""
+    if len(square) == width:
+        norms: Tensor = torch.linalg.vector_norm(right, dim=1)
+        return norms.square() / square.diagonal()
+    blocks = square.unflatten(0, (width, -1)).unflatten(2, (width, -1)).diagonal(dim1=0, dim2=2)
+    right = right.unflatten(0, (width, -1))
+    solved: Tensor = torch.linalg.solve(blocks.permute(2, 0, 1), right @ right.mT)
+    return solved.diagonal(dim1=1, dim2=2).sum(1)
 
 
 def _rows(neurons: Tensor, block: int) -> Tensor:

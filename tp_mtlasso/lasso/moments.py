@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+_HEAVY = 3e-3  # a penalty, relative to the variance of its feature
 _PANEL = 384  # columns; narrower panels save more of the symmetric half but multiply more slowly
 
 
@@ -21,6 +22,28 @@ class Rows:
     features: Tensor  # groups × N × P
     targets: Tensor  # groups × N × D
     weights: Tensor  # N
+    # Where a ReLU would mute the target, how far above it (or below, if negative) a prediction
+    # may be and still be muted, as it is anywhere on the other side. Elsewhere zero.
+    slack: Tensor | None = None
+
+    def double(self) -> Rows:
+        return Rows(self.features.double(), self.targets.double(), self.weights.double())
+
+    def on_features(self, columns: Tensor) -> Rows:
+        return replace(self, features=_columns(self.features, columns))
+
+    def on_outputs(self, outputs: slice) -> Rows:
+        slack = None if self.slack is None else self.slack[..., outputs]
+        return replace(self, targets=self.targets[..., outputs], slack=slack)
+
+    def errors(self, weights: Tensor, intercept: Tensor) -> Tensor:
+        return (intercept - self.targets).baddbmm_(self.features, weights)
+
+    def hidden(self, errors: Tensor) -> Tensor:
+        """The part of each error that the ReLU hides."""
+        assert self.slack is not None
+        side = self.slack.sign()
+        return torch.minimum(errors * side, self.slack.abs()).mul_(side)
 
     @staticmethod
     def joined(parts: list[Rows]) -> Rows:
@@ -30,6 +53,7 @@ class Rows:
             torch.cat([part.features for part in parts], 1),
             torch.cat([part.targets for part in parts], 1),
             torch.cat([part.weights for part in parts]),
+            None if parts[0].slack is None else torch.cat([part.slack for part in parts], 1),
         )
 
 
@@ -49,16 +73,26 @@ class GramForm:
     def restricted(self, columns: Tensor) -> GramForm:
         if _is_everything(columns, self.gram.shape[1]):
             return self
-        rows = self.gram.index_select(1, columns)
-        return GramForm(rows.gather(2, columns.expand(*rows.shape[:2], -1)), self.cross[:, columns])
+        return GramForm(_columns(self.gram[:, columns], columns), self.cross[:, columns])
+
+    def on_outputs(self, outputs: slice) -> GramForm:
+        return GramForm(self.gram, self.cross[..., outputs])
 
     def as_gram(self) -> GramForm:
         return self
 
+    def solver(self, penalty: Tensor) -> Callable[[Tensor], Tensor]:
+        """A function that multiplies by (XᵀX + diag(penalty))⁻¹."""
+        # Single precision is twice as fast, and enough under a heavy penalty.
+        heavy = bool((penalty >= _HEAVY * self.variances()).all())
+        matrix = self.gram.to(self.gram.dtype if heavy else torch.float64, copy=True)
+        matrix.diagonal(dim1=1, dim2=2).add_(penalty)
+        factor = torch.linalg.cholesky(matrix)
+        return lambda right: torch.cholesky_solve(right.to(factor), factor).to(right)
+
     def ridge(self, penalty: Tensor, centre: Tensor) -> Tensor:
         """The B that minimises ‖Y − XB‖² + Σⱼ penaltyⱼ‖Bⱼ − centreⱼ‖²."""
-        pulled = torch.addcmul(self.cross, penalty[..., None], centre)
-        return _solve_shifted(self.gram, penalty, pulled)
+        return self.solver(penalty)(torch.addcmul(self.cross, penalty[..., None], centre))
 
 
 @dataclass(frozen=True)
@@ -75,9 +109,10 @@ class SampleForm:
         return SampleForm(torch.cat([self.features, x], 1), torch.cat([self.targets, y], 1))
 
     def restricted(self, columns: Tensor) -> SampleForm:
-        if _is_everything(columns, self.features.shape[2]):
-            return self
-        return replace(self, features=self.features[:, :, columns])
+        return SampleForm(_columns(self.features, columns), self.targets)
+
+    def on_outputs(self, outputs: slice) -> SampleForm:
+        return SampleForm(self.features, self.targets[..., outputs])
 
     def as_gram(self) -> GramForm:
         return GramForm(self.features.mT @ self.features, self.features.mT @ self.targets)
@@ -85,8 +120,9 @@ class SampleForm:
     def ridge(self, penalty: Tensor, centre: Tensor) -> Tensor:
         eased = self.features.double() / penalty[:, None]
         kernel = eased @ self.features.double().mT
+        kernel.diagonal(dim1=1, dim2=2).add_(1)
         residual = self.targets - self.features @ centre
-        dual = _solve_shifted(kernel, torch.ones_like(kernel[:, 0]), residual)
+        dual = torch.cholesky_solve(residual.double(), torch.linalg.cholesky(kernel))
         return centre.baddbmm(eased.mT.to(centre), dual.to(centre))
 
 
@@ -119,7 +155,6 @@ class Accumulator:
         self._count = 0
 
     def add(self, rows: Rows) -> None:
-        """Take in `rows`, whose tensors may be overwritten."""
         self._rows.append(rows)
         self._count += len(rows.weights)
         if self._count > rows.features.shape[2] and sum(len(r.weights) for r in self._rows) >= 512:
@@ -138,7 +173,7 @@ class Accumulator:
             weights = rows.weights / rows.weights.sum()
             mean_x, mean_y = (weights @ rows.features)[:, None], (weights @ rows.targets)[:, None]
             root = weights.sqrt()[:, None]
-            form = SampleForm(rows.features.sub_(mean_x).mul_(root), (rows.targets - mean_y) * root)
+            form = SampleForm((rows.features - mean_x).mul_(root), (rows.targets - mean_y) * root)
             return Moments(form, mean_x, mean_y, self._count)
         self._fold()
         return self._folded()
@@ -165,8 +200,8 @@ class Accumulator:
             shapes = ((1, inputs), (1, outputs), (inputs, inputs), (inputs, outputs))
             self._sums = [x.new_zeros(()), *(x.new_zeros(groups, *shape) for shape in shapes)]
         x, y = (
-            x.sub_(self._origin[0]).mul_(root[:, None]),
-            y.sub_(self._origin[1]).mul_(root[:, None]),
+            (x - self._origin[0]).mul_(root[:, None]),
+            (y - self._origin[1]).mul_(root[:, None]),
         )
         total, sum_x, sum_y, upper, cross = self._sums
         total += rows.weights.sum()
@@ -198,7 +233,7 @@ def _is_everything(columns: Tensor, count: int) -> bool:
     return len(columns) == count and bool((columns.diff() == 1).all())
 
 
-def _solve_shifted(gram: Tensor, shift: Tensor, right: Tensor) -> Tensor:
-    matrix = gram.to(torch.float64, copy=True)
-    matrix.diagonal(dim1=1, dim2=2).add_(shift)
-    return torch.cholesky_solve(right.double(), torch.linalg.cholesky(matrix)).to(right.dtype)
+def _columns(matrices: Tensor, columns: Tensor) -> Tensor:
+    if _is_everything(columns, matrices.shape[2]):
+        return matrices
+    return matrices.gather(2, columns.expand(*matrices.shape[:2], -1))

@@ -60,20 +60,24 @@ def announce(report: PruningReport) -> None:
 def _layer(layer: HiddenLayer, outcome: Outcome, survey: Survey) -> LayerReport:
     choice = outcome.swept.choices.get(layer)
     errors = [outcome.swept.errors.get(port.name, math.nan) for port in layer.consumers]
-    curve = choice.curve if choice else ()
+    curve = dict(choice.curve) if choice else {}
     if layer in survey.curves and (losses := survey.curves[layer].own)[0] > 0:
-        widths = np.unique(np.linspace(1, layer.width, _CURVE_POINTS).round().astype(int))
-        curve = tuple((int(width), math.sqrt(losses[width] / losses[0])) for width in widths)
+        curve = dict(enumerate((losses / losses[0]).sqrt().tolist()))
+    widths = sorted(curve.keys() - {0})
+    shown = sorted({*widths[:: len(widths) // _CURVE_POINTS + 1], *widths[-2:]})
+    rank_features, rank_targets, bound = survey.ranks.of(layer.name)
     return LayerReport(
-        layer.name,
-        layer.width * layer.unit,
-        (len(choice.kept) if choice else layer.width) * layer.unit,
-        layer.homogeneous,
-        layer.heads,
-        *survey.ranks.of(layer.name),
+        name=layer.name,
+        width_before=layer.width * layer.unit,
+        width_after=(len(choice.kept) if choice else layer.width) * layer.unit,
+        homogeneous=layer.homogeneous,
+        heads=layer.heads,
+        rank_features=rank_features,
+        rank_targets=rank_targets,
+        bound=bound,
         error=max((error for error in errors if not math.isnan(error)), default=None),
         gap=choice.gap if choice else None,
-        curve=tuple((width * layer.unit, error) for width, error in curve),
+        curve=tuple((width * layer.unit, curve[width]) for width in shown),
     )
 
 

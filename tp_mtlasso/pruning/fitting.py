@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from tp_mtlasso.calibration.statistics import Collector
 from tp_mtlasso.graph.layer import HiddenLayer, Port, Supports, complement
 from tp_mtlasso.graph.sites import Site
-from tp_mtlasso.lasso.regression import Refit, Regression
+from tp_mtlasso.lasso.refit import Refit
+from tp_mtlasso.lasso.regression import Regression
 from tp_mtlasso.model.state import assign
 
 Readings = list[tuple[HiddenLayer, Port]]

@@ -16,6 +16,7 @@ from torch import Tensor
 from tp_mtlasso.calibration.samples import leading
 from tp_mtlasso.graph.layer import HiddenLayer, Port, complement
 from tp_mtlasso.graph.sites import Site
+from tp_mtlasso.lasso.refit import refit
 from tp_mtlasso.lasso.regression import LeastSquares, Regression
 from tp_mtlasso.model.state import tentatively
 from tp_mtlasso.pruning.fitting import kept_columns, pose, readings, write
@@ -86,7 +87,7 @@ def _curve(
     with tentatively(job.model):
         for site, port, regression in seen:
             kept = kept_columns(regression, [(layer, port)], supports)
-            write(site, regression.refit(kept, tune=False), job.bench.frozen)
+            write(site, refit(regression, kept, tune=False), job.bench.frozen)
         error = job.referee.error(leading(job.samples.measured, _TRIAL_SAMPLES))
     error = error if error < _RUINOUS else _RUINOUS  # NaN included
     return Curve(order, losses, error**2 / float(losses[width]) if losses[width] > 0 else 0.0)

@@ -6,7 +6,6 @@ repairs what the sites before it have lost.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 
@@ -15,7 +14,8 @@ from torch import Tensor, nn
 
 from tp_mtlasso.graph.layer import HiddenLayer, Port, Supports, removed_channels
 from tp_mtlasso.graph.sites import Site, downstream
-from tp_mtlasso.lasso.regression import LeastSquares, Refit, Regression
+from tp_mtlasso.lasso.refit import refit
+from tp_mtlasso.lasso.regression import LeastSquares, Regression
 from tp_mtlasso.lasso.selection import Choice
 from tp_mtlasso.pruning.fitting import Readings, kept_columns, pose, readings, write
 from tp_mtlasso.pruning.job import Job
@@ -69,11 +69,9 @@ def sweep(job: Job, plan: Plan, survey: Survey) -> Swept:
                 if layer not in swept.choices:
                     terms = _terms(regression, port, read[site.module], swept.supports)
                     swept.choices[layer] = _choose(job, layer, terms, plan.widths[layer])
-            refit = regression.refit(
-                kept_columns(regression, read[site.module], swept.supports), plan.ridge
-            )
-            write(site, refit, job.bench.frozen)
-            swept.errors[site.name] = _relative_error(refit)
+            kept = kept_columns(regression, read[site.module], swept.supports)
+            write(site, fitted := refit(regression, kept, plan.ridge), job.bench.frozen)
+            swept.errors[site.name] = fitted.error
     return swept
 
 
@@ -99,7 +97,3 @@ def _heeding(regression: Regression, site: Site, supports: Supports) -> Regressi
     importance: Tensor = regression.importance.flatten().clone()
     importance[removed[1]] = 0
     return replace(regression, importance=importance.view_as(regression.importance))
-
-
-def _relative_error(refit: Refit) -> float:
-    return math.sqrt(refit.loss / refit.energy) if refit.energy else 0.0
