@@ -12,6 +12,7 @@ import torch_pruning as tp
 from torch import Tensor, nn
 
 from tp_mtlasso.errors import ArgumentError
+from tp_mtlasso.graph.cutting import NormPruner, is_frozen_norm
 from tp_mtlasso.model.state import assign
 
 
@@ -166,11 +167,25 @@ class ConvAdapter(Adapter):
             spread = output + layer.padding[axis] - tap
             hit = (spread % stride == 0) & (spread >= 0) & (spread < before * stride)
             return torch.where(hit, spread // stride, -1)
-        margins = layer._reversed_padding_repeated_twice[::-1][2 * axis : 2 * axis + 2][::-1]
+        margins = self._margins(layer, axis, before, after)
         mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
         padded = F.pad(torch.arange(1.0, before + 1, dtype=torch.float64)[None], margins, mode)
         source: Tensor = padded[0].long()[output * stride + tap] - 1
         return source
+
+    def _margins(self, layer: Any, axis: int, before: int, after: int) -> tuple[int, int]:
+        """The padding at the start and at the end of one axis."""
+        end, start = layer._reversed_padding_repeated_twice[::-1][2 * axis : 2 * axis + 2]
+        return start, end
+
+
+class SameConvAdapter(ConvAdapter):
+    """timm's `Conv2dSame`, which pads as TensorFlow does: by just what its output needs."""
+
+    def _margins(self, layer: Any, axis: int, before: int, after: int) -> tuple[int, int]:
+        span = (layer.kernel_size[axis] - 1) * layer.dilation[axis] + 1
+        total = max((after - 1) * layer.stride[axis] + span - before, 0)
+        return total // 2, total - total // 2
 
 
 def _qualified(kind: type) -> str:
@@ -182,6 +197,7 @@ _ADAPTERS: dict[type | str, Adapter] = {
     nn.Linear: Adapter(),
     nn.modules.conv._ConvNd: ConvAdapter(),
     "transformers.pytorch_utils.Conv1D": Conv1DAdapter(),
+    "timm.layers.conv2d_same.Conv2dSame": SameConvAdapter(),
 }
 
 
@@ -207,8 +223,13 @@ def adapter_of(layer: nn.Module) -> Adapter:
     return adapter
 
 
-def pruning_functions(model: nn.Module) -> dict[type, Adapter]:
-    """The adapters that Torch-Pruning needs, for the types in `model` that it does not know."""
-    stock = (_ADAPTERS[nn.Linear], _ADAPTERS[nn.modules.conv._ConvNd])
-    found = {type(layer): find_adapter(layer) for layer in model.modules()}
-    return {kind: a for kind, a in found.items() if a is not None and a not in stock}
+def pruning_functions(model: nn.Module) -> dict[type, Any]:
+    """What Torch-Pruning needs in order to cut the types in `model` that it does not know."""
+    functions: dict[type, Any] = {}
+    for layer in model.modules():
+        adapter = find_adapter(layer)
+        if is_frozen_norm(layer):
+            functions[type(layer)] = NormPruner()
+        elif adapter not in (None, _ADAPTERS[nn.Linear]) and not isinstance(adapter, ConvAdapter):
+            functions[type(layer)] = adapter
+    return functions

@@ -1,7 +1,8 @@
 """Following a layer's channels along the dependency graph.
 
-Channels keep their numbers except at a concatenation, a split and a flatten. What is worked out
-here is only a conjecture: `trials.py` tries it on the model.
+Channels keep their numbers except at a concatenation, a split, a flatten and a depthwise
+convolution with a multiplier. What is worked out here is only a conjecture: `trials.py` tries it
+on the model.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from tp_mtlasso.graph.cutting import MultiplierPruner
 from tp_mtlasso.graph.tracing import Node, Trace, operation, shape_of
 
 # For each channel at some node, the root's channel that it goes with, or -1.
@@ -56,6 +58,8 @@ class Channels:
             reach.dependencies.setdefault(key, dependency)
             if operation(node) in _SPLITS and _splits_channels(node, len(owners)):
                 reach.splits.add(len(node.grad_fn._input_metadata))
+            elif operation(node) == "Glu":
+                reach.splits.add(2)
             for position, onward in enumerate(node.dependencies):
                 if onward.is_triggered_by(dependency.handler):
                     cross = self._backward if position < len(node.inputs) else self._forward
@@ -84,12 +88,16 @@ class Channels:
                 part = _embedded(part, self._sizes(child), argument)
             elif operation(child) in _RESHAPES:
                 part = _flattened(part, child)
-            yield part
+            elif operation(child) == "Glu":
+                part = part[: len(part) // 2]
+            yield np.repeat(part, self._multiplier(child))
 
     def _backward(self, child: Node, parent: Node, owners: Owners) -> Iterator[Owners]:
         for argument, output in self._links(parent, child):
-            part = owners
-            if operation(child) == "Cat" and sum(self._sizes(child)) == len(owners):
+            part = owners[:: self._multiplier(child)]
+            if operation(child) == "Glu":
+                part = np.tile(owners, 2)
+            elif operation(child) == "Cat" and sum(self._sizes(child)) == len(owners):
                 part = owners[_span(self._sizes(child), argument)]
             elif operation(child) in _RESHAPES | _BROADCASTING and not _can_hold(
                 parent, output, len(owners)
@@ -98,6 +106,11 @@ class Channels:
             if operation(parent) in _SPLITS and _split_sizes(parent)[output] == len(part):
                 part = _embedded(part, _split_sizes(parent), output)
             yield part
+
+    def _multiplier(self, node: Node) -> int:
+        if isinstance(self._trace.get_pruner_of_module(node.module), MultiplierPruner):
+            return int(node.module.out_channels // node.module.in_channels)
+        return 1
 
     def _sizes(self, cat: Node) -> list[int]:
         """The sizes of what `cat` joins, read off the gradient that it hands to each."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,6 +19,8 @@ from tp_mtlasso.graph.adapters import adapter_of, find_adapter
 from tp_mtlasso.graph.channels import Channels, Owners, Reach
 from tp_mtlasso.graph.layer import HiddenLayer, Port, Role
 from tp_mtlasso.graph.tracing import Node, Trace, operation
+
+_JOINT_NORMS = re.compile("(Layer|Group|RMS)Norm")  # most libraries have classes of their own
 
 
 class Unsupported(Exception):
@@ -52,7 +55,7 @@ def candidates(trace: Trace, taken: set[nn.Module]) -> Iterator[Candidate]:
         taken.update(member for member in members if isinstance(member, nn.Module))
         if any(operation(node) == "Output" for node, _ in reach.owners):
             continue
-        name = trace.name(trace.module2node[next(m for m in roots if m in taken & set(members))])
+        name = trace.name(node)
         try:
             yield Candidate(name, members, _hidden_layers(trace, name, reach))
         except Unsupported as reason:
@@ -71,11 +74,6 @@ def role_of(trace: Trace, dependency: Any) -> Role:
     outward = trace.is_out_channel_pruning_fn(dependency.handler)
     if isinstance(module, nn.Parameter):
         return Role.CARRIER
-    if isinstance(module, nn.LayerNorm | nn.GroupNorm):
-        raise Unsupported(
-            f"{name!r} ({type(module).__name__}) normalises these channels together, so dropping "
-            "one would change the others"
-        )
     known = find_adapter(module) or isinstance(module, _BatchNorm | _InstanceNorm | nn.PReLU)
     if not known and not (type(module) in trace.CUSTOMIZED_PRUNERS and inward and outward):
         raise Unsupported(
@@ -95,6 +93,16 @@ def role_of(trace: Trace, dependency: Any) -> Role:
     return Role.CARRIER if inward and outward else Role.CONSUMER if inward else Role.PRODUCER
 
 
+def joint_norm(trace: Trace, node: Node) -> str | None:
+    """The name of the norm that `node` is, or is a parameter of, if that mixes channels."""
+    if operation(node):
+        return None
+    name = trace.name(node)
+    name = name.rpartition(".")[0] if isinstance(node.module, nn.Parameter) else name
+    kinds = type(trace.model.get_submodule(name)).__mro__
+    return name if any(_JOINT_NORMS.search(kind.__name__) for kind in kinds) else None
+
+
 def common_ancestor(model: nn.Module, names: list[str]) -> nn.Module:
     paths = zip(*(name.split(".")[:-1] for name in names), strict=False)
     shared = []
@@ -110,6 +118,10 @@ def integer_attributes(module: nn.Module) -> dict[str, int]:
 
 
 def _hidden_layers(trace: Trace, name: str, reach: Reach) -> list[HiddenLayer]:
+    if norm := min(filter(None, (joint_norm(trace, node) for node, _ in reach.owners)), default=""):
+        raise Unsupported(
+            f"{norm!r} normalises these channels together, so dropping one would change the others"
+        )
     members = [
         (reach.dependencies[key], role_of(trace, reach.dependencies[key]), owners)
         for key, owners in reach.owners.items()
@@ -127,13 +139,23 @@ def _hidden_layers(trace: Trace, name: str, reach: Reach) -> list[HiddenLayer]:
     layer = HiddenLayer(name, ports, width, unit=parts)
     if not layer.consumers:
         raise Unsupported("no linear or convolutional layer reads these channels as a module")
-    if not reach.splits:
-        return [layer]
-    # `split` takes its sizes from somewhere, most often an attribute of the block around it.
-    block = common_ancestor(trace.model, [port.name for port in ports])
-    sizes = {channels // count for count in reach.splits}
-    guesses = [name for name, value in integer_attributes(block).items() if value in sizes]
-    return [layer, *(replace(layer, attributes=((block, guess),)) for guess in guesses)]
+    return _with_split_sizes(trace, layer, {channels // count for count in reach.splits})
+
+
+def _with_split_sizes(trace: Trace, layer: HiddenLayer, sizes: set[int]) -> list[HiddenLayer]:
+    """`split` takes its sizes from somewhere, most often an attribute of the block around it."""
+    block = common_ancestor(trace.model, [layer.name])
+    around = common_ancestor(trace.model, [port.name for port in layer.ports])
+    likely: list[HiddenLayer] = []
+    unlikely: list[HiddenLayer] = []
+    for module in around.modules() if sizes else ():
+        if any(inner is block for inner in module.modules()):
+            code = getattr(module.forward, "__code__", None)
+            for name, value in integer_attributes(module).items():
+                if value in sizes:
+                    guesses = likely if code and name in code.co_names else unlikely
+                    guesses.append(replace(layer, attributes=((module, name),)))
+    return [*likely, layer, *unlikely]
 
 
 def _size(trace: Trace, dependency: Any) -> int | None:
@@ -153,6 +175,15 @@ def _port(trace: Trace, dependency: Any, role: Role, owners: Owners, width: int)
             f"its channels are sliced, padded or reshaped on the way to {name!r}, so they cannot "
             "be followed one by one"
         )
+    if role is not Role.CARRIER:
+        module = dependency.target.module
+        by_group = np.where(owners < 0, -1, owners % width).reshape(
+            adapter_of(module).groups(module), -1
+        )
+        if (by_group != by_group[0]).any():
+            raise Unsupported(
+                f"the groups of {name!r} would not all lose the same offsets, as they must"
+            )
     index = owned[np.argsort(neurons, kind="stable")].reshape(width, -1)
     return Port(name, role, dependency, torch.from_numpy(index), len(owners))
 
@@ -160,7 +191,8 @@ def _port(trace: Trace, dependency: Any, role: Role, owners: Owners, width: int)
 def source_guesses(layer: HiddenLayer) -> list[tuple[int, ...]]:
     """Which ports may hold the in-weights: those last before the consumers, or one of a gate's."""
     if layer.heads:
-        return [(i,) for i, port in enumerate(layer.ports) if port.role is Role.PRODUCER][::-1]
+        producers = [i for i, port in enumerate(layer.ports) if port.role is Role.PRODUCER]
+        return [(i,) for i in reversed(producers)]
     scaling = {
         port.dependency.target: position
         for position, port in enumerate(layer.ports)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import zip_longest
 from typing import Any
 
 from torch import Tensor, nn
@@ -13,10 +15,13 @@ from tp_mtlasso.graph.attention import attention_candidates
 from tp_mtlasso.graph.grouping import Candidate, candidates, source_guesses
 from tp_mtlasso.graph.layer import HiddenLayer
 from tp_mtlasso.graph.sites import Site, find_sites
-from tp_mtlasso.graph.tracing import Trace, TraceOptions
+from tp_mtlasso.graph.tracing import Node, Trace, TraceOptions, operation
 from tp_mtlasso.graph.trials import Trials
 from tp_mtlasso.model.calling import Runner
 from tp_mtlasso.model.cost import Decayed, decayed_parameters
+
+_PRODUCT = re.compile("(?i)mm|convolution")
+_VIEWS = {"T", "Transpose", "Permute", "Select", "Expand", "View"}
 
 
 @dataclass(frozen=True)
@@ -61,7 +66,7 @@ def find_structure(run: Runner, example: Any, probe: Any, scope: Scope) -> Struc
         skipped |= {layer.name: reason for layer in layers if not layer.homogeneous}
         layers = [layer for layer in layers if layer.homogeneous]
     skipped = {group.name: skipped[group.name] for group in groups if group.name in skipped}
-    return Structure(trace, layers, skipped | _unseen(run.model, idle), find_sites(trace))
+    return Structure(trace, layers, skipped | _unseen(trace, idle), find_sites(trace))
 
 
 def _scoped(group: Candidate, scope: Scope) -> Candidate:
@@ -80,16 +85,14 @@ def _scoped(group: Candidate, scope: Scope) -> Candidate:
 def _tried(groups: list[Candidate], trials: Trials) -> tuple[list[HiddenLayer], dict[str, str]]:
     """Each group as the first of its layers that can be cut, and the reasons for the others."""
     skipped = {group.name: group.reason for group in groups if not group.layers}
-    likeliest = {group.layers[0]: group for group in groups if group.layers}
-    failed = trials.uncuttable(list(likeliest))
-    layers = []
-    for layer, group in likeliest.items():
-        others = (other for other in group.layers[1:] if not trials.uncuttable([other]))
-        if (found := next(others, None) if layer in failed else layer) is not None:
-            layers.append(found)
-        else:
-            skipped[group.name] = failed[layer]
-    return layers, skipped
+    found: dict[str, HiddenLayer] = {}
+    for guesses in zip_longest(*(group.layers for group in groups)):
+        tried = [layer for layer in guesses if layer is not None and layer.name not in found]
+        failed = trials.uncuttable(tried)
+        found |= {layer.name: layer for layer in tried if layer not in failed}
+        skipped = {layer.name: reason for layer, reason in failed.items()} | skipped
+    skipped = {name: reason for name, reason in skipped.items() if name not in found}
+    return [found[group.name] for group in groups if group.name in found], skipped
 
 
 def _has_balance(layer: HiddenLayer, decayed: set[Tensor]) -> bool:
@@ -97,13 +100,30 @@ def _has_balance(layer: HiddenLayer, decayed: set[Tensor]) -> bool:
     return all(port.parameters()[0] in decayed for port in layer.source_ports + layer.consumers)
 
 
-def _unseen(model: nn.Module, idle: dict[nn.Module, str]) -> dict[str, str]:
+def _unseen(trace: Trace, idle: dict[nn.Module, str]) -> dict[str, str]:
     """Reasons for the layers that the trace did not show."""
-    unseen = {}
+    unseen = {
+        trace.name(node): "it is a bare parameter in a matrix product; see register_adapter"
+        for node in trace.nodes()
+        if isinstance(node.module, nn.Parameter) and node.module.dim() > 1 and _is_multiplied(node)
+    }
+    for module in trace.calls:
+        if module not in trace.module2node:
+            unseen[trace._module2name[module]] = (
+                "autograd does not lead from it to an output: its result is unused, detached or "
+                "computed under no_grad"
+            )
     for module, name in idle.items():
         parent = name.rpartition(".")[0]
-        if isinstance(model.get_submodule(parent), nn.MultiheadAttention):
+        if isinstance(trace.model.get_submodule(parent), nn.MultiheadAttention):
             unseen[parent] = "nn.MultiheadAttention ties its inner width to its output's"
         else:
             unseen[name] = f"this {type(module).__name__} is not called as a module in eval()"
     return unseen
+
+
+def _is_multiplied(node: Node) -> bool:
+    return any(
+        _PRODUCT.search(kind := operation(reader)) or (kind in _VIEWS and _is_multiplied(reader))
+        for reader in node.outputs
+    )

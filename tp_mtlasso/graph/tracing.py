@@ -11,10 +11,11 @@ from typing import Any
 import torch
 import torch_pruning as tp
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.batchnorm import _NormBase
 
 from tp_mtlasso.errors import ModelError
 from tp_mtlasso.graph.adapters import Adapter, find_adapter, pruning_functions
+from tp_mtlasso.graph.cutting import correction
 from tp_mtlasso.model.calling import Runner, only_input
 from tp_mtlasso.model.checks import checked_run
 from tp_mtlasso.model.state import tentatively
@@ -48,13 +49,14 @@ class Trace(tp.DependencyGraph):  # type: ignore[misc]
         self.calls: Counter[nn.Module] = Counter()  # in the order of their first calls
         self.macs: Counter[nn.Module] = Counter()
         self.irregular: set[nn.Module] = set()  # layers that do more than their adapter says
+        self._corrections: dict[Any, Any] = {}
         model = run.model
         with tentatively(model), torch.enable_grad(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             for parameter in model.parameters():
                 parameter.requires_grad_(parameter.is_floating_point())
             for module in model.modules():
-                if find_adapter(module) or isinstance(module, _BatchNorm | nn.PReLU):
+                if find_adapter(module) or isinstance(module, _NormBase | nn.PReLU):
                     module.register_forward_hook(self._watch, with_kwargs=True)
             self.build_dependency(
                 model,
@@ -74,6 +76,15 @@ class Trace(tp.DependencyGraph):  # type: ignore[misc]
 
     def nodes(self) -> list[Node]:
         return list(self.module2node.values())
+
+    def get_pruner_of_module(self, module: Any) -> Any:
+        return self._corrections.get(module) or super().get_pruner_of_module(module)
+
+    def is_in_channel_pruning_fn(self, fn: Any) -> bool:
+        return bool(fn == fn.__self__.prune_in_channels)
+
+    def is_out_channel_pruning_fn(self, fn: Any) -> bool:
+        return bool(fn == fn.__self__.prune_out_channels)
 
     def _watch(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
         x = only_input(args, kwargs)
@@ -96,6 +107,11 @@ class Trace(tp.DependencyGraph):  # type: ignore[misc]
             self.irregular.add(layer)
 
     def _build_dependency(self, module2node: dict[Any, Node]) -> None:
+        self._corrections = {
+            module: correction(module, reads_layer=bool(node.inputs))
+            for module, node in module2node.items()
+            if type(module) not in self.CUSTOMIZED_PRUNERS
+        }
         super()._build_dependency(module2node)
         # Torch-Pruning guesses offsets and strides from the layers nearby, at times wrongly or
         # without end. `channels.py` reads them from the tensors' shapes, so this turns that off.

@@ -8,7 +8,7 @@ finds faults that small weights downstream would hide and tells in one run which
 from __future__ import annotations
 
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
 from tp_mtlasso.graph.adapters import adapter_of
-from tp_mtlasso.graph.layer import HiddenLayer, complement, cut, removed_channels
+from tp_mtlasso.graph.layer import HiddenLayer, Role, complement, cut, removed_channels
 from tp_mtlasso.model.calling import Runner, device_of, outcome_of
 from tp_mtlasso.model.outputs import OutputError
 from tp_mtlasso.model.padding import Padding
@@ -30,6 +30,14 @@ _DIFFERS = (
     "cutting neurons changes the ones that stay: something mixes or reorders the channels, such "
     "as a softmax, a norm, a flip or a shuffle"
 )
+_CRASHES = (
+    "after a trial cut the model fails ({}); something expects the old width, such as a "
+    "hard-coded size or a sum with the model's input"
+)
+_CRASHES_IN_TRAINING = (
+    "a branch that runs in train() alone reads these channels and could not be refitted; remove "
+    "it first if it is an auxiliary head"
+)
 
 
 def rounding_tolerance(model: nn.Module) -> float:
@@ -40,7 +48,7 @@ def rounding_tolerance(model: nn.Module) -> float:
 @dataclass(frozen=True)
 class _Failure:
     reason: str
-    suspects: list[HiddenLayer]
+    suspects: list[HiddenLayer]  # empty if nothing points to any
 
 
 @dataclass(frozen=True)
@@ -55,7 +63,7 @@ class Trials:
     def __init__(self, run: Runner, probe: Any, check_training: bool) -> None:
         self._run, self._probe = run, probe
         self._tolerance = rounding_tolerance(run.model)
-        self._check_training = check_training and self._training_crash() is None
+        self._check_training = check_training and self._training_crash([]) is None
 
     def uncuttable(self, layers: list[HiddenLayer]) -> dict[HiddenLayer, str]:
         """The layers that cannot be cut, with the reasons."""
@@ -78,8 +86,7 @@ class Trials:
         return list(found.values())
 
     def _cut(self, layers: list[HiddenLayer]) -> _Failure | None:
-        generator = torch.Generator().manual_seed(0)
-        halves = {layer: _irregular_half(layer.width, generator) for layer in layers}
+        halves = _irregular_halves(layers)
         # Each neuron goes in one of the two runs, so nothing that reads it can stay hidden.
         for supports in (halves, {layer: layer.dropped(kept) for layer, kept in halves.items()}):
             with tentatively(self._run.model):
@@ -94,8 +101,8 @@ class Trials:
                         outputs[:] = [y.index_select(axis, stay.to(y.device)) for y in outputs]
                 cut(self._run.model, (), supports)
                 failure = self._compare(layers, masked, {})
-                if failure is None and self._check_training and (crash := self._training_crash()):
-                    failure = _Failure(_crash("a branch that runs in train() alone", crash), layers)
+                if failure is None and self._check_training:
+                    failure = self._training_crash(layers)
             if failure is not None:
                 return failure
         return None
@@ -145,26 +152,45 @@ class Trials:
         with tentatively(self._run.model):
             for module in consumers & record.consumers.keys():
                 module.register_forward_hook(check)
-            output = outcome_of(experiment)
-        if isinstance(output, Exception):
-            return _Failure(_crash("the model", output), layers)
+            output = self._survived(experiment, layers, _CRASHES)
+        if isinstance(output, _Failure):
+            return output
         error = OutputError()
         error.add(output, record.output, Padding.of(self._run.model, self._probe))
         suspects = [layer for layer in layers if any(p.module in wrong for p in layer.consumers)]
         if suspects or not error.value <= self._tolerance:
-            return _Failure(_DIFFERS, suspects or layers)
+            return _Failure(_DIFFERS, suspects)
         return None
 
     def _close(self, found: Tensor, expected: Tensor) -> bool:
         expected = expected.double()
         return bool((found - expected).norm() <= self._tolerance * expected.norm())
 
-    def _training_crash(self) -> Exception | None:
+    def _training_crash(self, layers: list[HiddenLayer]) -> _Failure | None:
         with tentatively(self._run.model):
             for module in self._run.model.modules():
                 module.training = not isinstance(module, _NormBase)  # norms would update in place
-            output = outcome_of(lambda: self._run(self._probe))
-        return output if isinstance(output, Exception) else None
+            output = self._survived(lambda: self._run(self._probe), layers, _CRASHES_IN_TRAINING)
+        return output if isinstance(output, _Failure) else None
+
+    def _survived(
+        self, experiment: Callable[[], Any], layers: list[HiddenLayer], reason: str
+    ) -> Any:
+        """The output, or a failure that suspects the layers which were made but not yet read."""
+        done: set[nn.Module] = set()
+        for module in {port.module for layer in layers for port in layer.ports}:
+            if isinstance(module, nn.Module):
+                module.register_forward_hook(lambda finished, _, __: done.add(finished))
+        if not isinstance(output := outcome_of(experiment), Exception):
+            return output
+        under_way = [
+            layer
+            for layer in layers
+            if any(port.module in done for port in layer.ports if port.role is Role.PRODUCER)
+            and not all(port.module in done for port in layer.consumers)
+        ]
+        message = str(output).strip().partition("\n")[0][:120]
+        return _Failure(reason.format(f"{type(output).__name__}: {message}"), under_way)
 
 
 def _sift(
@@ -179,27 +205,30 @@ def _sift(
     """
     failed: dict[HiddenLayer, str] = {}
     while (rest := [layer for layer in layers if layer not in failed]) and (failure := trial(rest)):
-        suspects = failure.suspects
-        consumers = [port.module for layer in suspects for port in layer.consumers]
-        evident = not confirm and suspects is not rest and len(set(consumers)) == len(consumers)
+        consumers = [port.module for layer in failure.suspects for port in layer.consumers]
+        evident = not confirm and consumers and len(set(consumers)) == len(consumers)
         found = {}
         if len(rest) > 1 and not evident:
-            for half in (suspects[: len(suspects) // 2], suspects[len(suspects) // 2 :]):
+            found = {x: alone.reason for x in failure.suspects if (alone := trial([x]))}
+            for half in () if found else (rest[: len(rest) // 2], rest[len(rest) // 2 :]):
                 found.update(_sift(half, trial, confirm=confirm))
         # Layers that fail only in each other's company are all left alone.
-        failed.update(found or dict.fromkeys(suspects, failure.reason))
+        failed.update(found or dict.fromkeys(failure.suspects or rest, failure.reason))
     return failed
 
 
-def _irregular_half(width: int, generator: torch.Generator) -> Tensor:
-    """About half of the neurons, with the first and without the last, which no flip preserves."""
-    middle = 1 + torch.randperm(width - 2, generator=generator)[: (width - 1) // 2]
-    return torch.cat([middle.new_zeros(1), middle.sort().values])
+def _irregular_halves(layers: list[HiddenLayer]) -> dict[HiddenLayer, Tensor]:
+    """About half of the neurons, with the first and without the last, which no flip preserves.
 
-
-def _crash(what: str, error: Exception) -> str:
-    message = str(error).strip().partition("\n")[0][:120]
-    return (
-        f"after a trial cut {what} fails ({type(error).__name__}: {message}); something expects "
-        "the old width, such as a hard-coded size or a sum with the model's input"
-    )
+    Layers of one width keep different numbers, in a pattern with no period. That shows those that
+    must stay equal for a reason that autograd does not see, such as a mask that they share.
+    """
+    generator = torch.Generator().manual_seed(0)
+    earlier: Counter[int] = Counter()
+    halves = {}
+    for layer in layers:
+        count = (layer.width - 1) // 2 + earlier[layer.width].bit_count() % 2
+        earlier[layer.width] += 1
+        middle = 1 + torch.randperm(layer.width - 2, generator=generator)[:count]
+        halves[layer] = torch.cat([middle.new_zeros(1), middle.sort().values])
+    return halves

@@ -1,0 +1,97 @@
+"""Pruning functions for the layers that Torch-Pruning cuts wrongly or does not know."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch_pruning as tp
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
+from torch.nn.modules.conv import _ConvNd
+
+_STATISTICS = ("weight", "bias", "running_mean", "running_var")
+
+
+def drop(layer: nn.Module, name: str, axis: int, idxs: Sequence[int]) -> None:
+    """Remove entries from a parameter or a buffer, if the layer has it."""
+    if (old := getattr(layer, name, None)) is None:
+        return
+    kept = torch.ones(old.shape[axis], dtype=torch.bool)
+    kept[list(idxs)] = False
+    new: Tensor = old.detach().index_select(axis, kept.nonzero().flatten().to(old.device))
+    if isinstance(old, nn.Parameter):
+        new = nn.Parameter(new, old.requires_grad)
+    setattr(layer, name, new)
+
+
+class NormPruner(tp.pruner.BasePruningFunc):  # type: ignore[misc]
+    """Any norm that treats each channel alone, whichever of the usual tensors it has."""
+
+    def prune_out_channels(self, layer: Any, idxs: Sequence[int]) -> Any:
+        for name in _STATISTICS:
+            drop(layer, name, 0, idxs)
+        if hasattr(layer, "num_features"):
+            layer.num_features -= len(idxs)
+        return layer
+
+    def get_out_channels(self, layer: Any) -> int:
+        return int(getattr(layer, "num_features", None) or len(layer.running_mean))
+
+    prune_in_channels = prune_out_channels
+    get_in_channels = get_out_channels
+
+
+class GroupedTransposedPruner(tp.pruner.function.ConvPruner):  # type: ignore[misc]
+    """The weight is all inputs × one group's outputs: the reverse of a plain convolution's."""
+
+    def prune_out_channels(self, layer: Any, idxs: Sequence[int]) -> Any:
+        drop(layer, "weight", 1, [i for i in idxs if i < layer.weight.shape[1]])
+        drop(layer, "bias", 0, idxs)
+        layer.out_channels -= len(idxs)
+        return layer
+
+    def prune_in_channels(self, layer: Any, idxs: Sequence[int]) -> Any:
+        drop(layer, "weight", 0, idxs)
+        layer.in_channels -= len(idxs)
+        return layer
+
+
+class MultiplierPruner(tp.pruner.function.ConvPruner):  # type: ignore[misc]
+    """A depthwise convolution with several outputs for each input. `idxs` are outputs."""
+
+    def prune_out_channels(self, layer: Any, idxs: Sequence[int]) -> Any:
+        inputs = sorted({i // (layer.out_channels // layer.groups) for i in idxs})
+        drop(layer, "weight", 0, inputs if layer.transposed else idxs)
+        drop(layer, "bias", 0, idxs)
+        layer.out_channels -= len(idxs)
+        layer.in_channels = layer.groups = layer.groups - len(inputs)
+        return layer
+
+    prune_in_channels = prune_out_channels
+
+
+def is_frozen_norm(layer: object) -> bool:
+    """torchvision, timm and each detector in transformers have a class of their own for this."""
+    return "FrozenBatchNorm" in type(layer).__name__ and hasattr(layer, "running_mean")
+
+
+def correction(layer: object, *, reads_layer: bool) -> Any | None:
+    """The pruning function to use in place of Torch-Pruning's, if one is needed.
+
+    `reads_layer` is false for a layer that reads the model's input, which cannot be narrowed.
+    """
+    if isinstance(layer, _NormBase):
+        usual = isinstance(layer, tp.ops.TORCH_BATCHNORM) and layer.bias is not None
+        return None if usual else NormPruner()
+    if not isinstance(layer, _ConvNd) or layer.groups == 1:
+        return None
+    if layer.groups == layer.in_channels == layer.out_channels:
+        return None
+    if layer.groups == layer.in_channels and reads_layer:
+        return MultiplierPruner()
+    if layer.transposed:
+        return GroupedTransposedPruner()
+    # With one output in each group it would pass for depthwise.
+    return tp.pruner.function.ConvPruner() if layer.groups == layer.out_channels else None
