@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-import time
 from collections.abc import Sequence
+from time import perf_counter
 from typing import Any
 
 from tp_mtlasso.deploy.files import PathLike, as_path
@@ -26,7 +26,7 @@ def onnx_latencies(paths: Sequence[PathLike], inputs: Any, *, repeats: int = 50)
     for _ in range(repeats):
         for position, runtime in enumerate(runtimes):
             given = runtime.ordered(named)
-            start = time.perf_counter()
+            start = perf_counter()
             runtime.execute(given)
-            least[position] = min(least[position], time.perf_counter() - start)
+            least[position] = min(least[position], perf_counter() - start)
     return least

@@ -130,8 +130,8 @@ def _too_large(job: Job) -> dict[str, str]:
 def _by_channel(curves: dict[HiddenLayer, Curve]) -> dict[tuple[str, bool], Tensor]:
     if not curves:
         return {}
-    # A neuron cannot go before those ahead of it in the order, so it is worth at least as much.
-    rises = [curve.losses.flip(0).diff().cummax(0).values for curve in curves.values()]
+    # The losses along the order nearly ascend. Sorting them keeps the order, and their sum.
+    rises = [curve.losses.flip(0).diff().sort().values for curve in curves.values()]
     distinct = _made_distinct(torch.cat(rises)).split([layer.width for layer in curves])
     channels: dict[tuple[str, bool], Tensor] = {}
     for (layer, curve), scores in zip(curves.items(), distinct, strict=True):
