@@ -78,6 +78,19 @@ def test_a_stock_pruners_model_comes_back_after_fine_tuning(build, x, tmp_path):
     assert json.loads(metadata_of(path)["cuts"]) == pruner.pruning_history()
 
 
+def test_a_stock_cut_of_multihead_attention_comes_back(tmp_path):
+    def build():
+        layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
+        return nn.Sequential(nn.Linear(6, 16), layer, nn.Linear(16, 3)).eval()
+
+    x, slim = noise(8, 4, 6), build()
+    pruner = stock_pruner(slim, x)
+    pruner.step()
+    loaded = mtl.load(build(), mtl.save(pruner, tmp_path / "slim"), x)
+    assert loaded[1].self_attn.head_dim == 4
+    assert_same(loaded, slim, x)
+
+
 def test_memory_format_and_dtype_are_the_files_and_the_rest_is_the_models(tmp_path):
     slim = stock.residual().to(torch.float64, memory_format=torch.channels_last)
     path = mtl.save(pruned(slim, IMAGES.double()), tmp_path / "slim")

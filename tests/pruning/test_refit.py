@@ -164,6 +164,38 @@ def test_of_a_dict_only_what_the_model_takes_is_used():
     assert error(ours.model, theirs.model, x) < 1e-5
 
 
+def test_a_list_of_single_samples_asks_for_an_example_and_works_with_one():
+    x = noise(32, 2, 6, 6)
+    pruner, dense = cut(stock.residual, x)
+    with pytest.raises(mtl.DataError, match="pass `example_inputs`"):
+        mtl.refit(pruner, dense, list(x))
+    before = error(pruner.model, dense, x)
+    mtl.refit(pruner, dense, list(x), example_inputs=x[:1])
+    assert error(pruner.model, dense, x) < before
+
+
+def test_a_layer_that_the_pruner_spared_is_not_taken_for_cut():
+    """Stock pruners spare grouped keys and values, which their history does not show."""
+
+    class Summed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.wide, self.spared, self.head = nn.Linear(6, 24), nn.Linear(6, 24), nn.Linear(24, 3)
+
+        def forward(self, x):
+            return self.head(self.wide(x).relu() + self.spared(x).mean(1, keepdim=True))
+
+    x, dense, model = noise(256, 6), stock.seeded(Summed)(), stock.seeded(Summed)()
+    pruner = stock_pruner(model, x)
+    group = pruner.DG.get_pruning_group(model.wide, tp.prune_linear_out_channels, [0, 1, 2, 3])
+    spared = next(i for i, (dep, _) in enumerate(group) if dep.layer is model.spared)
+    group[spared] = group[spared].dep, []
+    group.prune()
+    before = error(model, dense, x)
+    mtl.refit(pruner, dense, x)
+    assert model.spared.out_features == 24 and error(model, dense, x) < 0.6 * before
+
+
 def test_refit_after_our_own_steps_aims_at_the_first_model():
     x, dense, model = noise(512, 6), stock.mlp(), stock.mlp()
     pruner = mtl.MultiTaskLassoPruner(

@@ -111,10 +111,9 @@ def load(
 
 
 def _dense_widths(pruner: Any, module: nn.Module) -> list[int] | None:
-    if (widths := widths_of(module)) is None:
-        return None
-    initial = pruner.layer_init_in_ch.get(module), pruner.layer_init_out_ch.get(module)
-    return [first or now for first, now in zip(initial, widths, strict=True)]
+    """Unknown for a layer outside a stock pruner's graph, such as attention's `out_proj`."""
+    widths = [pruner.layer_init_in_ch.get(module), pruner.layer_init_out_ch.get(module)]
+    return widths if widths_of(module) and all(widths) else None
 
 
 def _strides(tensor: Tensor) -> list[int]:

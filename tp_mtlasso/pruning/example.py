@@ -8,14 +8,15 @@ from itertools import chain
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset, IterableDataset
 
+from tp_mtlasso.calibration.reading import own_randomness
 from tp_mtlasso.calibration.samples import count_of
 from tp_mtlasso.errors import DataError
-from tp_mtlasso.model.calling import device_of
-from tp_mtlasso.model.state import widened
+from tp_mtlasso.model.calling import Runner, device_of
+from tp_mtlasso.model.checks import checked_run
+from tp_mtlasso.model.state import editing, tentatively, widened
 from tp_mtlasso.model.trees import map_tensors, tensors
 from tp_mtlasso.pruning.settings import Data, Settings
 
@@ -25,12 +26,24 @@ _SAMPLES = 2  # some models squeeze a batch of one away
 def read_data(model: nn.Module, example_inputs: Any, calibration: Any, settings: Settings) -> Data:
     """With `example_inputs` None, they are what `model.forward` takes of the first samples."""
     if example_inputs is None:
-        with torch.random.fork_rng([]):  # a shuffling loader draws on the global random state
+        with own_randomness(f"example {settings.seed}"):
             first, calibration = _peek(calibration, _required(model))
             single = _is_indexed(calibration)
             example_inputs = _example(model, first, settings, single=single)
+            _check_guess(Runner(model, settings.forward_fn), example_inputs)
             return Data.read(model, example_inputs, calibration, settings)
     return Data.read(model, example_inputs, calibration, settings)
+
+
+def _check_guess(run: Runner, example: Any) -> None:
+    try:
+        with tentatively(run.model), editing(run.model):
+            checked_run(run, example)
+    except DataError as error:
+        raise DataError(
+            f"{error}\nThese were guessed from the first item of `calibration`. If that is not a "
+            "batch of the model's inputs, pass `example_inputs`."
+        ) from error
 
 
 def _is_indexed(data: Any) -> bool:
