@@ -18,7 +18,7 @@ _SHARE_OF_FREE = 0.6
 
 def parse_limit(limit: float | str | None) -> int | None:
     """A number of bytes, given as such or as in "4GB" or "512 MiB"."""
-    match = re.fullmatch(r"([\d.]+(?:e\+?\d+)?) ?([kmg]i?)?b?", str(limit).lower())
+    match = re.fullmatch(r"((?:\d+\.?\d*|\.\d+)(?:e\+?\d+)?) ?([kmg]i?)?b?", str(limit).lower())
     if limit is None:
         return None
     if match is None or float(match[1]) <= 0:

@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import inspect
+import random
+import warnings
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.data import Dataset, IterableDataset
 
-from tp_mtlasso.errors import DataError
+from tp_mtlasso.errors import DataError, MTLassoWarning
 from tp_mtlasso.model.checks import is_finite
 from tp_mtlasso.model.state import widened
 from tp_mtlasso.model.trees import map_tensors, named_tensors, tensors, with_tensors
@@ -28,16 +33,17 @@ def read_example(example_inputs: Any) -> Any:
             "`example_inputs` holds no tensor. Pass what the model is called with: a tensor, a "
             "tuple of arguments or a dict of keyword arguments."
         )
+    if any(tensor.is_meta for tensor in tensors(example)):
+        raise DataError("`example_inputs` is on the meta device and has no values. Pass real data.")
     return tuple(example) if isinstance(example, list) else example
 
 
 def read_batches(
-    data: Any, model: nn.Module, example: Any, batch_fn: BatchFn | None, what: str
+    data: Any, model: nn.Module, example: Any, batch_fn: BatchFn | None, what: str, seed: int
 ) -> list[Any]:
     """The batches of `data`, checked and on the CPU. `what` names the argument, for errors."""
     batches = []
-    # A shuffling loader draws on the global random state.
-    with torch.inference_mode(False), torch.random.fork_rng([]):
+    with torch.inference_mode(False), own_randomness(f"{what} {seed}"):
         for number, item in enumerate(_items(data, example, batch_fn, what)):
             where = f"Batch {number} of `{what}`"
             if batch_fn is not None:
@@ -53,12 +59,34 @@ def read_batches(
     return batches
 
 
+@contextmanager
+def own_randomness(name: str) -> Iterator[None]:
+    """Random states that depend on `name` alone, for loaders that shuffle, sample or augment.
+
+    Each name and each process has its own, or random data would be the same in all of them.
+    """
+    rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
+    seed = zlib.crc32(f"{name} {rank}".encode())
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng([]):
+            random.seed(seed)
+            np.random.seed(seed)
+            torch.default_generator.manual_seed(seed)
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
 def _items(data: Any, example: Any, batch_fn: BatchFn | None, what: str) -> Iterator[Any]:
     if isinstance(data, Tensor | np.ndarray | Mapping):
         yield data
     elif isinstance(data, Dataset) and not isinstance(data, IterableDataset):
         yield from (data[index] for index in range(len(data)))  # type: ignore[arg-type]
-    elif batch_fn is None and _is_one_batch(data, example):
+    elif hasattr(data, "__array__"):
+        yield np.asarray(data)
+    elif batch_fn is None and _is_one_batch(data, example, what):
         yield data
     elif isinstance(data, Iterable) and not isinstance(data, str | bytes):
         yield from data
@@ -69,17 +97,35 @@ def _items(data: Any, example: Any, batch_fn: BatchFn | None, what: str) -> Iter
         )
 
 
-def _is_one_batch(data: Any, example: Any) -> bool:
+def _is_one_batch(data: Any, example: Any, what: str) -> bool:
     """Whether `data` is like `(images, labels)`, rather than like `images.split(64)`."""
-    if not isinstance(data, tuple | list) or not data:
+    if not isinstance(data, tuple | list) or len(data) < 2:
         return False
     if not all(isinstance(item, Tensor | np.ndarray) for item in data):
         return False
-    if isinstance(example, tuple) and len(example) > 1:
+    if len(tensors(example)) > 1:
         return True
-    flat = len(data) == 2 and data[0].ndim == 2 and "float" in str(data[0].dtype)
-    other_width = flat and data[0].shape[1:] != data[1].shape[1:] and tensors(example)[0].dim() == 2
-    return other_width or data[0].ndim != data[-1].ndim
+    like, first, last = tensors(example)[0], data[0], data[-1]
+    if first.ndim != like.dim() or any(item.shape[:1] != first.shape[:1] for item in data):
+        return False
+    floating = ["float" in str(item.dtype) for item in (first, last)]
+    if first.ndim != last.ndim or floating[0] != floating[1]:
+        return True
+    if len(data) == 2 and first.ndim == 2 and floating[0] and first.shape != last.shape:
+        return True
+    if isinstance(data, tuple) and len(data) == 2 and not _are_views_of_one(first, last):
+        warnings.warn(
+            f"`{what}` is a pair that could be (inputs, targets), and is read as two batches of "
+            "inputs. Pass the inputs alone, or a list of batches.",
+            MTLassoWarning,
+            stacklevel=6,
+        )
+    return False
+
+
+def _are_views_of_one(first: Any, last: Any) -> bool:
+    bases = [item._base if isinstance(item, Tensor) else item.base for item in (first, last)]
+    return bases[0] is not None and bases[0] is bases[1]
 
 
 def _trimmed(item: Any, example: Any, model: nn.Module, where: str) -> tuple[Any, Any]:
@@ -97,8 +143,8 @@ def _trimmed(item: Any, example: Any, model: nn.Module, where: str) -> tuple[Any
         if "attention_mask" in item and "attention_mask" in names[len(wanted) :]:
             return _by_keyword(item, dict(zip(names, wanted, strict=False)), names, where)
         item = [item[name] for name in names[: len(wanted)]]
-    if isinstance(item, list) and item and isinstance(item[0], int | float):
-        item = torch.tensor(item)
+    if isinstance(item, list) and item and not tensors(map_tensors(Tensor.detach, item)):
+        item = item if len(tensors(wanted)) > 1 else [item]  # plain numbers: all one input
     found = tuple(item) if isinstance(item, tuple | list) else (item,)
     if tensors(wanted[len(found) :]):
         raise DataError(
@@ -106,6 +152,9 @@ def _trimmed(item: Any, example: Any, model: nn.Module, where: str) -> tuple[Any
             "`batch_fn` that returns the model's inputs."
         )
     found = found[: len(wanted)] + wanted[len(found) :]
+    found = tuple(_as_tensor(value, like, where) for value, like in zip(found, wanted, strict=True))
+    if hasattr(example, "_fields"):
+        return type(example)(*found), example
     return (found if isinstance(example, tuple) else found[0]), example
 
 
@@ -121,33 +170,51 @@ def _by_keyword(
             f"{where} has no {missing[0]!r}, which `example_inputs` has. Give both the same keys, "
             "or pass a `batch_fn`."
         )
-    if "attention_mask" in item and "attention_mask" in names and "attention_mask" not in example:
+    masked = item.get("attention_mask") is not None and "attention_mask" in names
+    if masked and example.get("attention_mask") is None:
         # Dropping the mask would let padding into the statistics.
-        example = {**example, "attention_mask": torch.ones(1, 1, dtype=torch.long)}
-    found = {key: item.get(key, value) for key, value in example.items()}
-    for key, value in found.items():
-        if isinstance(value, list) and isinstance(example[key], Tensor) and not tensors(value):
-            found[key] = torch.tensor(value)  # as tokenizers give them by default
+        mask = torch.as_tensor(_as_tensor(item["attention_mask"], torch.empty(0), where))
+        example = {**example, "attention_mask": widened(torch.ones(1, 1, dtype=mask.dtype))}
+    found = {key: _as_tensor(item.get(key, like), like, where) for key, like in example.items()}
     return found, example
+
+
+def _as_tensor(value: Any, like: Any, where: str) -> Any:
+    """Numbers and lists of them, as tokenizers give by default, where the example has a tensor."""
+    plain = isinstance(value, list | int | float | np.generic) and not tensors(value)
+    if not plain or not isinstance(like, Tensor):
+        return value
+    try:
+        return torch.from_numpy(np.array(value))
+    except (ValueError, TypeError) as error:
+        raise DataError(
+            f"{where} holds lists of uneven lengths, or of other things than numbers. Pad them (as "
+            "a tokenizer does with padding=True), or pass a `batch_fn` that makes tensors."
+        ) from error
 
 
 def _conformed(batch: Any, example: Any, where: str) -> Any:
     """`batch` with a batch axis and the example's dtypes."""
     batch = map_tensors(Tensor.detach, batch)
-    found, wanted = tensors(batch), list(named_tensors(example))
-    if len(found) != len(wanted):
+    found, wanted = dict(named_tensors(batch)), dict(named_tensors(example))
+    if found.keys() != wanted.keys():
         raise DataError(
-            f"{where} holds {len(found)} tensor(s) where `example_inputs` holds {len(wanted)}. "
-            "Pass a `batch_fn` that turns a batch into the model's inputs."
+            f"{where} holds {_listed(found)} where `example_inputs` holds {_listed(wanted)}. Pass "
+            "a `batch_fn` that turns a batch into the model's inputs."
         )
-    single = found[0].dim() == wanted[0][1].dim() - 1
+    first = next(iter(wanted))
+    single = found[first].dim() == wanted[first].dim() - 1
     conformed = []
-    for tensor, (name, like) in zip(found, wanted, strict=True):
-        place = f"{where} ({name})" if name else where
+    for name, tensor in found.items():
+        like, place = wanted[name], f"{where} ({name})" if name else where
         tensor = tensor[None] if single and tensor.dim() < like.dim() else tensor
         _check(tensor, like, place)
-        conformed.append(tensor.to("cpu", like.dtype, copy=True))
+        conformed.append(_cast(tensor.to_dense(), like, place))
     return with_tensors(batch, conformed)
+
+
+def _listed(found: dict[str, Tensor]) -> str:
+    return f"{len(found)} tensor(s)" + (f" at {list(found)}" if any(found) else "")
 
 
 def _check(tensor: Tensor, like: Tensor, place: str) -> None:
@@ -158,11 +225,22 @@ def _check(tensor: Tensor, like: Tensor, place: str) -> None:
             f"{place} has shape {tuple(tensor.shape)}, but `example_inputs` has shape "
             f"{tuple(like.shape)}. Reshape it, or pass a `batch_fn` that does."
         )
-    if tensor.is_floating_point() != like.is_floating_point():
+    if any(test(tensor) != test(like) for test in (torch.is_floating_point, torch.is_complex)):
         raise DataError(
             f"{place} has dtype {tensor.dtype}, but `example_inputs` has {like.dtype}. Prepare it "
             "as for the model, or pass a `batch_fn` that does."
         )
-    # An additive mask holds −∞ by design, and then so does its example.
-    if tensor.is_floating_point() and not is_finite(tensor) and is_finite(like):
-        raise DataError(f"{place} holds NaN or infinity. Remove those samples.")
+
+
+def _cast(tensor: Tensor, like: Tensor, place: str) -> Tensor:
+    cast = tensor.to("cpu", like.dtype, copy=True, memory_format=torch.contiguous_format)
+    if cast.is_floating_point():
+        # An additive mask holds −∞ by design, and then so does its example.
+        if not is_finite(cast) and is_finite(like):
+            raise DataError(f"{place} holds NaN or infinity as {cast.dtype}. Remove those samples.")
+    elif cast.dtype != tensor.dtype and not cast.to(tensor).equal(tensor):
+        raise DataError(
+            f"{place} holds values that {like.dtype}, the dtype of `example_inputs`, cannot hold. "
+            "Give both the dtype that the model takes."
+        )
+    return cast

@@ -11,6 +11,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -64,16 +65,19 @@ def arrange(
     run: Runner, batches: list[Any], validation: float | list[Any], seed: int, processes: Processes
 ) -> Samples:
     """`validation` is the share of `batches` to set aside, or batches of its own."""
-    separable, volume = _survey(run, batches)
-    pieces = _pieces(run.model, batches, separable, seed)
-    if isinstance(validation, list):
-        aside = _pieces(run.model, validation, separable, seed)
-    else:
-        pieces, aside = _split(pieces, validation, processes, separable)
-    first = min(processes.gather(pieces[:_PROBE_SAMPLES]), key=lambda some: some[0].digest)
-    alike = [piece for piece in first if piece.kind == first[0].kind]
-    few = max(volume // 8 // volume_of(first[0].batch), 2) if separable else 1
-    return Samples(_batched(pieces, volume), _batched(aside, volume), _joined(alike[:few]))
+    own = validation if isinstance(validation, list) else []
+    shared = _shared_positions(batches + own)
+    pieces = _pieces(run.model, batches, shared, seed)
+    if (volume := _good_volume(run, pieces)) is None:
+        shared, volume = None, 1
+        pieces = _pieces(run.model, batches, shared, seed)
+    aside = _pieces(run.model, own, shared, seed)
+    _try_each_shape(run, pieces + aside, most=1 if shared is None else 2)
+    if not isinstance(validation, list):
+        pieces, aside = _split(pieces, validation, processes, separable=shared is not None)
+    first = min(processes.gather(_varied(pieces, _PROBE_SAMPLES)), key=lambda some: some[0].digest)
+    few = 1 if shared is None else max(volume // 8 // volume_of(first[0].batch), 2)
+    return Samples(_batched(pieces, volume), _batched(aside, volume), _joined(first[:few]))
 
 
 @dataclass(frozen=True)
@@ -86,14 +90,29 @@ class _Piece:
     digest: bytes
 
 
-def _pieces(model: nn.Module, batches: list[Any], separable: bool, seed: int) -> list[_Piece]:
-    pieces = (piece for batch in batches for piece in _taken_apart(model, batch, separable, seed))
+def _shared_positions(batches: list[Any]) -> set[int]:
+    """Which of a batch's tensors are for all its samples together, as a causal mask is."""
+    return {
+        position
+        for batch in batches
+        for position, tensor in enumerate(tensors(batch))
+        if tensor.shape[:1] != (count_of(batch),)
+    }
+
+
+def _pieces(
+    model: nn.Module, batches: list[Any], shared: set[int] | None, seed: int
+) -> list[_Piece]:
+    """With `shared` None, the batches stay whole."""
+    pieces = (piece for batch in batches for piece in _taken_apart(model, batch, shared, seed))
     return sorted(pieces, key=lambda piece: piece.digest)
 
 
-def _taken_apart(model: nn.Module, batch: Any, separable: bool, seed: int) -> Iterator[_Piece]:
-    count, found = count_of(batch), tensors(batch)
-    stacked = tuple(separable and t.dim() > 0 and len(t) == count for t in found)
+def _taken_apart(
+    model: nn.Module, batch: Any, shared: set[int] | None, seed: int
+) -> Iterator[_Piece]:
+    count, found, separable = count_of(batch), tensors(batch), shared is not None
+    stacked = tuple(shared is not None and i not in shared for i in range(len(found)))
     shapes = map_tensors(lambda tensor: tuple(tensor.shape[1:]), batch)
     common = [t for t, own in zip(found, stacked, strict=True) if not own]
     kind = _digest(repr(shapes).encode(), [_bytes(tensor) for tensor in common])
@@ -114,7 +133,7 @@ def _unpadded(tensor: Tensor, padding: Padding) -> Tensor:
 
 
 def _bytes(tensor: Tensor) -> Any:
-    return torch.atleast_1d(tensor).contiguous().numpy().reshape(len(torch.atleast_1d(tensor)), -1)
+    return torch.atleast_1d(tensor)[..., None].flatten(1).contiguous().numpy()
 
 
 def _digest(salt: bytes, contents: list[Any]) -> bytes:
@@ -142,17 +161,27 @@ def _split(
     return [p for p in pieces if p.digest not in chosen], [p for p in pieces if p.digest in chosen]
 
 
-def _batched(pieces: list[_Piece], volume: int) -> list[Any]:
+def _by_kind(pieces: list[_Piece]) -> list[list[_Piece]]:
     kinds: dict[bytes, list[_Piece]] = defaultdict(list)
     for piece in pieces:
         kinds[piece.kind].append(piece)
+    return list(kinds.values())
+
+
+def _varied(pieces: list[_Piece], count: int) -> list[_Piece]:
+    """Up to `count` different pieces of the commonest kind."""
+    distinct = {piece.digest: piece for piece in pieces}
+    return max(_by_kind(list(distinct.values())), key=len)[:count]
+
+
+def _batched(pieces: list[_Piece], volume: int) -> list[Any]:
     batches = []
-    for alike in kinds.values():
+    for alike in _by_kind(pieces):
         # Even sizes, and none of one if that can be helped: some models `squeeze()` it away.
         count = math.ceil(len(alike) * volume_of(alike[0].batch) / volume)
         count = max(min(count, len(alike) // 2), 1)
         edges = [len(alike) * i // count for i in range(count + 1)]
-        batches += [_joined(alike[a:b]) for a, b in zip(edges, edges[1:], strict=False)]
+        batches += [_joined(alike[a:b]) for a, b in pairwise(edges)]
     return batches
 
 
@@ -162,14 +191,22 @@ def _joined(pieces: list[_Piece]) -> Any:
     return with_tensors(pieces[0].batch, [torch.cat(c) if own else c[0] for c, own in pairs])
 
 
-def _survey(run: Runner, batches: list[Any]) -> tuple[bool, int]:
-    """Whether the first axis holds independent samples, and the volume of a good batch."""
-    pieces = [p for batch in leading(batches, 4) for p in _taken_apart(run.model, batch, True, 0)]
-    alike = [piece for piece in pieces if piece.kind == pieces[0].kind][:4]
+def _try_each_shape(run: Runner, pieces: list[_Piece], most: int) -> None:
+    """Raise now for inputs that the model does not take, wherever in the data they are."""
+    kinds = _by_kind(pieces)
+    shapes = {tuple(t.shape for t in tensors(alike[0].batch)): alike for alike in kinds}
+    for alike in shapes.values():
+        checked_run(run, _joined(alike[:most]))
+
+
+def _good_volume(run: Runner, pieces: list[_Piece]) -> int | None:
+    """The volume of a good batch, or None unless the first axis holds independent samples."""
+    some = _varied(pieces, 4)
+    alike = [some[i * len(some) // 4] for i in range(4)]
 
     def largest_if_separable() -> int | None:
         whole, largest = _first_run(run, _joined(alike))
-        halves = [tensors(run(_joined(half))) for half in (alike[:2], alike[2:]) if half]
+        halves = [tensors(run(_joined(half))) for half in (alike[:2], alike[2:])]
         separable = all(
             len(output) == len(alike) and _agree(torch.cat([h[i] for h in halves]), output)
             for i, output in enumerate(tensors(whole))
@@ -178,10 +215,9 @@ def _survey(run: Runner, batches: list[Any]) -> tuple[bool, int]:
         return largest if separable else None
 
     if not isinstance(largest := outcome_of(largest_if_separable), int):
-        checked_run(run, batches[0])
-        return False, 1
+        return None
     room = _ACTIVATION * (1 if device_of(run.model).type == "cpu" else 16)
-    return True, max(room * volume_of(_joined(alike)) // largest, 1)
+    return max(room * volume_of(_joined(alike)) // largest, 1)
 
 
 def _agree(parts: Tensor, whole: Tensor) -> bool:

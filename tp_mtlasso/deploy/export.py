@@ -19,7 +19,7 @@ from tp_mtlasso.deploy.runtime import Runtime
 from tp_mtlasso.deploy.signature import Signature, first_line
 from tp_mtlasso.deploy.tracing import trace
 from tp_mtlasso.errors import DataError, FileError, ModelError, MTLassoWarning
-from tp_mtlasso.model.calling import ForwardFn, device_of
+from tp_mtlasso.model.calling import ForwardFn, device_of, evaluating
 from tp_mtlasso.model.outputs import OutputError
 from tp_mtlasso.model.padding import Padding
 from tp_mtlasso.model.trees import map_tensors, tensors
@@ -54,7 +54,7 @@ def export_onnx(
     """
     signature = Signature.of(model, forward_fn, "model")
     _check_model(signature.model)
-    with writing(path) as draft, signature.undisturbed():
+    with writing(path) as draft, evaluating(signature.model):
         example = map_tensors(lambda t: t.detach().to(device_of(model)), example_inputs)
         output = _first_run(signature, example)
         axes = dynamic_axes(signature, example, dynamic_shapes)

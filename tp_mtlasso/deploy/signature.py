@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from tp_mtlasso.errors import ArgumentError
-from tp_mtlasso.model.calling import ForwardFn, arguments, call, evaluating
+from tp_mtlasso.model.calling import ForwardFn, arguments, call
 from tp_mtlasso.model.trees import named_tensors, with_tensors
 
 
@@ -32,18 +30,6 @@ class Signature:
 
     def __call__(self, batch: Any) -> Any:
         return call(self.model, batch, self.forward_fn)
-
-    @contextmanager
-    def undisturbed(self) -> Iterator[None]:
-        """Eval mode, after which buffers are put back: observers write to theirs even then."""
-        with evaluating(self.model):
-            saved = [(buffer, buffer.clone()) for buffer in self.model.buffers()]
-            try:
-                yield
-            finally:
-                for buffer, before in saved:
-                    if buffer.layout == torch.strided and not torch.equal(buffer, before):
-                        buffer.data = before
 
     @property
     def argument_names(self) -> list[str]:

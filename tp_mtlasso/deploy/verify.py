@@ -18,7 +18,7 @@ from tp_mtlasso.deploy.runtime import Runtime
 from tp_mtlasso.deploy.signature import Signature, first_line
 from tp_mtlasso.deploy.usage import unused
 from tp_mtlasso.errors import ArgumentError, DataError, FileError
-from tp_mtlasso.model.calling import ForwardFn
+from tp_mtlasso.model.calling import ForwardFn, evaluating
 from tp_mtlasso.model.cost import Decayed, decayed_parameters, sum_of_squares
 from tp_mtlasso.model.outputs import ErrorFn, OutputError
 from tp_mtlasso.model.padding import Padding
@@ -97,7 +97,7 @@ def verify_onnx(
     graph = read_graph(path)
     runtime = Runtime(path)
     held = account(graph, model)
-    with signature.undisturbed():
+    with evaluating(signature.model):
         data = batches(inputs, runtime.inputs, signature, batch_fn)
         error, batch = _output_error(runtime, signature, data, error_fn)
         absent = {name: model.get_parameter(name).data for name in held.missing}

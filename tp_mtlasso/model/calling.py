@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -59,7 +59,7 @@ class Runner:
 
 
 def outcome_of(experiment: Callable[[], T]) -> T | Exception:
-    """What `experiment` returns or raises. An error that does not recur is no result: it goes up."""
+    """What `experiment` returns or raises. An error that does not recur goes up instead."""
     try:
         return experiment()
     except Exception as error:
@@ -84,28 +84,58 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     """Run `model` in the same way whatever the caller's modes are, and put them all back.
 
     Inside, the model is in eval mode, without gradients, autocast, fused attention (which skips
-    hooks) or a key-value cache, and it draws on a random state of its own.
+    hooks) or a key-value cache. It draws on a random state of its own, and what it writes to its
+    buffers is undone.
     """
     device = device_of(model)
-    modes = [(module, module.training) for module in model.modules()]
-    configs = [getattr(module, "config", None) for module in model.modules()]
-    caching: list[Any] = [c for c in configs if getattr(c, "use_cache", None) is True]
-    fused = torch.backends.mha.get_fastpath_enabled()
-    try:
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.autocast(device.type, enabled=False),
+        torch.random.fork_rng([device] if device.type == "cuda" else []),
+        ExitStack() as undo,
+    ):
+        for tensor in _self_written(model):
+            own, scratch = tensor.data, tensor.data.clone()
+            undo.callback(_take_back, tensor, scratch, own)
+            tensor.data = scratch
+        undo.callback(_set_modes, {module: module.training for module in model.modules()})
         model.eval()
-        for config in caching:
-            config.use_cache = False
-        torch.backends.mha.set_fastpath_enabled(False)
-        with (
-            torch.inference_mode(False),
-            torch.no_grad(),
-            torch.autocast(device.type, enabled=False),
-            torch.random.fork_rng([device] if device.type == "cuda" else []),
-        ):
-            yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(fused)
-        for config in caching:
-            config.use_cache = True
-        for module, training in modes:
-            module.training = training
+        for config in (getattr(module, "config", None) for module in model.modules()):
+            if config is not None and getattr(config, "use_cache", None) is True:
+                undo.callback(setattr, config, "use_cache", True)
+                config.use_cache = False
+        fused = torch.backends.mha
+        undo.callback(fused.set_fastpath_enabled, fused.get_fastpath_enabled())
+        fused.set_fastpath_enabled(False)
+        yield
+
+
+def _self_written(model: nn.Module) -> set[Tensor]:
+    """The tensors that a model may change in place even in eval mode.
+
+    Observers and counters write to buffers, an embedding with `max_norm` to its weight, and a
+    low-rank adapter merges itself into its weight on `eval()`.
+    """
+    found = set(model.buffers())
+    for module in model.modules():
+        if getattr(module, "max_norm", None) is not None or _has_own_train(module):
+            found.update(module.parameters(recurse=False))
+    plain = (tensor for tensor in found if not nn.parameter.is_lazy(tensor))
+    return {t for t in plain if t.layout == torch.strided and not t.is_inference()}
+
+
+def _take_back(tensor: Tensor, scratch: Tensor, own: Tensor) -> None:
+    if tensor.untyped_storage() is scratch.untyped_storage():  # or else it was edited on purpose
+        tensor.data = own
+
+
+def _has_own_train(module: nn.Module) -> bool:
+    return type(module).train is not nn.Module.train
+
+
+def _set_modes(modes: dict[nn.Module, bool]) -> None:
+    for module, training in modes.items():  # parents first
+        if _has_own_train(module) and module.training != training:
+            module.train(training)
+        module.training = training

@@ -42,7 +42,12 @@ def checked_run(run: Runner, batch: Any) -> Any:
             f"The model fails on inputs of {shapes}: {type(error).__name__}: {error}\nCheck their "
             "shapes and dtypes against the model's, or pass a `batch_fn` or a `forward_fn`."
         ) from error
-    if not all(is_finite(tensor) for tensor in tensors(output) if tensor.is_floating_point()):
+    if not _all_finite(output):
+        if not _all_finite(batch):
+            raise DataError(
+                "The inputs hold NaN or infinity, and so does the model's output. Pass finite "
+                "`example_inputs` and data."
+            )
         raise ModelError(
             "The model's output holds NaN or infinity. Check that its inputs are prepared as they "
             "were in training."
@@ -51,7 +56,12 @@ def checked_run(run: Runner, batch: Any) -> Any:
 
 
 def is_finite(tensor: torch.Tensor) -> bool:
-    return tensor.numel() == 0 or all(end.isfinite() for end in tensor.detach().aminmax())
+    values = tensor.detach().to_dense()
+    return values.numel() == 0 or all(end.isfinite() for end in values.aminmax())
+
+
+def _all_finite(tree: Any) -> bool:
+    return all(is_finite(tensor) for tensor in tensors(tree) if tensor.is_floating_point())
 
 
 def _problem_with(module: nn.Module) -> str | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import reprlib
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tp_mtlasso.errors import ModelError
+from tp_mtlasso.errors import ArgumentError, ModelError
 from tp_mtlasso.model.calling import Runner
 from tp_mtlasso.model.padding import Padding
 from tp_mtlasso.model.trees import named_tensors, tensors
@@ -63,7 +64,7 @@ class OutputError:
     def add(self, slim: Any, dense: Any, padding: Padding) -> None:
         if self._error_fn is not None:
             count = next((len(tensor) for tensor in tensors(dense) if tensor.dim()), 1)
-            self._apart[""] += count * float(self._error_fn(slim, dense))
+            self._apart[""] += count * _distance(self._error_fn(slim, dense))
             self._size[""] += count
             return
         ours, theirs = compared_outputs(slim, padding), compared_outputs(dense, padding)
@@ -89,9 +90,23 @@ class OutputError:
         return worst if self._error_fn is not None else math.sqrt(worst)
 
 
+def _distance(value: Any) -> float:
+    try:
+        if not (distance := float(value)) < 0:
+            return distance
+    except (TypeError, ValueError, RuntimeError):
+        pass
+    raise ArgumentError(
+        f"`error_fn` must return one number, zero for equal outputs and above zero for others, not "
+        f"{reprlib.repr(value)}."
+    )
+
+
 def _energy(tensor: Tensor) -> float:
     rows = torch.linalg.vector_norm(torch.atleast_1d(tensor), dim=-1)
-    return float(rows.double().square().sum())
+    energy = float(rows.double().square().sum())
+    # Beyond these, squares vanish or overflow in single precision.
+    return energy if 1e-24 < energy < math.inf else float(tensor.double().square().sum())
 
 
 def _ratio(apart: float, size: float) -> float:

@@ -6,8 +6,9 @@ memory, so a snapshot only has to hold references.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import operator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,6 +34,16 @@ def _named_state(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     yield from model.named_buffers(remove_duplicate=False)
 
 
+@dataclass(frozen=True)
+class _Undoing(AbstractContextManager[None]):
+    """Not a generator: Ctrl-C can leave one suspended, to restore a stale state much later."""
+
+    undo: Callable[[], None]
+
+    def __exit__(self, *_: object) -> None:
+        self.undo()
+
+
 class Values:
     """What a model's parameters and buffers hold now."""
 
@@ -40,19 +51,18 @@ class Values:
         self._values = [(tensor, tensor.data) for _, tensor in _named_state(model)]
 
     def restore(self) -> None:
-        for tensor, value in self._values:
-            tensor.data = value
+        _point(self._values)
 
-    @contextmanager
-    def active(self) -> Iterator[None]:
-        """Bring these values back for a while."""
+    def active(self) -> AbstractContextManager[None]:
+        """Bring these values back for the length of a `with` block."""
         current = [(tensor, tensor.data) for tensor, _ in self._values]
-        try:
-            self.restore()
-            yield
-        finally:
-            for tensor, value in current:
-                tensor.data = value
+        self.restore()
+        return _Undoing(lambda: _point(current))
+
+
+def _point(values: list[tuple[Tensor, Tensor]]) -> None:
+    for tensor, value in values:
+        tensor.data = value
 
 
 class Snapshot:
@@ -73,7 +83,7 @@ class Snapshot:
 
     def restore(self) -> None:
         for held, content in self._dicts:
-            if held or content:
+            if (held or content) and not _is_same(held, content):  # some dicts refuse changes
                 held.clear()
                 held.update(content)
         for weights, earlier in self._lists:
@@ -85,14 +95,13 @@ class Snapshot:
             parameter.grad = grad
 
 
-@contextmanager
-def tentatively(model: nn.Module) -> Iterator[None]:
+def _is_same(held: dict[Any, Any], content: dict[Any, Any]) -> bool:
+    return list(held) == list(content) and all(map(operator.is_, held.values(), content.values()))
+
+
+def tentatively(model: nn.Module) -> AbstractContextManager[None]:
     """Undo whatever is done to `model` inside."""
-    before = Snapshot(model)
-    try:
-        yield
-    finally:
-        before.restore()
+    return _Undoing(Snapshot(model).restore)
 
 
 @dataclass(frozen=True)
@@ -115,11 +124,13 @@ def editing(model: nn.Module) -> Iterator[Workbench]:
     """A transaction on `model`, which inside is `evaluating`, frozen and in float32 or better."""
     before = Snapshot(model)
     try:
-        with evaluating(model):
+        with torch.inference_mode(False):
             _replace_inference_tensors(model)
             trainable = {name: p.requires_grad for name, p in _named_state(model)}
             gradients = [(p, p.grad) for p in model.parameters()]
-            yield (bench := _prepare(model))
+            bench = _prepare(model)
+            with evaluating(model):
+                yield bench
             for name, tensor in _named_state(model):
                 if name in bench.dtypes:
                     tensor.data = tensor.data.to(bench.dtypes[name])

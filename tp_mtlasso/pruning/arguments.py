@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import difflib
+import math
 import numbers
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from tp_mtlasso.errors import ArgumentError
 
@@ -24,15 +25,31 @@ def check_number(name: str, value: Any, interval: str) -> None:
         raise ArgumentError(f"`{name}` must be a number in {interval}, not {value!r}.")
 
 
-def check_integer(name: str, value: Any, least: int) -> None:
-    if not isinstance(value, numbers.Integral) or isinstance(value, bool) or int(value) < least:
-        raise ArgumentError(f"`{name}` must be an integer of at least {least}, not {value!r}.")
+def check_integer(name: str, value: Any, least: int, most: float = math.inf) -> None:
+    whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    if not whole or not least <= int(value) <= most:
+        bounds = f"at least {least}" + (f" and at most {most}" if most < math.inf else "")
+        raise ArgumentError(f"`{name}` must be an integer of {bounds}, not {value!r}.")
 
 
 def check_choice(name: str, value: Any, choices: Iterable[Any]) -> None:
-    if value not in (choices := list(choices)):
+    choices = list(choices)
+    if getattr(value, "ndim", 0) or value not in choices:
         listed = ", ".join(map(repr, choices))
         raise ArgumentError(f"`{name}` must be one of {listed}, not {value!r}.")
+
+
+def check_mappings(**mappings: Any) -> None:
+    for name, mapping in mappings.items():
+        if mapping is not None and not isinstance(mapping, Mapping):
+            raise ArgumentError(f"`{name}` must be a dict or None, not {mapping!r}.")
+
+
+def types_of(items: Any, name: str) -> tuple[type, ...]:
+    found = tuple(items) if isinstance(items, tuple | list | set) else (items,)
+    if not all(isinstance(item, type) for item in found):
+        raise ArgumentError(f"`{name}` must be a list of classes, such as [nn.Linear].")
+    return found
 
 
 def check_functions(**functions: Any) -> None:
@@ -57,7 +74,8 @@ def parts_of(model: nn.Module, items: Any, name: str) -> list[Any]:
     """The modules and parameters `items`, which must be the model's, with all their submodules."""
     own = {id(part) for part in (*model.modules(), *model.parameters())}
     parts: list[Any] = []
-    for item in [items] if isinstance(items, nn.Module | nn.Parameter | str) else items:
+    single = isinstance(items, nn.Module | Tensor | str) or not isinstance(items, Iterable)
+    for item in [items] if single else items:
         if isinstance(item, type):
             parts += parts_of(model, [m for m in model.modules() if isinstance(m, item)], name)
         elif id(item) in own:

@@ -21,16 +21,20 @@ from tp_mtlasso.model.calling import Runner
 from tp_mtlasso.model.checks import check_model
 from tp_mtlasso.model.state import Snapshot, Workbench, editing, tentatively
 from tp_mtlasso.pruning.arguments import (
+    check_choice,
     check_functions,
     check_integer,
     check_known,
+    check_mappings,
     check_number,
     parts_of,
+    types_of,
 )
 from tp_mtlasso.pruning.attempt import Outcome
 from tp_mtlasso.pruning.conclusion import announce, conclude
 from tp_mtlasso.pruning.groups import Cutter, History, history_of
 from tp_mtlasso.pruning.job import Job
+from tp_mtlasso.pruning.regularizer import Regularizer
 from tp_mtlasso.pruning.report import PruningReport
 from tp_mtlasso.pruning.settings import SETTINGS, Data, Keywords, Settings
 from tp_mtlasso.pruning.step import follow, pursue
@@ -70,6 +74,7 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
         lam_ratio: the plain lasso with no refit, at this fraction of the λ that removes all.
         exact: the same outputs on the fitted samples, at the least variation norm.
         homogeneous_only: leave alone the layers that the theorems do not cover.
+        reg: the strength of `regularize` and `proximal_step`, which are for training.
 
     Torch-Pruning's own keywords keep their meanings; one that cannot be honoured raises.
     """
@@ -87,6 +92,7 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
         lam_ratio: float | None = None,
         exact: bool = False,
         homogeneous_only: bool = False,
+        reg: float = 1e-4,
         global_pruning: bool = False,
         pruning_ratio_dict: Ratios | None = None,
         max_pruning_ratio: float = 1.0,
@@ -111,8 +117,14 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
         own = list(inspect.signature(MultiTaskLassoPruner).parameters)[:-1]
         check_known(keywords, [*own, *SETTINGS], _REFUSED)
         check_model(model)
-        check_functions(output_transform=output_transform)
-        self._settings = Settings(**keywords)
+        check_functions(
+            output_transform=output_transform,
+            iterative_pruning_ratio_scheduler=iterative_pruning_ratio_scheduler,
+        )
+        check_mappings(num_heads=num_heads, customized_pruners=customized_pruners)
+        check_choice("homogeneous_only", homogeneous_only, (True, False))
+        check_number("reg", reg, "[0, inf)")
+        self._settings, self.reg = Settings(**keywords), reg
         self._target = Target.among(
             exact,
             tolerance=tolerance,
@@ -136,7 +148,7 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
         )
         self.num_heads = dict(num_heads or {})
         parts_of(model, self.num_heads, "num_heads")
-        self.root_module_types = tuple(root_module_types)
+        self.root_module_types = types_of(root_module_types, "root_module_types")
         self.global_pruning, self.max_pruning_ratio = global_pruning, max_pruning_ratio
         self.pruning_ratio, self.round_to = pruning_ratio, round_to
         self.iterative_steps, self.current_step = iterative_steps, 0
@@ -159,6 +171,7 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
             ),
         )
         self._data = Data.read(model, example_inputs, calibration, self._settings)
+        self._regularizer = Regularizer(model, self._data, self._settings, self._scope)
         self._history: History = []
         self._first: Stage | None = None
 
@@ -181,6 +194,22 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
             )
             return iter(()) if interactive else self.report
         return self._groups() if interactive else self._take_step(self._pursue)
+
+    def regularize(
+        self, model: nn.Module, loss: Tensor | None = None, *, reg: float | None = None
+    ) -> None:
+        """Add `reg` times the variation norm's gradient to `.grad`, before the optimizer's step.
+
+        `loss` is in Torch-Pruning's signature, and is not needed.
+        """
+        self._regularizer.add_gradient(model, loss, self.reg if reg is None else reg)
+
+    def proximal_step(self, lr: float, *, reg: float | None = None) -> None:
+        """After the optimizer's step: take `lr·reg` off each ‖wₖ‖‖vₖ‖, and rebalance the neuron.
+
+        A neuron that has no more than that becomes exactly zero, for `step` to remove.
+        """
+        self._regularizer.shrink(lr, self.reg if reg is None else reg)
 
     def pruning_history(self) -> History:
         return self._history
@@ -236,8 +265,9 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
             outcome, survey = decide(job)
             report = conclude(job, outcome, survey, exact=self._target.kind == "exact")
             announce(report)  # here, so that a warning turned into an error undoes the step
-        self._first, self.report = self._stage(job), report
-        self._history += history_of(outcome.swept.supports)
+            stage, cuts = self._stage(job), history_of(outcome.swept.supports)
+        self._first, self.report = stage, report
+        self._history += cuts
         self.current_step += 1
         for before, after in zip(job.layers, outcome.layers, strict=True):
             for module in (port.module for port in before.ports if before.heads):
@@ -264,10 +294,13 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
 
 
 def _pins(model: nn.Module, ratios: Ratios | None, name: str) -> list[Pin]:
+    check_mappings(**{name: ratios})
     pins = []
     for modules, ratio in (ratios or {}).items():
         check_number(name, ratio, "[0, 1)")
-        pins.append(Pin(parts_of(model, modules, name), ratio, heads=name.startswith("head")))
+        if not (parts := parts_of(model, modules, name)):
+            raise ArgumentError(f"`{name}` names {modules!r}, and this model has none. Remove it.")
+        pins.append(Pin(parts, ratio, heads=name.startswith("head")))
     return pins
 
 

@@ -17,6 +17,8 @@ from tp_mtlasso.model.cost import Decayed
 from tp_mtlasso.model.outputs import ErrorFn
 from tp_mtlasso.pruning.arguments import check_choice, check_functions, check_integer, check_number
 
+_LARGEST_SEED = 2**63 - 1
+
 
 class Keywords(TypedDict, total=False):
     """`Settings`, as a signature takes them."""
@@ -61,7 +63,8 @@ class Settings:
             check_number("max_cost_ratio", self.max_cost_ratio, "(0, inf]")
         if not callable(self.decayed):
             check_choice("decayed", self.decayed, ("all", "weights"))
-        check_integer("seed", self.seed, 0)
+        check_integer("seed", self.seed, 0, _LARGEST_SEED)
+        object.__setattr__(self, "seed", int(self.seed))  # torch's generators refuse numpy's
         check_number("rank_rtol", self.rank_rtol, "(0, 1)")
         check_choice("selection", self.selection, get_args(Method))
         check_choice("solver", self.solver, get_args(Solver))
@@ -85,8 +88,11 @@ class Data:
         cls, model: nn.Module, example_inputs: Any, calibration: Any, settings: Settings
     ) -> Data:
         example = read_example(example_inputs)
-        batches = read_batches(calibration, model, example, settings.batch_fn, "calibration")
+
+        def batches(data: Any, what: str) -> list[Any]:
+            return read_batches(data, model, example, settings.batch_fn, what, settings.seed)
+
+        fitted = batches(calibration, "calibration")
         if isinstance(settings.validation, numbers.Real):
-            return cls(example, batches, float(settings.validation))
-        aside = read_batches(settings.validation, model, example, settings.batch_fn, "validation")
-        return cls(example, batches, aside)
+            return cls(example, fitted, float(settings.validation))
+        return cls(example, fitted, batches(settings.validation, "validation"))
