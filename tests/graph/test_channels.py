@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+import torch_pruning as tp
 from timm.layers import BatchNormAct2d, Conv2dSame
 from torch import cat, nn, relu
 from torchvision.ops import FrozenBatchNorm2d
@@ -197,3 +198,39 @@ def test_a_convolution_with_one_output_in_each_group_is_not_taken_for_depthwise(
     assert narrowed(dense, model) == {"body.0"}
     assert "none to spare" in report.skipped["body.2"]
     assert distance(model, dense, images(8)) < 1e-3
+
+
+def test_a_flatten_as_wide_as_vggs_needs_no_gram_matrix_of_that_size():
+    model = nn.Sequential(conv(2, 32), nn.Tanh(), nn.Flatten(), nn.Linear(25_088, 3))
+    prune(model, lambda count: torch.randn(count, 2, 28, 28), 32, memory_limit="1GB")
+    assert model[3].weight.shape == (3, 12_544)
+
+
+class Gain(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("gain", torch.rand(8) + 0.5)
+        twin(self.gain)
+
+    def forward(self, x):
+        return x * self.gain
+
+
+class GainPruner(tp.pruner.BasePruningFunc):
+    def prune_out_channels(self, layer, idxs):
+        layer.gain = layer.gain[[i for i in range(len(layer.gain)) if i not in idxs]]
+        return layer
+
+    def get_out_channels(self, layer):
+        return len(layer.gain)
+
+    prune_in_channels = prune_out_channels
+    get_in_channels = get_out_channels
+
+
+def test_a_customized_pruner_cuts_a_layer_that_acts_on_each_channel():
+    model = plant_twins(linears(lambda n, x: n.head(n.gain(relu(n.a(x)))), gain=Gain()), {"a"})
+    assert "the old width" in prune(model, vectors)[1].skipped["a"]
+    dense, _ = prune(model, vectors, 256, customized_pruners={Gain: GainPruner()})
+    assert len(model.gain.gain) == 4
+    assert distance(model, dense, vectors(8)) < 1e-3

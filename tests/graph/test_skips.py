@@ -20,6 +20,7 @@ def trap(wiring=lambda n, h, x: n.b(h), **parts):
     """`wiring` reads the outputs `h` of the layer `a`. Beside it is a sound branch with twins."""
     parts = {"a": nn.Linear(6, 6), "b": nn.Linear(6, 3), "sound": mlp(nn.Tanh())} | parts
     model = Net(lambda n, x: wiring(n, n.a(x).tanh(), x) + n.sound(x), **parts)
+    nn.init.orthogonal_(model.sound[0].weight, 3.0)  # so that only twins are at all alike
     return plant_twins(model, {"sound.0"})
 
 

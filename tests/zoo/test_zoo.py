@@ -1,0 +1,45 @@
+"""From pruning to a verified ONNX file, with nothing but the model, an example and data."""
+
+import re
+
+import pytest
+
+import tp_mtlasso as mtl
+from tests.graph.toys import distance, narrowed, prune, widths
+from tests.zoo.catalogue import ZOO
+from tp_mtlasso.model.calling import call
+from tp_mtlasso.model.trees import tensors
+
+
+def expected_layers(entry, model):
+    if entry.shrinking:
+        return {name for name in widths(model) if re.fullmatch(entry.shrinking, name)}
+    return {name for name in widths(model) if not re.fullmatch(entry.staying, name)}
+
+
+def assert_deployable(model, inputs, path):
+    mtl.export_onnx(model, inputs(2), path)
+    verification = mtl.verify_onnx(path, model, inputs(3), tolerance=1e-4, cost="same")
+    assert verification.passed, verification
+
+
+def assert_trainable(model, inputs, layers):
+    outputs = [y for y in tensors(call(model.train(), inputs(4))) if y.requires_grad]
+    sum(y.square().mean() for y in outputs).backward()
+    for name in layers:
+        assert model.get_submodule(name).weight.grad.isfinite().all()
+
+
+@pytest.mark.parametrize("entry", ZOO.values(), ids=ZOO)
+def test_needless_neurons_go_and_the_model_trains_and_deploys(entry, tmp_path):
+    model = entry.model()
+    expected = expected_layers(entry, model)
+    dense, report = prune(entry.plant(model, expected), entry.inputs, pruning_ratio=0.25)
+
+    assert expected
+    assert narrowed(dense, model) == expected
+    assert report.params_after < report.params_before
+    assert list(model.state_dict()) == list(dense.state_dict())
+    assert distance(model, dense, entry.inputs(8)) < 0.01
+    assert_deployable(model, entry.inputs, tmp_path / "slim.onnx")
+    assert_trainable(model, entry.inputs, expected)
