@@ -107,6 +107,10 @@ TRAPS = {
         lambda: trap(lambda n, h, x: n.b(n.lstm(h[None])[0][0]), lstm=nn.LSTM(6, 6)),
         "has no adapter",
     ),
+    "noise in training": (
+        lambda: trap(lambda n, h, x: n.b(h + torch.randn(6) if n.training else h)),
+        r"runs in train\(\) alone",
+    ),
     "auxiliary head": (lambda: trap(auxiliary, aux=nn.Linear(6, 3)), r"runs in train\(\) alone"),
 }
 
@@ -163,6 +167,34 @@ def test_a_layer_that_runs_without_gradients_is_reported():
     dense, report = prune(model, vectors)
     assert "autograd does not lead" in report.skipped["a"]
     assert narrowed(dense, model) == {"sound.0"}
+
+
+def test_a_layer_whose_indices_are_an_output_is_skipped():
+    parts = {"a": nn.Linear(6, 8), "b": nn.Linear(8, 3)}
+    model = Net(lambda n, x: (n.b(h := n.a(x).tanh()), h.argmax(1)), **parts)
+    assert MIXES in prune(model, vectors)[1].skipped["a"]
+
+
+def test_the_trial_in_train_mode_leaves_moving_averages_alone():
+    def wiring(n, h, x):
+        if n.training:
+            n.average.lerp_(x.mean(0), 0.1)
+        return n.b(h)
+
+    model = trap(wiring)
+    model.register_buffer("average", torch.zeros(6))
+    dense, _ = prune(model, vectors)
+    assert "a" in narrowed(dense, model)
+    assert not model.average.any()
+
+
+def test_a_model_that_needs_labels_in_train_mode_is_pruned():
+    def wiring(n, h, x):
+        assert not n.training
+        return n.b(h)
+
+    dense, _ = prune(model := trap(wiring), vectors)
+    assert "a" in narrowed(dense, model)
 
 
 def test_a_container_in_ignored_layers_stands_for_its_contents():

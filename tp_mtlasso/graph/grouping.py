@@ -207,6 +207,8 @@ def source_guesses(layer: HiddenLayer) -> list[tuple[int, ...]]:
         seen.add(node)
         if node in scaling:
             last.add(scaling[node])
+        elif isinstance(node.module, _BatchNorm | _InstanceNorm):
+            continue  # it undoes any scale in train(), though at a mean of zero eval() hides that
         elif find_adapter(node.module) is None:
             pending.extend(node.inputs)
     together = tuple(sorted(last))

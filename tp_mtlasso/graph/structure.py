@@ -53,8 +53,7 @@ def find_structure(run: Runner, example: Any, probe: Any, scope: Scope) -> Struc
     groups = sorted([*attention, *candidates(trace, taken)], key=lambda group: order[group.name])
     groups = [_scoped(group, scope) for group in groups]
 
-    idle = {m: n for n, m in run.model.named_modules() if find_adapter(m) and m not in trace.calls}
-    trials = Trials(run, probe, check_training=bool(idle))
+    trials = Trials(run, probe)
     layers, skipped = _tried(groups, trials)
     layers = trials.homogeneous({layer: source_guesses(layer) for layer in layers})
     decayed: set[Tensor] = set(decayed_parameters(run.model, scope.decayed).values())
@@ -66,7 +65,7 @@ def find_structure(run: Runner, example: Any, probe: Any, scope: Scope) -> Struc
         skipped |= {layer.name: reason for layer in layers if not layer.homogeneous}
         layers = [layer for layer in layers if layer.homogeneous]
     skipped = {group.name: skipped[group.name] for group in groups if group.name in skipped}
-    return Structure(trace, layers, skipped | _unseen(trace, idle), find_sites(trace))
+    return Structure(trace, layers, skipped | _unseen(trace), find_sites(trace))
 
 
 def _scoped(group: Candidate, scope: Scope) -> Candidate:
@@ -100,22 +99,23 @@ def _has_balance(layer: HiddenLayer, decayed: set[Tensor]) -> bool:
     return all(port.parameters()[0] in decayed for port in layer.source_ports + layer.consumers)
 
 
-def _unseen(trace: Trace, idle: dict[nn.Module, str]) -> dict[str, str]:
+def _unseen(trace: Trace) -> dict[str, str]:
     """Reasons for the layers that the trace did not show."""
     unseen = {
         trace.name(node): "it is a bare parameter in a matrix product; see register_adapter"
         for node in trace.nodes()
         if isinstance(node.module, nn.Parameter) and node.module.dim() > 1 and _is_multiplied(node)
     }
-    for module in trace.calls:
-        if module not in trace.module2node:
-            unseen[trace._module2name[module]] = (
+    for name, module in trace.model.named_modules():
+        if find_adapter(module) is None or module in trace.module2node:
+            continue
+        parent = name.rpartition(".")[0]
+        if module in trace.calls:
+            unseen[name] = (
                 "autograd does not lead from it to an output: its result is unused, detached or "
                 "computed under no_grad"
             )
-    for module, name in idle.items():
-        parent = name.rpartition(".")[0]
-        if isinstance(trace.model.get_submodule(parent), nn.MultiheadAttention):
+        elif isinstance(trace.model.get_submodule(parent), nn.MultiheadAttention):
             unseen[parent] = "nn.MultiheadAttention ties its inner width to its output's"
         else:
             unseen[name] = f"this {type(module).__name__} is not called as a module in eval()"

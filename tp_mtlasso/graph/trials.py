@@ -23,6 +23,7 @@ from tp_mtlasso.model.calling import Runner, device_of, outcome_of
 from tp_mtlasso.model.outputs import OutputError
 from tp_mtlasso.model.padding import Padding
 from tp_mtlasso.model.state import tentatively
+from tp_mtlasso.model.trees import tensors
 
 # Powers of two rescale without rounding. They are huge so that even faint activations saturate.
 _EXPONENTS = ((40, 30, 35), (-20, 2, -3))
@@ -35,8 +36,8 @@ _CRASHES = (
     "hard-coded size or a sum with the model's input"
 )
 _CRASHES_IN_TRAINING = (
-    "a branch that runs in train() alone reads these channels and could not be refitted; remove "
-    "it first if it is an auxiliary head"
+    "a branch that runs in train() alone expects the old width; remove it first if it is an "
+    "auxiliary head"
 )
 
 
@@ -60,14 +61,18 @@ class _Record:
 class Trials:
     """Experiments on a model, which each leave it as it was."""
 
-    def __init__(self, run: Runner, probe: Any, check_training: bool) -> None:
+    def __init__(self, run: Runner, probe: Any) -> None:
         self._run, self._probe = run, probe
         self._tolerance = rounding_tolerance(run.model)
-        self._check_training = check_training and self._training_crash([]) is None
 
     def uncuttable(self, layers: list[HiddenLayer]) -> dict[HiddenLayer, str]:
         """The layers that cannot be cut, with the reasons."""
-        return _sift(layers, self._cut, confirm=True)
+        failed = _sift(layers, self._cut, confirm=True)
+        rest = [layer for layer in layers if layer not in failed]
+        # Some models need labels in train mode, and fail there even when nothing is cut.
+        if rest and self._train(rest) and not self._train([]):
+            failed |= _sift(rest, self._train, confirm=True)
+        return failed
 
     def homogeneous(self, guesses: dict[HiddenLayer, list[tuple[int, ...]]]) -> list[HiddenLayer]:
         """The layers, each with the first guess at its in-weights that bears rescaling."""
@@ -101,8 +106,6 @@ class Trials:
                         outputs[:] = [y.index_select(axis, stay.to(y.device)) for y in outputs]
                 cut(self._run.model, (), supports)
                 failure = self._compare(layers, masked, {})
-                if failure is None and self._check_training:
-                    failure = self._training_crash(layers)
             if failure is not None:
                 return failure
         return None
@@ -158,7 +161,7 @@ class Trials:
         error = OutputError()
         error.add(output, record.output, Padding.of(self._run.model, self._probe))
         suspects = [layer for layer in layers if any(p.module in wrong for p in layer.consumers)]
-        if suspects or not error.value <= self._tolerance:
+        if suspects or not error.value <= self._tolerance or _relabelled(output, record.output):
             return _Failure(_DIFFERS, suspects)
         return None
 
@@ -166,10 +169,15 @@ class Trials:
         expected = expected.double()
         return bool((found - expected).norm() <= self._tolerance * expected.norm())
 
-    def _training_crash(self, layers: list[HiddenLayer]) -> _Failure | None:
-        with tentatively(self._run.model):
-            for module in self._run.model.modules():
-                module.training = not isinstance(module, _NormBase)  # norms would update in place
+    def _train(self, layers: list[HiddenLayer]) -> _Failure | None:
+        """Whether the model still runs in train mode after a cut."""
+        model = self._run.model
+        with tentatively(model):
+            cut(model, (), _irregular_halves(layers))
+            for tensor in (*model.parameters(), *model.buffers()):
+                tensor.data = tensor.data.clone()  # moving averages are updated in place
+            for module in model.modules():
+                module.training = not isinstance(module, _NormBase)  # those refuse a lone sample
             output = self._survived(lambda: self._run(self._probe), layers, _CRASHES_IN_TRAINING)
         return output if isinstance(output, _Failure) else None
 
@@ -191,6 +199,15 @@ class Trials:
         ]
         message = str(output).strip().partition("\n")[0][:120]
         return _Failure(reason.format(f"{type(output).__name__}: {message}"), under_way)
+
+
+def _relabelled(found: Any, expected: Any) -> bool:
+    """Whether an output of integers has changed by more than a few near ties would explain."""
+    return any(
+        ours.shape != theirs.shape or bool((ours != theirs).sum() > theirs.numel() / 4)
+        for ours, theirs in zip(tensors(found), tensors(expected), strict=False)
+        if not theirs.is_floating_point() and not theirs.is_complex()
+    )
 
 
 def _sift(
