@@ -252,6 +252,13 @@ def test_a_model_with_no_homogeneous_layer_raises():
         pruner_of(model, x).regularize(model)
 
 
+def test_weights_that_a_fresh_norm_will_undo_are_no_in_weights():
+    model, x = mlp(4, 8, 3)
+    model.insert(1, nn.BatchNorm1d(8, affine=False).double())
+    with pytest.raises(mtl.ModelError, match="no homogeneous"):
+        pruner_of(model, x).proximal_step(0.1)
+
+
 def test_a_wrapper_and_a_loss_are_accepted():
     model, x = mlp(4, 8, 3)
     pruner_of(model, x, reg=1.0).regularize(nn.Sequential(model), model(x).sum())
