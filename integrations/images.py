@@ -29,12 +29,21 @@ _SUFFIXES = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", help="a timm name such as resnet18.a1_in1k, or local-dir:FOLDER")
+    parser.add_argument(
+        "model", type=_with_source, help="resnet18.a1_in1k, timm/resnet18.a1_in1k, or a folder"
+    )
     parser.add_argument("images", type=Path, help="a folder of images, at any depth; no labels")
     parser.add_argument("--samples", type=int, default=512, help="images to calibrate on")
     parser.add_argument("--held-out", type=int, default=64, help="other images, to check on")
     parser.add_argument("--macs", type=float, default=0.5, help="share of the MACs to keep")
     parser.add_argument("--round-to", type=int, default=16, help="widths are multiples of this")
+
+
+def _with_source(name: str) -> str:
+    """timm wants a prefix on a folder, and on a name from the Hugging Face Hub."""
+    if Path(name, "config.json").is_file():
+        return f"local-dir:{name}"
+    return f"hf-hub:{name}" if "/" in name and ":" not in name else name
 
 
 def model_and_images(args: argparse.Namespace) -> tuple[nn.Module, Tensor, Tensor]:
@@ -44,7 +53,7 @@ def model_and_images(args: argparse.Namespace) -> tuple[nn.Module, Tensor, Tenso
     paths = image_paths(args.images)
     try:
         model = timm.create_model(args.model, pretrained=True).eval()
-    except (RuntimeError, OSError) as error:
+    except (RuntimeError, OSError, ValueError) as error:
         sys.exit(f"Cannot load the timm model {args.model}: {error}")
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
     images: list[Tensor] = []

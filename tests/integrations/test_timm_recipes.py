@@ -39,7 +39,7 @@ def test_a_photo_taken_sideways_is_turned_upright(tmp_path):
 
 def test_the_timm_recipe_writes_a_file_that_loads(timm_name, photos, tmp_path, capsys):
     path = tmp_path / "new" / "slim.safetensors"
-    prune_timm.main([timm_name, str(photos), str(path), "--round-to=4"])
+    prune_timm.main([timm_name.removeprefix("local-dir:"), str(photos), str(path), "--round-to=4"])
     printed = capsys.readouterr()
     assert re.findall(r"Skipping .*/(\S+):", printed.err) == ["broken.jpg"]
     assert float(re.search(r"MACs .* ([\d.]+)\n", printed.out)[1]) <= 0.5
