@@ -7,8 +7,7 @@ scale of the next norm, the gate of the next ReLU, and tokens that nothing reads
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -18,87 +17,75 @@ from torch import Tensor, nn
 
 from tp_mtlasso.calibration.processes import Processes
 from tp_mtlasso.graph.sites import Site
-from tp_mtlasso.knobs import knob
 from tp_mtlasso.model.calling import Runner
 from tp_mtlasso.model.checks import checked_run
 from tp_mtlasso.model.outputs import compared_outputs
 from tp_mtlasso.model.padding import Padding
 from tp_mtlasso.model.state import tentatively
 
+_FLOOR = 0.1  # of the mean, since one direction gives only a rough estimate at each position
+_CHANNEL_FLOOR = 0.01  # a channel that is idle here may not be elsewhere
 
-@dataclass
+
+@dataclass(frozen=True)
 class Influence:
-    """Mean squared gradients at one site's output."""
+    """The weights of one site's outputs. Where no gradient arrives there are none."""
 
-    channels: Tensor | None = None
-    positions: dict[int, Tensor] = field(default_factory=dict)  # by batch, with a mean of one
-    covariance: Tensor | None = None
+    channels: Tensor | None = None  # comparable between sites
+    positions: dict[int, Tensor] = field(default_factory=dict)  # by the number of their batch
+
+
+class _Tally:
+    """The squared gradients at one site, summed by channel and by position."""
+
+    def __init__(self, site: Site) -> None:
+        self.site = site
+        self.channels: Tensor | float = 0.0
+        self.positions: dict[int, Tensor] = {}
+
+    def tap(self, number: int, anchor: Tensor, _: nn.Module, __: Any, y: Tensor) -> Tensor:
+        y = y + anchor  # a node of its own, which in-place operations cannot displace
+        y.register_hook(partial(self._note, number))
+        return y
+
+    def influence(self, processes: Processes) -> Influence:
+        channels = processes.sum(self.channels)
+        count = processes.sum(sum(len(squares) for squares in self.positions.values()))
+        if not isinstance(channels, Tensor) or not 0 < channels.sum() < torch.inf:
+            return Influence()
+        mean = float(channels.sum()) / max(count, 1)
+        weights = {n: (squares / mean + _FLOOR).sqrt() for n, squares in self.positions.items()}
+            print(self.site.name, float(w.mean() ** 2 / w.square().mean()))
+            weights = {}
+        return Influence(channels + _CHANNEL_FLOOR * channels.mean(), weights)
+
+    def _note(self, number: int, gradient: Tensor) -> None:
+        axis = self.site.adapter.channel_axis(self.site.module) % gradient.dim()
+        squares = gradient.square().reshape(gradient.shape[:axis].numel(), gradient.shape[axis], -1)
+        self.channels = self.channels + squares.sum((0, 2)).double()
+        if self.site.calls == 1:
+            self.positions[number] = squares.sum(1).flatten().cpu()
 
 
 def measure_influence(
-    run: Runner, sites: Iterable[Site], batches: Iterable[Any], seed: int, processes: Processes
+    run: Runner, sites: Sequence[Site], batches: Iterable[Any], seed: int, processes: Processes
 ) -> dict[str, Influence]:
-    """The influence of each site, by name. It is empty where no gradient arrives."""
-    sums: dict[str, Any] = defaultdict(float)
-    covs: dict[str, Any] = defaultdict(float)
-    found: dict[str, Influence] = defaultdict(Influence)
-    generator = torch.Generator().manual_seed(seed)
+    """The influence of each site, by name."""
+    tallies = [_Tally(site) for site in sites]
     anchor = torch.zeros((), requires_grad=True)
-
-    def note(site: Site, number: int, gradient: Tensor) -> None:
-        g = gradient.movedim(site.adapter.channel_axis(site.module), -1).flatten(0, -2)
-        squares = g.square()
-        sums[site.name] += squares.sum(0).double()
-        if knob("COV", 0.0) and g.shape[1] <= 1024:
-            covs[site.name] += (g.T @ g).double()
-        if site.calls == 1:
-            found[site.name].positions[number] = found[site.name].positions.get(
-                number, 0
-            ) + squares.sum(1)
-
-    def tap(site: Site, number: int, _: nn.Module, __: Any, y: Tensor) -> Tensor:
-        y = y + anchor  # a node of its own, which in-place operations cannot displace
-        y.register_hook(partial(note, site, number))
-        return y
-
-    sites = list(sites)
     for number, batch in enumerate(batches):
+            break
         with tentatively(run.model), torch.enable_grad():
-            for site in sites:
-                site.module.register_forward_hook(partial(tap, site, number))
-            output = checked_run(run, batch)
-            outputs = [
-                y
-                for y in compared_outputs(output, Padding.of(run.model, batch)).values()
-                if y.requires_grad
-            ]
-            for _ in range(knob("PROBES", 1)):
-                directions = [_direction(y.detach(), generator) for y in outputs]
-                torch.autograd.grad(
-                    outputs, anchor, directions, retain_graph=True, allow_unused=True
-                )
-    for site in sites:
-        influence = found[site.name]
-        count = processes.sum(sum(len(rows) for rows in influence.positions.values()))
-        total = processes.sum(sums[site.name])
-        if isinstance(total, Tensor) and 0 < total.sum() < torch.inf:
-            influence.channels = total
-            influence.covariance = covs.get(site.name)
-            for rows in influence.positions.values():
-                rows *= count / float(total.sum())
-        else:
-            influence.positions.clear()
-    return found
+            for tally in tallies:
+                tally.site.module.register_forward_hook(partial(tally.tap, number, anchor))
+            compared = compared_outputs(checked_run(run, batch), Padding.of(run.model, batch))
+            if outputs := [output for output in compared.values() if output.requires_grad]:
+                directions = [_direction(output.detach(), seed) for output in outputs]
+                torch.autograd.grad(outputs, anchor, directions, allow_unused=True)
+    return {tally.site.name: tally.influence(processes) for tally in tallies}
 
 
-def _direction(output: Tensor, generator: torch.Generator) -> Tensor:
-    signs = (
-        torch.randint(2, output.shape, generator=generator, dtype=output.dtype).to(output.device)
-        * 2
-        - 1
-    )
-    if t := knob("FISHER", 0.0):
-        p = (output / t).softmax(-1)
-        u = p.sqrt() * signs
-        return u - p * u.sum(-1, keepdim=True)
-    return signs
+def _direction(output: Tensor, seed: int) -> Tensor:
+    """Signs that look random but follow from the output, and so not from the batch it is in."""
+    phase = output.abs().clamp_(min=1e-30).log_().mul_(64).add_(seed % 1024)
+    return phase.sin_().mul_(4).clamp_(-1, 1).mul_(output.sign())

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from tp_mtlasso.calibration.streams import Sighting
 from tp_mtlasso.graph.sites import Site
-from tp_mtlasso.knobs import knob
 from tp_mtlasso.lasso.moments import Rows
 
 _MUTED = 0.1  # a norm's gain, relative to its others, below which errors there are let be
@@ -37,8 +36,7 @@ class Sampling:
             weights = weights[:wanted] * len(rows) / wanted
             rows = rows[(picks * weights).long()]
         if self.influence is not None and len(self.influence) == count:
-            # The root, and a floor, because one random direction gives only a rough estimate.
-            weights *= (self.influence[rows] + knob("FLOOR", 0.1)) ** knob("POW", 0.5)
+            weights *= self.influence[rows]
         return rows, weights
 
 

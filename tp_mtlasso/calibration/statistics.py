@@ -21,7 +21,6 @@ from tp_mtlasso.calibration.schedule import Schedule, Stop
 from tp_mtlasso.calibration.streams import Sighting, Stream
 from tp_mtlasso.errors import DataError, ModelError
 from tp_mtlasso.graph.sites import Site
-from tp_mtlasso.knobs import knob
 from tp_mtlasso.lasso.moments import Accumulator, Rows
 from tp_mtlasso.lasso.regression import Regression
 from tp_mtlasso.model.calling import Runner
@@ -30,7 +29,7 @@ from tp_mtlasso.model.padding import Padding
 from tp_mtlasso.model.state import Values
 
 # Positions are sampled beyond this: the fit's excess error is about features over rows.
-_ROWS_PER_FEATURE, _LEAST_ROWS = knob("RPF", 64), knob("ROWS", 32768)
+_ROWS_PER_FEATURE, _LEAST_ROWS = 48, 24576
 _SPARSEST_SAMPLING = 16  # once a site has seen this many times its quota, it reads no more batches
 _HELD_OUT_ROWS = 4096
 
@@ -57,7 +56,7 @@ class Calibration:
     schedule: Schedule
     processes: Processes
     seed: int
-    memory: int  # for waiting passes and for the site in hand
+    memory: int = 0  # for waiting passes and for the site in hand
     influence: Mapping[str, Influence] = field(default_factory=dict)
 
     def shape(self, stop: Stop, *, exact: bool = False) -> Shape:
@@ -191,9 +190,7 @@ class Collector:
 
     def _importance(self, site: Site) -> Tensor:
         channels = self.calibration.influence.get(site.name, Influence()).channels
-        if channels is None or not knob("CH", 1):
-            return site.gain().square() + 1e-12
-        return channels + knob("CHFLOOR", 0.01) * channels.mean()
+        return site.gain().square() + 1e-12 if channels is None else channels
 
 
 def _layout(x: Tensor, channel_axis: int) -> torch.Size:

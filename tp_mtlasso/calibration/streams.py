@@ -44,7 +44,7 @@ class Pass(greenlet):
         self.output: Any = None
         self.branches: dict[Site, tuple[Sighting, Callable[[], Tensor]]] = {}
 
-    def run(self) -> None:  # type: ignore[override]
+    def run(self) -> None:
         self.output = self.stream.run(self.batch)
 
     def advance(self, wanted: Site | None) -> Sighting | None:

@@ -86,7 +86,7 @@ def cheapest_path(ladders: Sequence[Widths], losses: Sequence[Floats], size: Siz
     upcoming = np.array([rate[0] for rate in rates])
     moves = np.empty(sum(len(ladder) - 1 for ladder in ladders), dtype=np.int64)
     for position in range(len(moves)):
-        moves[position] = layer = np.argmin(upcoming / np.maximum(size.slopes(widths), 1e-12))
+        moves[position] = layer = int(np.argmin(upcoming / np.maximum(size.slopes(widths), 1e-12)))
         rungs[layer] += 1
         widths[layer], upcoming[layer] = ladders[layer][rungs[layer]], rates[layer][rungs[layer]]
     return Path(ladders, moves)

@@ -15,7 +15,7 @@ from tp_mtlasso.lasso.regression import Regression
 _DAMPING_STEP = 5.0
 _MOST_DAMPING = 1e3
 _TUNING_OUTPUTS = 192  # enough to choose one number by
-_FORGIVING_ROUNDS = 4
+_FORGIVING_ROUNDS = 3
 _WORTHWHILE = 0.995  # a search goes on while each step leaves less than this of the loss
 
 
@@ -24,6 +24,7 @@ class Refit:
     weights: Tensor  # groups × P × D, zero in the rows of dropped features
     intercept: Tensor  # groups × 1 × D
     error: float = math.nan  # relative, on the held-out rows
+    damping: float = math.nan
 
 
 def refit(regression: Regression, kept: Tensor, ridge: float = 0.0, *, tune: bool = True) -> Refit:
@@ -43,7 +44,7 @@ def refit(regression: Regression, kept: Tensor, ridge: float = 0.0, *, tune: boo
             best, damping, [rows.on_features(kept) for rows in regression.rectified]
         )
     weights = torch.zeros_like(regression.prior).index_copy_(1, kept, best.weights)
-    return replace(best, weights=weights)
+    return replace(best, weights=weights, damping=damping)
 
 
 @dataclass(frozen=True)

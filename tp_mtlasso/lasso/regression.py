@@ -13,7 +13,6 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from tp_mtlasso.knobs import knob
 from tp_mtlasso.lasso.moments import Form, Moments, Rows, SampleForm
 
 MOST_COLUMNS = 4096  # for a choice among more features than samples
@@ -38,6 +37,7 @@ class Regression:
     importance: Tensor  # of each output, groups × 1 × D
     held_out: Rows | None = None
     rectified: Sequence[Rows] = ()  # the fitted rows, if a ReLU follows and they could be kept
+    known_damping: float | None = None
 
     @cached_property
     def spread(self) -> Tensor:
@@ -48,7 +48,7 @@ class Regression:
         variances = variances + self.least_damping * squares if self.has_intercept else squares
         if not (variances > 0).any():
             return torch.ones_like(variances)
-        return (variances + knob("MED", 1.0) * variances[variances > 0].median()) / 2
+        return (variances + variances[variances > 0].median()) / 2
 
     @property
     def least_damping(self) -> float:
@@ -56,8 +56,11 @@ class Regression:
 
     @property
     def damping(self) -> float:
-        """A first guess, from the number of unknowns per sample."""
-        return max(knob("DAMP", 0.1) * self.prior.shape[1] / self.moments.count, self.least_damping)
+        """Unless it is known, a first guess from the number of unknowns per sample."""
+        if self.known_damping is not None:
+            return self.known_damping
+        crowding = self.prior.shape[1] / self.moments.count
+        return max(0.1 * crowding * min(3 * crowding, 1), self.least_damping)
 
     def choice(self, columns: Tensor, others: Tensor) -> list[LeastSquares]:
         """For each group, the problem of choosing among the rows of `columns` (neurons × block).
@@ -69,6 +72,8 @@ class Regression:
         prior, spread = self.prior[:, used], self.spread[:, used]
         if isinstance(form, SampleForm) and len(used) > MOST_COLUMNS and not len(others):
             form, prior, spread = _leading_components(form, prior, spread, len(columns))
+        # Damping alone would make a dead neuron with large out-weights seem worth keeping.
+        prior = prior * (form.variances() > 0)[..., None]
         moments, penalty = form.as_gram(), self.damping * spread
         gram = moments.gram.to(torch.float64, copy=True)
         gram.diagonal(dim1=1, dim2=2).add_(penalty)

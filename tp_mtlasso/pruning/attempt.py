@@ -5,10 +5,13 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from tp_mtlasso.calibration.norms import restandardise
 from tp_mtlasso.errors import InfeasibleError, ModelError
 from tp_mtlasso.graph.layer import HiddenLayer, Supports, cut
 from tp_mtlasso.graph.trials import rounding_tolerance
+from tp_mtlasso.lasso.allocation import Widths
 from tp_mtlasso.model.calling import outcome_of
 from tp_mtlasso.model.outputs import output_error
 from tp_mtlasso.model.state import Snapshot, tentatively
@@ -30,6 +33,10 @@ class Outcome:
     cost: float
     error: float = math.nan
     cap_bound: bool = False
+
+    @property
+    def widths(self) -> Widths:
+        return np.array([layer.width for layer in self.layers], dtype=int)
 
 
 def cost_limit(job: Job) -> float:

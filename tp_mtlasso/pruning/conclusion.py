@@ -7,8 +7,6 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 
-import numpy as np
-
 from tp_mtlasso.calibration.samples import count_of, leading
 from tp_mtlasso.errors import ModelError, MTLassoWarning
 from tp_mtlasso.graph.layer import HiddenLayer
@@ -34,7 +32,6 @@ def conclude(job: Job, outcome: Outcome, survey: Survey, *, exact: bool = False)
     if job.samples.validation:
         fitted = leading(job.samples.fit, sum(map(count_of, job.samples.validation)))
         fit_error = job.referee.error(fitted)
-    widths = np.array([layer.width for layer in outcome.layers], dtype=int)
     report = PruningReport(
         layers=tuple(_layer(layer, outcome, survey) for layer in job.layers),
         skipped=job.skipped,
@@ -45,7 +42,7 @@ def conclude(job: Job, outcome: Outcome, survey: Survey, *, exact: bool = False)
         cost_after=outcome.cost,
         cap_bound=outcome.cap_bound,
         macs_before=round(job.macs(job.macs.full)),
-        macs_after=round(job.macs(widths)),
+        macs_after=round(job.macs(outcome.widths)),
         params_before=round(job.parameters(job.parameters.full)),
         params_after=sum(parameter.numel() for parameter in job.model.parameters()),
     )

@@ -12,14 +12,13 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from tp_mtlasso.calibration.influence import measure_influence
-from tp_mtlasso.calibration.memory import default_limit, parse_limit, readable
+from tp_mtlasso.calibration.memory import default_limit, parse_limit
 from tp_mtlasso.calibration.norms import Spread, measure_spreads
 from tp_mtlasso.calibration.processes import Processes
 from tp_mtlasso.calibration.referee import Referee
-from tp_mtlasso.calibration.samples import arrange, count_of, leading, volume_of
+from tp_mtlasso.calibration.samples import arrange, count_of, leading
 from tp_mtlasso.calibration.schedule import rehearse
 from tp_mtlasso.calibration.statistics import Calibration, Teacher
-from tp_mtlasso.errors import MemoryLimitError
 from tp_mtlasso.graph.balance import balance, neuron_norms
 from tp_mtlasso.graph.layer import HiddenLayer
 from tp_mtlasso.graph.sites import Site
@@ -29,13 +28,15 @@ from tp_mtlasso.lasso.selection import Selector
 from tp_mtlasso.model.calling import Runner, device_of
 from tp_mtlasso.model.checks import checked_run
 from tp_mtlasso.model.cost import decayed_parameters, weight_decay_cost
+from tp_mtlasso.model.outputs import OutputError
+from tp_mtlasso.model.padding import Padding
 from tp_mtlasso.model.state import Snapshot, Values, Workbench, tentatively
+from tp_mtlasso.pruning.footprint import Footprint
 from tp_mtlasso.pruning.settings import Data, Settings
 
 T = TypeVar("T")
 
-_NORM_SAMPLES = 128
-_OUTPUT_SHARE = 8  # the remembered dense outputs may take one part in this many of the memory
+_NORM_SAMPLES = 64
 
 
 class Job:
@@ -57,13 +58,12 @@ class Job:
         self.run = Runner(self.model, settings.forward_fn)
         self.selector = Selector(settings.selection, settings.solver)
         self.processes = Processes.current(settings.distributed)
-        limit = parse_limit(settings.memory_limit)
-        self.memory = limit or min(
-            self.processes.gather(default_limit(device_of(self.model), self.processes.count))
-        )
         self.samples = arrange(
             self.run, data.batches, data.validation, settings.seed, self.processes
         )
+        if settings.error_fn is not None:  # a faulty one should fail now, not after the work
+            output = self.run(self.samples.probe)
+            OutputError(settings.error_fn).add(output, output, Padding())
         self.structure = find_structure(self.run, data.example, self.samples.probe, scope)
         self.schedule = rehearse(self.run, self.structure.sites.values(), self.samples.probe)
         self.layers, self.skipped = self._reached_layers()
@@ -77,12 +77,17 @@ class Job:
         self.cost_balanced = self.cost()
         self.start = Snapshot(self.model)
         self.teacher = teacher or Teacher(self.run, Values(self.model))
-        room = self.memory // _OUTPUT_SHARE
-        self.referee = Referee(
-            self.run, self._dense_output, settings.error_fn, self.processes, room
+        calibration = Calibration(
+            self.run, self.samples, self.schedule, self.processes, settings.seed
         )
-        self.calibration = Calibration(
-            self.run, self.samples, self.schedule, self.processes, settings.seed, self.memory - room
+        self.footprint = Footprint(self._memory_limit(), calibration, self.layers)
+        self.calibration = replace(calibration, memory=self.footprint.for_sweeps)
+        self.referee = Referee(
+            self.run,
+            self._dense_output,
+            settings.error_fn,
+            self.processes,
+            self.footprint.for_outputs,
         )
 
     def cost(self) -> float:
@@ -129,22 +134,9 @@ class Job:
     def spreads(self, run: Runner) -> dict[str, Spread]:
         return measure_spreads(run, leading(self.samples.fit, _NORM_SAMPLES), self.processes)
 
-    def check_memory(self, sites: Iterable[Site], *, exact: bool = False) -> None:
-        """Refuse, before the work starts, a site that would not fit."""
-        one_pass = 2 * self.schedule.total_bytes * max(map(volume_of, self.samples.fit))
-        choosing = {port.module for layer in self.layers for port in layer.consumers}
-        for site in sites:
-            shape = self.calibration.shape(self.schedule.stops[site.module], exact=exact)
-            working = shape.working_bytes(choosing=site.module in choosing, exact=exact)
-            needed = max(working, one_pass) * _OUTPUT_SHARE / (_OUTPUT_SHARE - 1)
-            if max(self.processes.gather(needed)) > self.memory:
-                raise MemoryLimitError(
-                    f"Fitting {site.name!r} ({shape.features:,} inputs, {shape.outputs:,} outputs, "
-                    f"{shape.rows:,} rows of data) needs about {readable(needed)}, and "
-                    f"`memory_limit` is {readable(self.memory)}. Raise the limit, use fewer or "
-                    "smaller samples, or put the layer that feeds it in `ignored_layers` and pass "
-                    "repair=False."
-                )
+    def _memory_limit(self) -> int:
+        default = default_limit(device_of(self.model), self.processes.count)
+        return parse_limit(self.settings.memory_limit) or min(self.processes.gather(default))
 
     def _decayed(self) -> set[Tensor]:
         return set(decayed_parameters(self.model, self.settings.decayed).values())

@@ -19,6 +19,7 @@ from tp_mtlasso.lasso.allocation import Widths
 from tp_mtlasso.lasso.problem import Fit, Problem, Term
 from tp_mtlasso.lasso.selection import Choice
 from tp_mtlasso.lasso.solvers import interpolate, minimise
+from tp_mtlasso.model.checks import checked_run
 from tp_mtlasso.model.state import Snapshot, tentatively
 from tp_mtlasso.pruning.attempt import Outcome, checked_cut, cost_limit, judged
 from tp_mtlasso.pruning.job import Job
@@ -33,10 +34,12 @@ def compress(
 ) -> Outcome:
     """Go on from `start` with the layers at the positions that `ladders` has."""
     consumers = {port.module for i in ladders for port in job.layers[i].consumers}
-    job.check_memory(job.sites(consumers), exact=True)
+    job.footprint.check(job.sites(consumers), exact=True)
     layers, swept = start.layers, start.swept
     with tentatively(job.model):
         start.state.restore()
+        for batch in job.samples.fit:
+            checked_run(job.run, batch)
         for i in job.progress(ladders, "Solving"):
             layer = layers[i]
             problem, penalty = _problem(job, layer, ranks), job.in_norms(layer)
@@ -85,7 +88,8 @@ def _solved(job: Job, layer: HiddenLayer, problem: Problem, penalty: Tensor, tar
     if not fit.converged:
         warnings.warn(
             f"The lasso of {layer.name!r} stopped at a duality gap of {fit.gap:.1e}, so the layer "
-            "may be wider or dearer than it could be. The report's output error is measured, and holds.",
+            "may be wider or dearer than it could be. The report's output error is "
+            "measured, and holds.",
             MTLassoWarning,
             stacklevel=2,
         )

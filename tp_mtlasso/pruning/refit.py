@@ -80,7 +80,7 @@ def refit(
 
         starved = {model.get_submodule(name) for name in cuts.starved}
         starved &= job.structure.trace.module2node.keys()
-        job.check_memory(job.sites(starved))
+        job.footprint.check(job.sites(starved))
         outcome = attempt(job, Plan(starved=starved), Survey())
         report = conclude(job, outcome, Survey())
         report = _about_the_cuts(report, job, cuts, outcome)

@@ -10,10 +10,11 @@ from tp_mtlasso.lasso.selection import Choice
 from tp_mtlasso.pruning.attempt import Outcome, attempt
 from tp_mtlasso.pruning.job import Job
 from tp_mtlasso.pruning.paper import compress
-from tp_mtlasso.pruning.search import Search
+from tp_mtlasso.pruning.search import Search, check_budget
 from tp_mtlasso.pruning.survey import Survey
 from tp_mtlasso.pruning.sweep import Plan
 from tp_mtlasso.pruning.targets import Limits, Room, Stage, Target, room_for
+from tp_mtlasso.pruning.tolerance import narrowest_within
 
 
 def pursue(job: Job, target: Target, limits: Limits, stage: Stage) -> tuple[Outcome, Survey]:
@@ -21,16 +22,16 @@ def pursue(job: Job, target: Target, limits: Limits, stage: Stage) -> tuple[Outc
     room = room_for(job.layers, target, limits, stage)
     if target.kind in ("exact", "lam_ratio"):
         return _to_the_letter(job, target, room)
-    search = Search(job, room)
-    if target.kind == "pruning_ratio":
-        outcome = search.for_ratios()
-    elif target.kind == "tolerance":
-        outcome = search.for_tolerance(target.value)
-    else:
+    if target.kind in ("target_macs", "target_params"):
         size = job.macs if target.kind == "target_macs" else job.parameters
-        allowed = stage.sizes[target.kind] * (1 - stage.share_of(1 - target.value))
-        outcome = search.for_budget(size, allowed * (1 + 1e-12), target.kind)
-    return outcome, search.survey
+        allowed = stage.sizes[target.kind] * (1 - stage.share_of(1 - target.value)) * (1 + 1e-12)
+        check_budget(job, room.ladders, size, allowed)  # before the survey, which takes long
+        search = Search(job, room)
+        return search.for_budget(size, allowed), search.survey
+    search = Search(job, room)
+    if target.kind == "tolerance":
+        return narrowest_within(search, target.value), search.survey
+    return search.for_ratios(), search.survey
 
 
 def follow(job: Job, kept: Mapping[str, Tensor]) -> tuple[Outcome, Survey]:

@@ -12,14 +12,16 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor, nn
 
-from tp_mtlasso.graph.layer import HiddenLayer, Port, Supports, removed_channels
+from tp_mtlasso.graph.layer import HiddenLayer, Supports, removed_channels
 from tp_mtlasso.graph.sites import Site, downstream
-from tp_mtlasso.lasso.refit import refit
+from tp_mtlasso.lasso.refit import Refit, refit
 from tp_mtlasso.lasso.regression import LeastSquares, Regression
 from tp_mtlasso.lasso.selection import Choice
 from tp_mtlasso.pruning.fitting import Readings, kept_columns, pose, readings, write
 from tp_mtlasso.pruning.job import Job
 from tp_mtlasso.pruning.survey import Survey
+
+_FAR_LESS = 0.1
 
 
 @dataclass(frozen=True)
@@ -66,13 +68,31 @@ def sweep(job: Job, plan: Plan, survey: Survey) -> Swept:
             regression = _heeding(pose(collector, site, job.bench.frozen), site, swept.supports)
             for layer, port in read[site.module]:
                 survey.ranks.note(layer, port, regression, job.settings.rank_rtol)
-                if layer not in swept.choices:
-                    terms = _terms(regression, port, read[site.module], swept.supports)
-                    swept.choices[layer] = _choose(job, layer, terms, plan.widths[layer])
-            kept = kept_columns(regression, read[site.module], swept.supports)
-            write(site, fitted := refit(regression, kept, plan.ridge), job.bench.frozen)
+            choices, fitted = _solve(job, plan, regression, read[site.module], swept.supports)
+            if choices and fitted.damping < _FAR_LESS * regression.damping:
+                # The damping was too cautious, and then favours copies of strong neurons over
+                # weak neurons that nothing else can stand in for.
+                bolder = replace(regression, known_damping=fitted.damping)
+                again = _solve(job, plan, bolder, read[site.module], swept.supports)
+                choices, fitted = min((choices, fitted), again, key=lambda pair: pair[1].error)
+            write(site, fitted, job.bench.frozen)
+            swept.choices.update(choices)
             swept.errors[site.name] = fitted.error
     return swept
+
+
+def _solve(
+    job: Job, plan: Plan, regression: Regression, read: Readings, supports: Supports
+) -> tuple[dict[HiddenLayer, Choice], Refit]:
+    """Choose the neurons of the layers that are read here and still open, and refit on them."""
+    choices, supports = {}, dict(supports)
+    for layer, port in read:
+        if layer not in supports:
+            kept = kept_columns(regression, read, supports)
+            terms = regression.choice(port.columns, kept[~torch.isin(kept, port.columns)])
+            choices[layer] = _choose(job, layer, terms, plan.widths[layer])
+            supports[layer] = choices[layer].kept
+    return choices, refit(regression, kept_columns(regression, read, supports), plan.ridge)
 
 
 def _choose(job: Job, layer: HiddenLayer, terms: list[LeastSquares], width: int) -> Choice:
@@ -80,13 +100,6 @@ def _choose(job: Job, layer: HiddenLayer, terms: list[LeastSquares], width: int)
         in_norms = job.in_norms(layer)
     choice = job.selector.choose(terms, in_norms, width)
     return replace(choice, kept=choice.kept.cpu())
-
-
-def _terms(
-    regression: Regression, port: Port, read: Readings, supports: Supports
-) -> list[LeastSquares]:
-    kept = kept_columns(regression, read, supports)
-    return regression.choice(port.columns, kept[~torch.isin(kept, port.columns)])
 
 
 def _heeding(regression: Regression, site: Site, supports: Supports) -> Regression:

@@ -130,8 +130,9 @@ def _assigned(layers: Sequence[HiddenLayer], pins: list[Pin]) -> list[tuple[Pin,
             if layer.heads == pin.heads and (pin.modules is None or layer.owns(pin.modules))
         ]
         if not named and pin.modules is not None and pin.ratio > 0:
+            keyword = "head_pruning_ratio_dict" if pin.heads else "pruning_ratio_dict"
             raise ArgumentError(
-                f"`{'head_' * pin.heads}pruning_ratio_dict` names a {type(pin.modules[0]).__name__} "
+                f"`{keyword}` names a {type(pin.modules[0]).__name__} "
                 "with nothing that can be narrowed: it makes the model's outputs, is ignored or "
                 "is skipped. Remove it; the report of a run without it gives the reason."
             )

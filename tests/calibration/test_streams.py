@@ -1,0 +1,76 @@
+"""Waiting passes, replayed passes, and the memory limit that decides between them."""
+
+import pytest
+import torch
+from torch import nn
+
+import tp_mtlasso as mtl
+from tests.networks import digits, error, mlp, prune, same_state, trained_resnet
+from tp_mtlasso.calibration import samples, statistics
+
+pytestmark = pytest.mark.filterwarnings("ignore::tp_mtlasso.MTLassoWarning")
+
+
+def work(model, x, **keywords):
+    """How many samples go through all linear layers together while the model is pruned."""
+    counts = []
+    for layer in model[::2]:
+        layer.register_forward_hook(lambda _, __, y: counts.append(len(y)))
+    mtl.MultiTaskLassoPruner(model, x[:2], calibration=x, pruning_ratio=0.5, **keywords).step()
+    return sum(counts)
+
+
+def test_the_work_is_linear_in_depth_and_in_the_data():
+    def net(depth):
+        return mlp(8, *[8] * (depth - 1), 8, activation=nn.LeakyReLU)
+
+    x, keywords = torch.randn(5000, 8), {"max_cost_ratio": None}
+    base = work(net(3), x[:500], **keywords)
+    assert work(net(30), x[:500], **keywords) < 12 * base
+    assert work(net(3), x, **keywords) < 12 * base
+
+
+def test_replaying_every_pass_gives_the_same_model(monkeypatch):
+    dense, x = trained_resnet(), digits(spatial=True)[0][:300]
+    waited, _ = prune(dense, x, pruning_ratio=0.5)
+    monkeypatch.setattr(statistics.Collector, "_waiting", lambda *_: set())
+    assert same_state(prune(dense, x, pruning_ratio=0.5)[0], waited)
+
+
+def test_a_tight_limit_trades_time_for_memory_and_nothing_else(monkeypatch):
+    monkeypatch.setattr(samples, "_ACTIVATION", 1 << 12)
+    x, roomy = torch.randn(4000, 8), mlp(8, 16, 16, 16, 16, 4, activation=nn.GELU)
+    tight = mlp(8, 16, 16, 16, 16, 4, activation=nn.GELU)
+    tight.load_state_dict(roomy.state_dict())
+    assert work(tight, x, memory_limit="2 MB") > 1.2 * work(roomy, x)
+    assert same_state(tight, roomy)
+
+
+def test_a_problem_that_cannot_fit_is_refused_with_its_size():
+    model, x = mlp(8, 1500, 4), torch.randn(2000, 8)
+    with pytest.raises(
+        mtl.MemoryLimitError, match=r"'2' \(1,500 inputs.*needs about \d+ MB.*ignored"
+    ):
+        prune(model, x, pruning_ratio=0.5, memory_limit="20MB")
+
+
+class Remembering(nn.Module):
+    """Keeps its skip connection on `self`, where another batch's pass would overwrite it."""
+
+    def __init__(self, remember):
+        super().__init__()
+        self.body, self.head, self.remember = mlp(8, 16, 16, 8), nn.Linear(8, 3), remember
+
+    def forward(self, x):
+        if not self.remember:
+            return self.head(self.body(x) * x)
+        self.saved = x
+        return self.head(self.body(x) * self.saved)
+
+
+def test_a_model_that_keeps_state_between_layers_is_replayed(monkeypatch):
+    monkeypatch.setattr(samples, "_ACTIVATION", 1 << 10)
+    plain, stateful, x = Remembering(False), Remembering(True), torch.randn(512, 8)
+    stateful.load_state_dict(plain.state_dict())
+    slim, _ = prune(stateful, x, pruning_ratio=0.5)
+    assert error(slim, prune(plain, x, pruning_ratio=0.5)[0], x) < 1e-6
