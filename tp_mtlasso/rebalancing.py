@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
@@ -12,8 +13,8 @@ from tp_mtlasso.errors import ModelError
 from tp_mtlasso.graph.balance import balance, neuron_norms
 from tp_mtlasso.graph.layer import HiddenLayer
 from tp_mtlasso.graph.structure import Scope, find_structure
-from tp_mtlasso.graph.trials import rounding_tolerance
-from tp_mtlasso.model.calling import ForwardFn, Runner
+from tp_mtlasso.graph.trials import Trials, rounding_tolerance
+from tp_mtlasso.model.calling import ForwardFn, Runner, outcome_of
 from tp_mtlasso.model.checks import check_model, checked_run
 from tp_mtlasso.model.cost import Decayed, decayed_parameters
 from tp_mtlasso.model.outputs import output_error
@@ -21,6 +22,9 @@ from tp_mtlasso.model.state import editing, tentatively
 from tp_mtlasso.model.trees import map_tensors
 
 Model = TypeVar("Model", bound=nn.Module)
+
+_LOUD = 30.0
+_NARROW = 16  # so few neurons may all be on one side by chance
 
 
 def rebalance(
@@ -68,14 +72,42 @@ def variation_norm(
 
 
 def homogeneous_layers(run: Runner, example: Any, decayed: Decayed) -> list[HiddenLayer]:
-    """Found without data. The example is often all zeros, which would show little: add noise."""
+    """Found without data, from the example, which is often one sample of zeros.
+
+    ReLU6 passes for ReLU while all its neurons are off, and ELU while all are on. So each layer
+    is tried on loud noise of both signs too, and a narrow one with its neurons turned round.
+    """
     checked_run(run, example)
+    probe = _stirred(example, 1)
+    layers = find_structure(
+        run, example, probe, Scope(homogeneous_only=True, decayed=decayed)
+    ).layers
+    for loud in (_stirred(example, _LOUD), _stirred(example, -_LOUD)):
+        layers = _confirmed(run, loud, layers)
+    return [layer for layer in layers if layer.width > _NARROW or _bears_turning(run, probe, layer)]
+
+
+def _stirred(example: Any, loudness: float) -> Any:
     generator = torch.Generator().manual_seed(0)
 
     def stirred(tensor: Tensor) -> Tensor:
         if not tensor.is_floating_point():
             return tensor
-        return tensor + torch.rand(tensor.shape, generator=generator).to(tensor)
+        return tensor + loudness * torch.rand(tensor.shape, generator=generator).to(tensor)
 
-    scope = Scope(homogeneous_only=True, decayed=decayed)
-    return find_structure(run, example, map_tensors(stirred, example), scope).layers
+    return map_tensors(stirred, example)
+
+
+def _confirmed(run: Runner, probe: Any, layers: list[HiddenLayer]) -> list[HiddenLayer]:
+    if isinstance(outcome_of(lambda: checked_run(run, probe)), Exception):
+        return layers  # the model takes no such input
+    guesses = {replace(layer, sources=()): [layer.sources] for layer in layers}
+    return [layer for layer in Trials(run, probe).homogeneous(guesses) if layer.homogeneous]
+
+
+def _bears_turning(run: Runner, probe: Any, layer: HiddenLayer) -> bool:
+    if layer.heads:  # there is no activation between V and O
+        return True
+    with tentatively(run.model):
+        layer.rescale(-torch.ones(layer.width), torch.ones(layer.width))
+        return bool(_confirmed(run, probe, [layer]))

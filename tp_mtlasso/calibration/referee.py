@@ -30,7 +30,8 @@ class Referee:
     def error(self, batches: Iterable[Any]) -> float:
         error = OutputError(self._error_fn)
         for batch in batches:
-            error.add(self._run(batch), self._expected(batch), Padding.of(self._run.model, batch))
+            expected = self._expected(batch)  # first, since it explains a batch that fails
+            error.add(self._run(batch), expected, Padding.of(self._run.model, batch))
         return error.together_with(self._processes.gather)
 
     def _expected(self, batch: Any) -> Any:

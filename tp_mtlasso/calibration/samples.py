@@ -77,7 +77,8 @@ def arrange(
         pieces, aside = _split(pieces, validation, processes, separable=shared is not None)
     first = min(processes.gather(_varied(pieces, _PROBE_SAMPLES)), key=lambda some: some[0].digest)
     few = 1 if shared is None else max(volume // 8 // volume_of(first[0].batch), 2)
-    return Samples(_batched(pieces, volume), _batched(aside, volume), _joined(first[:few]))
+    checked_run(run, probe := _joined(first[:few]))
+    return Samples(_batched(pieces, volume), _batched(aside, volume), probe)
 
 
 @dataclass(frozen=True)
@@ -113,14 +114,14 @@ def _taken_apart(
 ) -> Iterator[_Piece]:
     count, found, separable = count_of(batch), tensors(batch), shared is not None
     stacked = tuple(shared is not None and i not in shared for i in range(len(found)))
-    shapes = map_tensors(lambda tensor: tuple(tensor.shape[1:]), batch)
     common = [t for t, own in zip(found, stacked, strict=True) if not own]
-    kind = _digest(repr(shapes).encode(), [_bytes(tensor) for tensor in common])
+    salt = _digest(repr([t.shape[1:] for t in found]).encode(), [_bytes(t) for t in common])
+    kind = salt + repr(map_tensors(lambda _: None, batch)).encode()  # with its other arguments
     padding = Padding.of(model, batch)
     contents = [_bytes(_unpadded(t, padding)) for t, own in zip(found, stacked, strict=True) if own]
     for i in range(count if separable else 1):
         part = [t[i : i + 1] if own else t for t, own in zip(found, stacked, strict=True)]
-        digest = _digest(b"%d" % seed + kind, [content[i] for content in contents])
+        digest = _digest(b"%d" % seed + salt, [content[i] for content in contents])
         sample = part[0] if isinstance(batch, Tensor) else with_tensors(batch, part)
         yield _Piece(sample, stacked, kind if separable else digest + b"%d" % id(batch), digest)
 

@@ -9,6 +9,7 @@ from torch import nn
 
 from tp_mtlasso.errors import ArgumentError, DataError, ModelError
 from tp_mtlasso.model.calling import Runner
+from tp_mtlasso.model.state import is_learnt
 from tp_mtlasso.model.trees import map_tensors, tensors
 
 
@@ -25,8 +26,7 @@ def check_model(model: Any) -> None:
         if tensor.is_meta:
             raise ModelError(f"{name!r} is on the meta device. Load the model's weights first.")
         # Infinities are at home in other buffers, such as attention masks.
-        learnt = isinstance(tensor, nn.Parameter) or "running_" in name
-        if learnt and tensor.is_floating_point() and not is_finite(tensor):
+        if is_learnt(name, tensor) and tensor.is_floating_point() and not is_finite(tensor):
             raise ModelError(f"{name!r} holds NaN or infinity. Load a sound checkpoint.")
 
 
@@ -75,7 +75,7 @@ def _problem_with(module: nn.Module) -> str | None:
             f"is wrapped in {kind.__name__}, which holds on to the old parameters. Prune its "
             "`.module`, then wrap that again."
         )
-    packed = any(p.element_size() == 1 for p in module.parameters(recurse=False))
+    packed = any(p.dtype.itemsize == 1 for p in module.parameters(recurse=False))
     if ".quantized" in kind.__module__ or packed:
         return "is quantized. Prune the floating-point model, then quantize it."
     return None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import reprlib
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -92,14 +91,10 @@ class OutputError:
 
 def _distance(value: Any) -> float:
     try:
-        if not (distance := float(value)) < 0:
-            return distance
-    except (TypeError, ValueError, RuntimeError):
-        pass
-    raise ArgumentError(
-        f"`error_fn` must return one number, zero for equal outputs and above zero for others, not "
-        f"{reprlib.repr(value)}."
-    )
+        return float(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        found = f"shape {tuple(value.shape)}" if hasattr(value, "shape") else repr(value)
+        raise ArgumentError(f"`error_fn` must return one number, not {found}.") from error
 
 
 def _energy(tensor: Tensor) -> float:

@@ -29,6 +29,11 @@ def widened(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype in HALF_PRECISION else tensor
 
 
+def is_learnt(name: str, tensor: Tensor) -> bool:
+    """Whether it is a parameter or a norm's statistic: all that pruning changes."""
+    return isinstance(tensor, nn.Parameter) or "running_" in name
+
+
 def _named_state(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     yield from model.named_parameters(remove_duplicate=False)
     yield from model.named_buffers(remove_duplicate=False)
@@ -115,7 +120,7 @@ class Workbench:
     def round_off(self) -> None:
         """Round every value as it will be when the model has its own dtypes back."""
         for name, tensor in _named_state(self.model):
-            if name in self.dtypes:
+            if name in self.dtypes and is_learnt(name, tensor):
                 tensor.data = tensor.data.to(self.dtypes[name]).float()
 
 

@@ -1,0 +1,136 @@
+"""Random tiny networks of chains, branches, sums, concatenations and gates."""
+
+from dataclasses import dataclass
+
+import torch
+from hypothesis import strategies as st
+from torch import nn
+
+HOMOGENEOUS = {
+    "relu": nn.ReLU,
+    "relu_": lambda: nn.ReLU(inplace=True),
+    "leaky": lambda: nn.LeakyReLU(0.2),
+    "prelu": nn.PReLU,
+}
+ACTIVATIONS = HOMOGENEOUS | {
+    "identity": nn.Identity,
+    "gelu": nn.GELU,
+    "tanh": nn.Tanh,
+    "relu6": nn.ReLU6,
+    "sigmoid": nn.Sigmoid,
+}
+INPUTS, SIDE = 4, 3
+
+
+@dataclass(frozen=True)
+class Block:
+    """A layer on an earlier value, whose result is joined with another by `join`."""
+
+    join: str  # "chain", "add", "cat", "gate" or "shared", which applies the layer twice
+    source: int  # counted back from the latest value
+    other: int
+    width: int
+    activation: str
+    bias: bool
+    norm: bool
+
+
+@dataclass(frozen=True)
+class Architecture:
+    blocks: tuple[Block, ...]
+    kernel: int  # 0 for linear layers
+    flatten: bool  # or else pool, before the head of a convolutional network
+    outputs: int
+    double: bool
+    seed: int
+
+    def data(self, count, seed=0):
+        shape = (count, INPUTS, SIDE, SIDE) if self.kernel else (count, INPUTS)
+        x = torch.randn(shape, generator=torch.Generator().manual_seed(self.seed + seed))
+        return x.double() if self.double else x
+
+    def build(self):
+        with torch.random.fork_rng([]):
+            torch.manual_seed(self.seed)
+            model = Network(self).eval()
+        return model.double() if self.double else model
+
+
+class Network(nn.Module):
+    """Every value that no block reads gets a head, so there may be several outputs."""
+
+    def __init__(self, plan):
+        super().__init__()
+        self.plan, self.wiring = plan, []
+        self.layers, self.activations = nn.ModuleList(), nn.ModuleList()
+        widths, unread = [INPUTS], set()
+        for block in plan.blocks:
+            source, other = (max(len(widths) - 1 - back, 0) for back in (block.source, block.other))
+            width = widths[other] if block.join in ("add", "gate") else block.width
+            width = widths[source] if block.join == "shared" else width
+            self.layers.append(_layer(widths[source], width, plan.kernel, block))
+            self.activations.append(ACTIVATIONS[block.activation]())
+            self.wiring.append((block.join, source, other))
+            unread -= {source} if block.join in ("chain", "shared") else {source, other}
+            unread.add(len(widths))
+            widths.append(width + widths[other] * (block.join == "cat"))
+        area = SIDE**2 if plan.kernel and plan.flatten else 1
+        self.heads = nn.ModuleDict(
+            {str(i): nn.Linear(widths[i] * area, plan.outputs) for i in sorted(unread)}
+        )
+
+    def forward(self, x):
+        values = [x]
+        steps = zip(self.wiring, self.layers, self.activations, strict=True)
+        for (join, source, other), layer, activation in steps:
+            y = layer(values[source])
+            y = activation(y + values[other] if join == "add" else y)
+            if join == "cat":
+                y = torch.cat([values[other], y], 1)
+            elif join == "gate":
+                y = y * values[other]
+            elif join == "shared":
+                y = activation(layer(y))
+            values.append(y)
+        return [head(self._flat(values[int(i)])) for i, head in self.heads.items()]
+
+    def _flat(self, y):
+        return y.flatten(1) if self.plan.flatten or y.dim() == 2 else y.mean((2, 3))
+
+
+def _layer(inputs, outputs, kernel, block):
+    if kernel:
+        layer = nn.Conv2d(inputs, outputs, kernel, padding="same", bias=block.bias)
+    else:
+        layer = nn.Linear(inputs, outputs, bias=block.bias)
+    nn.init.kaiming_normal_(layer.weight)
+    if not block.norm:
+        return nn.Sequential(layer)
+    norm = (nn.BatchNorm2d if kernel else nn.BatchNorm1d)(outputs)
+    for tensor in (norm.weight, norm.bias, norm.running_mean):
+        nn.init.normal_(tensor)
+    nn.init.uniform_(norm.running_var, 0.5, 2)
+    return nn.Sequential(layer, norm)
+
+
+def architectures(*, homogeneous_chains=False):
+    joins = ["chain"] if homogeneous_chains else ["chain", "chain", "add", "cat", "gate", "shared"]
+    blocks = st.builds(
+        Block,
+        join=st.sampled_from(joins),
+        source=st.sampled_from([0, 0, 0, 1, 2]),
+        other=st.integers(0, 2),
+        width=st.sampled_from([6, 9, 4, 12, 3, 2, 1]),
+        activation=st.sampled_from(list(HOMOGENEOUS if homogeneous_chains else ACTIVATIONS)),
+        bias=st.booleans(),
+        norm=st.sampled_from([False, False, True]),
+    )
+    return st.builds(
+        Architecture,
+        blocks=st.lists(blocks, min_size=1, max_size=4).map(tuple),
+        kernel=st.sampled_from([0, 0, 1, 3]),
+        flatten=st.booleans(),
+        outputs=st.sampled_from([3, 1]),
+        double=st.sampled_from([False, False, True]),
+        seed=st.integers(0, 2**16),
+    )

@@ -1,0 +1,168 @@
+"""What holds for any architecture."""
+
+import copy
+
+import cvxpy as cp
+import numpy as np
+import pytest
+import torch
+from hypothesis import HealthCheck, Phase, given, seed, settings
+from hypothesis import strategies as st
+
+import tp_mtlasso as mtl
+from tests.trust.architectures import architectures
+from tests.trust.witness import are_equal, cost_of, error_between, macs_of, prune
+
+TARGETS = st.sampled_from(
+    [
+        {"pruning_ratio": 0.5},
+        {"tolerance": 0.2},
+        {"target_params": 0.7},
+        {"exact": True, "homogeneous_only": True},
+        {"lam_ratio": 0.05, "homogeneous_only": True},
+        {"pruning_ratio": 0.3, "global_pruning": True},
+        {"target_macs": 0.6},
+        {"pruning_ratio": 0.9},
+        {"pruning_ratio": 0.25, "round_to": 2},
+    ]
+)
+
+
+def examples(count):
+    return settings(
+        max_examples=count,
+        derandomize=True,
+        database=None,
+        deadline=None,
+        suppress_health_check=list(HealthCheck),
+    )
+
+
+def check_pruning(architecture, target):
+    dense, model = architecture.build(), architecture.build()
+    x, aside = architecture.data(48), architecture.data(16, seed=1)
+    try:
+        report = prune(model, x, validation=aside, **target)
+    except mtl.InfeasibleError:
+        assert target.keys() & {"target_macs", "target_params", "global_pruning"}
+        assert are_equal(model, dense)
+        return
+    error = error_between(model, dense, aside)
+    assert report.output_error == pytest.approx(error, rel=1e-3, abs=1e-5)
+    assert error <= target.get("tolerance", np.inf)
+    assert report.cost_before == pytest.approx(cost_of(dense))
+    assert report.cost_after == pytest.approx(cost_of(model))
+    assert max(report.cost_after, report.cost_balanced) <= report.cost_before * (1 + 1e-6)
+    assert (report.macs_before, report.macs_after) == (macs_of(dense, x[:1]), macs_of(model, x[:1]))
+    assert report.macs_after <= target.get("target_macs", 1) * report.macs_before + 1e-6
+    sizes = [sum(p.numel() for p in network.parameters()) for network in (dense, model)]
+    assert [report.params_before, report.params_after] == sizes
+    assert sizes[1] <= target.get("target_params", 1) * sizes[0] + 1e-6
+    for layer in report.layers:
+        widths = [len(network.get_submodule(layer.name).weight) for network in (dense, model)]
+        assert [layer.width_before, layer.width_after] == widths
+    if target.get("exact"):
+        assert error_between(model, dense, x) <= 1e-3
+    sum(y.sum() for y in model.train()(x)).backward()
+    assert all(p.grad.isfinite().all() for p in model.parameters())
+
+
+def check_rebalancing(architecture):
+    dense, x = architecture.build(), architecture.data(64)
+    model = mtl.rebalance(architecture.build(), x[:1])
+    assert error_between(model, dense, 5 * x) <= 1e-4
+    assert cost_of(model) <= cost_of(dense) * (1 + 1e-6)
+    again = mtl.rebalance(copy.deepcopy(model), x[:1])
+    torch.testing.assert_close(again.state_dict(), model.state_dict(), rtol=1e-4, atol=1e-6)
+
+
+@examples(40)
+@given(architectures(), TARGETS)
+def test_the_slim_model_runs_costs_no_more_and_is_as_reported(architecture, target):
+    check_pruning(architecture, target)
+
+
+@examples(25)
+@given(architectures())
+def test_rebalancing_keeps_outputs_and_is_idempotent(architecture):
+    check_rebalancing(architecture)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("part", range(20))
+def test_pruning_and_rebalancing_hold_on_two_thousand_architectures(part):
+    @seed(part)
+    @settings(examples(100), derandomize=False, phases=[Phase.generate])
+    @given(architectures(), TARGETS)
+    def check(architecture, target):
+        check_pruning(architecture, target)
+        check_rebalancing(architecture)
+
+    check()
+
+
+@torch.no_grad()
+def disguise(model, generator):
+    """Permute and rescale each layer's neurons. Returns their old numbers, by the layer's name."""
+    orders = {}
+    for i, layer in enumerate(model.layers):
+        width = len(layer[0].weight)
+        orders[f"layers.{i}.0"] = order = torch.randperm(width, generator=generator)
+        scales = 10 ** (4 * torch.rand(width, generator=generator) - 2)
+        for tensor in (t for t in layer.state_dict().values() if t.dim()):
+            tensor.copy_(tensor[order])
+        for parameter in layer[-1].parameters():
+            parameter.movedim(0, -1).mul_(scales)
+        wired = zip(model.layers, model.wiring, strict=True)
+        readers = [later[0] for later, (_, source, _) in wired if source == i + 1]
+        for reader in readers or [model.heads[str(i + 1)]]:
+            blocks = reader.weight.view(len(reader.weight), width, -1)
+            blocks.copy_(blocks[:, order] / scales[:, None])
+    return orders
+
+
+def dropped_neurons(model, x):
+    pruner = mtl.MultiTaskLassoPruner(model, x[:1], calibration=x, pruning_ratio=0.5)
+    pruner.step()
+    return {name: set(channels) for name, _, channels in pruner.pruning_history()}
+
+
+def check_disguise(architecture):
+    x, model, disguised = architecture.data(96), architecture.build(), architecture.build()
+    orders = disguise(disguised, torch.Generator().manual_seed(architecture.seed))
+    assert error_between(disguised, model, x) < 1e-4
+    dropped, others = dropped_neurons(model, x), dropped_neurons(disguised, x)
+    renumbered = {name: {int(orders[name][k]) for k in gone} for name, gone in others.items()}
+    assert renumbered == dropped
+
+
+@pytest.mark.filterwarnings("ignore::tp_mtlasso.MTLassoWarning")
+@examples(15)
+@given(architectures(homogeneous_chains=True))
+def test_rescaling_and_permuting_neurons_does_not_change_which_are_kept(architecture):
+    check_disguise(architecture)
+
+
+@examples(15)
+@given(architectures(), st.sampled_from([0.3, 0.03, 0.001]))
+def test_the_certificate_holds_against_cvxpy_on_a_networks_features(architecture, ratio):
+    model, seen = architecture.build(), []
+    head = next(iter(model.heads.values()))
+    head.register_forward_hook(lambda _, args, y: seen.extend([args[0][:, :16], y]))
+    with torch.no_grad():
+        model(architecture.data(24))
+    features, targets = (tensor.double().numpy() for tensor in seen)
+    lam = ratio * np.linalg.norm(features.T @ targets, axis=1).max() or 1.0
+
+    def objective(weights):
+        penalty = cp.sum(cp.norm(weights, axis=1))
+        return cp.sum_squares(targets - features @ weights) / 2 + lam * penalty
+
+    solution = mtl.solve(features, targets, lam)
+    variable = cp.Variable(solution.weights.shape)
+    cp.Problem(cp.Minimize(objective(variable))).solve(cp.CLARABEL)
+    assert solution.converged
+    assert solution.objective == pytest.approx(objective(solution.weights).value, rel=1e-8)
+    # The gap certifies a lower bound, which no point that CVXPY finds can be under.
+    assert solution.objective * (1 - solution.gap) <= objective(variable).value * (1 + 1e-9)
+    assert solution.objective <= objective(variable).value * (1 + 1e-5)
