@@ -55,8 +55,6 @@ class _Tally:
             return Influence()
         mean = float(channels.sum()) / max(count, 1)
         weights = {n: (squares / mean + _FLOOR).sqrt() for n, squares in self.positions.items()}
-            print(self.site.name, float(w.mean() ** 2 / w.square().mean()))
-            weights = {}
         return Influence(channels + _CHANNEL_FLOOR * channels.mean(), weights)
 
     def _note(self, number: int, gradient: Tensor) -> None:
@@ -74,7 +72,6 @@ def measure_influence(
     tallies = [_Tally(site) for site in sites]
     anchor = torch.zeros((), requires_grad=True)
     for number, batch in enumerate(batches):
-            break
         with tentatively(run.model), torch.enable_grad():
             for tally in tallies:
                 tally.site.module.register_forward_hook(partial(tally.tap, number, anchor))
