@@ -212,7 +212,6 @@ def test_refit_after_our_own_steps_aims_at_the_first_model():
     ("wrong", "cause"),
     [
         (lambda pruner: pruner.model, "is the pruner's model"),
-        (lambda pruner: copy.deepcopy(pruner.model), "no wider"),
         (lambda pruner: stock.mlp(width=40), "history does not lead"),
         (lambda pruner: stock.mlp(activation=nn.GELU), "GELU '1'"),
     ],
@@ -225,6 +224,15 @@ def test_a_wrong_dense_model_is_refused_and_nothing_changes(wrong, cause):
     with pytest.raises(mtl.ArgumentError, match=cause):
         mtl.refit(pruner, dense, x)
     assert has_state(pruner.model, before[0]) and has_state(dense, before[1])
+
+
+def test_a_step_that_cut_nothing_is_warned_of_but_does_not_end_a_loop():
+    x = noise(64, 6)
+    pruner, _ = cut(stock.mlp, x)
+    same = copy.deepcopy(pruner.model)
+    with pytest.warns(mtl.MTLassoWarning, match="copied after it"):
+        report = mtl.refit(pruner, same, x)
+    assert report.params_after == report.params_before and error(pruner.model, same, x) < 1e-5
 
 
 def test_cut_outputs_and_a_broken_model_are_named():

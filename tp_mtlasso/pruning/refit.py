@@ -66,11 +66,6 @@ def refit(
         _check_outputs(Runner(model, settings.forward_fn), run, data.example)
         dense_scope = _scope(pruner, graph, dense, settings)
         cuts = replay(pruner.pruning_history(), model, run, data.example, dense_scope.tracing)
-        if not cuts.groups:
-            raise ArgumentError(
-                "`dense` is no wider than the pruner's model, so there is nothing to refit. Take "
-                "`dense = copy.deepcopy(model)` first, then `pruner.step()`, then `refit`."
-            )
         teacher = Teacher(run, Values(dense), cuts.kept_outputs)
         job = Job(bench, data, settings, _scope(pruner, graph, model, settings), teacher)
         sites = {
@@ -165,6 +160,11 @@ def _about_the_cuts(report: PruningReport, job: Job, cuts: Cuts, outcome: Outcom
     }
     # A model without hidden layers that we would cut is no cause for a warning here.
     doubts = report.warnings if report.layers else ()
+    if not cuts.groups:
+        doubts += (
+            "`dense` is no wider than the pruner's model, so nothing was refitted. Either the step "
+            "cut nothing, or `dense` was copied after it.",
+        )
     if skipped:
         doubts += (f"{len(skipped)} layer(s) could not be refitted, such as {min(skipped)!r}.",)
     ordered = tuple(layers[name] for name in order if name in layers)
