@@ -3,7 +3,7 @@
     python examples/neuron_sharing.py [--quick] [--steps N] [--seed N] [--figure PATH]
 
 Three networks of 150 neurons learn 50 samples of a teacher that has five: with weight decay, with
-an ℓ1 penalty, and with neither. Then the lasso is given early stages of the weight-decay run.
+an ℓ1 penalty, and with neither. The lasso narrows the first, early in training and at the end.
 """
 
 from __future__ import annotations
@@ -24,12 +24,13 @@ WIDTH, RATE = 150, 2e-3
 ACTIVE = 1e-3  # the ℓ1 norm of out-weights above which a neuron counts
 LAM_RATIO = 1e-4
 PENALTIES = ("weight decay", "ℓ1", "no penalty")
+LASSO = "weight decay + lasso"
 
 
 @dataclass(frozen=True)
 class Plan:
     steps: int = 2_000_000
-    early: tuple[int, ...] = (20_000, 100_000)  # the stages that the lasso is given
+    early: tuple[int, ...] = (20_000, 100_000)  # other steps at which to look
     decay: float = 1e-6
     l1: float = 1e-9
     seed: int = 0
@@ -46,6 +47,7 @@ class Result:
     angles: Tensor
     biases: Tensor
     out_weights: Tensor  # neurons × outputs
+    unscaled: int  # how many count as active before that scaling
     error: float  # relative, on the 50 samples
     variation_norm: float
 
@@ -57,6 +59,9 @@ class Result:
     def shared(self) -> int:
         """How many neurons every output uses."""
         return int((self.out_weights.abs() > ACTIVE).all(1).sum())
+
+
+Results = dict[tuple[str, int], Result]  # by penalty and step
 
 
 def network(width: int) -> nn.Sequential:
@@ -108,49 +113,49 @@ def describe(model: nn.Sequential, x: Tensor, y: Tensor) -> Result:
         angles=torch.atan2(model[0].weight[active, 1], model[0].weight[active, 0]),
         biases=(model[0].bias / lengths)[active],
         out_weights=out_weights[active],
+        unscaled=int((model[2].weight.abs().sum(0) > ACTIVE).sum()),
         error=float((model(x) - y).norm() / y.norm()),
         variation_norm=mtl.variation_norm(model, x),
     )
 
 
-def run(plan: Plan) -> dict[str, Result]:
+def run(plan: Plan) -> tuple[Result, Results]:
+    """The teacher, and the students."""
     torch.manual_seed(plan.seed)
     x, teacher, start = torch.randn(50, 2), network(5), network(WIDTH)
-    y = teacher(x).detach()
-    stages, results = {}, {"teacher": describe(teacher, x, y)}
+    y, results = teacher(x).detach(), {}
     for step, weights in enumerate(train(start, x, y, plan), 1):
-        if step in plan.early:
-            stages[f"{step:,} steps"] = as_network(weights[0])
-    for name, rows in zip(PENALTIES, weights, strict=True):
-        results[name] = describe(as_network(rows), x, y)
-    for name, model in stages.items():
-        results[f"weight decay, {name}"] = describe(model, x, y)
-        mtl.MultiTaskLassoPruner(
-            model, x[:2], calibration=x, validation=0.0, lam_ratio=LAM_RATIO
-        ).step()
-        results[f"{name} + lasso"] = describe(model, x, y)
-    return results
+        if step in (*plan.early, plan.steps):
+            for name, rows in zip(PENALTIES, weights, strict=True):
+                results[name, step] = describe(as_network(rows), x, y)
+            slim = as_network(weights[0])
+            mtl.MultiTaskLassoPruner(
+                slim, x[:2], calibration=x, validation=0.0, lam_ratio=LAM_RATIO
+            ).step()
+            results[LASSO, step] = describe(slim, x, y)
+    return describe(teacher, x, y), results
 
 
-def draw(results: dict[str, Result], path: Path) -> None:
-    names, teacher = [*PENALTIES, *list(results)[-2:]], results["teacher"]
+def draw(teacher: Result, results: Results, path: Path) -> None:
+    first, *_, last = (step for _, step in results)
+    shown = [*((name, last) for name in PENALTIES), (PENALTIES[0], first), (LASSO, first)]
     figure = Figure((11, 5.4), layout="constrained")
-    grid = figure.subplots(3, len(names), sharex=True, sharey=True)
-    for column, name in zip(grid.T, names, strict=True):
-        result = results[name]
+    grid = figure.subplots(3, len(shown), sharex=True, sharey=True)
+    for column, (name, step) in zip(grid.T, shown, strict=True):
+        result = results[name, step]
         for axes, sizes in zip(column, result.out_weights.abs().T, strict=True):
             used = sizes > ACTIVE
             points = result.angles[used], result.biases[used].clamp(-3, 3)
             axes.scatter(*points, s=5 + 900 * sizes[used], color="#0072b2", alpha=0.45, lw=0)
             axes.scatter(teacher.angles, teacher.biases.clamp(-3, 3), 25, "#d55e00", marker="+")
-        column[0].set_title(f"{name}\n{result.active} active", fontsize="medium")
+        column[0].set_title(f"{name}\n{step:,} steps: {result.active} active", fontsize="medium")
         column[-1].set(xlabel="θ", xlim=(-3.6, 3.6), ylim=(-3.4, 3.4))
     for output, axes in enumerate(grid[:, 0], 1):
         axes.set_ylabel(f"output {output}\nb")
     figure.savefig(path, dpi=80)
 
 
-def main(arguments: Sequence[str] | None = None) -> dict[str, Result]:
+def main(arguments: Sequence[str] | None = None) -> Results:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--quick", action="store_true", help="fewer steps, stronger penalties")
     parser.add_argument("--steps", type=int)
@@ -158,11 +163,12 @@ def main(arguments: Sequence[str] | None = None) -> dict[str, Result]:
     parser.add_argument("--figure", type=Path, default=Path("neuron_sharing.png"))
     options = parser.parse_args(arguments)
     plan = QUICK if options.quick else Plan()
-    results = run(replace(plan, steps=options.steps or plan.steps, seed=options.seed))
-    print(f"{'':30}active  shared    error  variation norm")
-    for name, r in results.items():
-        print(f"{name:30}{r.active:6}{r.shared:8}{r.error:9.1e}{r.variation_norm:16.3f}")
-    draw(results, options.figure)
+    teacher, results = run(replace(plan, steps=options.steps or plan.steps, seed=options.seed))
+    print(f"{'':26}steps  active  shared  unscaled    error  variation norm")
+    for (name, step), r in {("teacher", 0): teacher, **results}.items():
+        counts = f"{r.active:8}{r.shared:8}{r.unscaled:10}"
+        print(f"{name:21}{step:10,}{counts}{r.error:9.1e}{r.variation_norm:16.3f}")
+    draw(teacher, results, options.figure)
     return results
 
 

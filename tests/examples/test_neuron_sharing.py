@@ -27,14 +27,14 @@ def test_the_numpy_training_is_torchs_adam(example):
 
 
 def test_weight_decay_leaves_far_fewer_neurons_than_the_others(results):
-    decay, l1, free = (results[name] for name in ("weight decay", "ℓ1", "no penalty"))
+    decay, l1, free = (results[name, 20_000] for name in ("weight decay", "ℓ1", "no penalty"))
     assert 2 * decay.active < l1.active < free.active
     assert decay.variation_norm < l1.variation_norm < free.variation_norm
     assert max(decay.error, l1.error, free.error) < 0.03
 
 
 def test_the_lasso_narrows_a_short_run(results):
-    before, after = list(results.values())[-2:]
+    before, after = results["weight decay", 2000], results["weight decay + lasso", 2000]
     assert after.active < before.active / 3
     assert after.variation_norm < before.variation_norm
     assert after.error < before.error + 0.01
