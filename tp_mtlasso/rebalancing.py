@@ -20,6 +20,7 @@ from tp_mtlasso.model.cost import Decayed, decayed_parameters
 from tp_mtlasso.model.outputs import output_error
 from tp_mtlasso.model.state import editing, tentatively
 from tp_mtlasso.model.trees import map_tensors
+from tp_mtlasso.pruning.arguments import check_functions
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -41,6 +42,7 @@ def rebalance(
     frozen parameters is left alone, unless the whole model is frozen. Returns `model`.
     """
     check_model(model)
+    check_functions(forward_fn=forward_fn)
     run, example = Runner(model, forward_fn), read_example(example_inputs)
     with editing(model) as bench:
         layers = homogeneous_layers(run, example, decayed)
@@ -63,6 +65,7 @@ def variation_norm(
 ) -> float:
     """Σₖ ‖wₖ‖‖vₖ‖ over the neurons of all homogeneous hidden layers."""
     check_model(model)
+    check_functions(forward_fn=forward_fn)
     with tentatively(model), editing(model):
         layers = homogeneous_layers(
             Runner(model, forward_fn), read_example(example_inputs), decayed

@@ -160,7 +160,14 @@ def compiled_in_place(model):
     return model
 
 
+def with_compiled_forward(model):
+    model.forward = torch.compile(model.forward, backend="eager")
+    return model
+
+
 UNUSABLE = {
+    "exported": (lambda m: torch.export.export(m, (X,)).module(), "is exported"),
+    "compiled forward": (with_compiled_forward, "compiled `forward`"),
     "scripted": (torch.jit.script, "TorchScript"),
     "traced in part": (lambda m: nn.Sequential(torch.jit.trace(m, X)), "'0' is TorchScript"),
     "compiled": (lambda m: torch.compile(m, backend="eager"), "is compiled"),

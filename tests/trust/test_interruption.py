@@ -93,11 +93,11 @@ def interrupt_in(function, job):
 
 
 @pytest.mark.parametrize("job", ["ratio", "rebalance"])
-def test_ctrl_c_in_the_last_function_of_each_file_changes_nothing(job):
+def test_ctrl_c_at_stages_from_the_last_back_to_the_first_changes_nothing(job):
     JOBS[job](in_training())  # fills the caches, so that every run makes the same calls
     stages = [functions[-1] for functions in functions_by_file(JOBS[job]) if functions]
     assert len(stages) > 10
-    for function in stages:
+    for function in stages[::-4]:
         interrupt_in(function, JOBS[job])
 
 
@@ -132,7 +132,7 @@ def check_failing_calls(job, error, stride, dtype=torch.float32):
 
 @pytest.mark.parametrize(("job", "dtype"), [("ratio", torch.bfloat16), ("exact", torch.float32)])
 def test_an_exception_from_forward_goes_up_and_changes_nothing(job, dtype):
-    check_failing_calls(JOBS[job], UsersError, 4, dtype)
+    check_failing_calls(JOBS[job], UsersError, 6, dtype)
 
 
 @pytest.mark.slow

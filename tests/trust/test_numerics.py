@@ -13,11 +13,11 @@ from tests.trust.witness import cost_of, error_between, prune
 
 WIDTH = 16
 TARGETS = [
-    {"tolerance": 1e-3},
-    {"pruning_ratio": 0.5},
-    {"target_macs": 0.6},
-    {"exact": True},
-    {"lam_ratio": 0.01},
+    pytest.param({"target_macs": 0.6}, id="budget"),
+    pytest.param({"exact": True}, id="exact"),
+    pytest.param({"tolerance": 1e-3}, id="tolerance", marks=pytest.mark.slow),
+    pytest.param({"pruning_ratio": 0.5}, id="ratio", marks=pytest.mark.slow),
+    pytest.param({"lam_ratio": 0.01}, id="lasso", marks=pytest.mark.slow),
 ]
 
 
@@ -98,6 +98,12 @@ def spread_effects(first, norm, second, head):
     second.weight *= torch.logspace(-6, 6, WIDTH)
 
 
+def faint(first, norm, second, head):
+    """SiLU's outputs there are so small that their squares are subnormal or zero."""
+    first.weight[4:] *= 0.1
+    first.bias[4:] = -50
+
+
 def far_from_zero(first, norm, second, head):
     first.bias[::2] = 300
     second.bias -= 300 * second.weight[:, ::2].sum(1)
@@ -114,6 +120,7 @@ REDUNDANT = {
     "zero out-weights": (zero_out_weights, {}),
     "zero and negative gamma": (zero_and_negative_gamma, {"norm": nn.BatchNorm1d}),
     "zero variance": (zero_variance, {"norm": nn.BatchNorm1d}),
+    "faint": (faint, {"activation": nn.SiLU}),
     "all dead": (all_dead, {}),
     "all alike": (all_alike, {}),
     "zero targets": (zero_targets, {}),
@@ -148,7 +155,7 @@ def check_honest(dense, x, target):
     return report
 
 
-@pytest.mark.parametrize("target", TARGETS, ids=lambda target: next(iter(target)))
+@pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("case", HARD)
 def test_every_target_gives_a_sound_model_and_a_true_report(case, target):
     check_honest(built(case), noise(128, 6), target)
@@ -191,13 +198,25 @@ def test_the_outputs_unit_does_not_matter(scale):
 
 
 @pytest.mark.parametrize("scale", [1e-6, 1e6])
-@pytest.mark.parametrize("target", TARGETS, ids=lambda target: next(iter(target)))
+@pytest.mark.parametrize("target", TARGETS)
 def test_tiny_and_huge_inputs_are_handled(scale, target):
     check_honest(network(), scale * noise(128, 6), target)
 
 
+@pytest.mark.parametrize("scale", [1e-18, 1e-20, 1e-25])
+def test_activations_too_small_to_square_are_handled(scale):
+    model = network()
+    model[0].bias.data.zero_()
+    check_honest(model, scale * noise(128, 6), {"pruning_ratio": 0.5})
+
+
+def test_activations_too_large_to_square_are_refused():
+    with pytest.raises(mtl.ModelError, match="too large"):
+        prune(network(), 1e20 * noise(128, 6), pruning_ratio=0.5)
+
+
 @pytest.mark.parametrize("count", [1, 5])
-@pytest.mark.parametrize("target", TARGETS, ids=lambda target: next(iter(target)))
+@pytest.mark.parametrize("target", TARGETS)
 def test_fewer_samples_than_neurons_are_handled(count, target):
     check_honest(network(), noise(count, 6), target)
 

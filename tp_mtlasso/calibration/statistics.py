@@ -123,8 +123,8 @@ class Collector:
             )
         if not is_finite(moments.centred.variances()) or not is_finite(moments.target_mean):
             raise ModelError(
-                f"The activations at {site.name!r} hold NaN or infinity on the calibration data. "
-                "Check that the data is prepared as it was in training."
+                f"The activations at {site.name!r} hold NaN or infinity, or are too large to "
+                "square. Check that the data is prepared as it was in training."
             )
         prior = site.adapter.matrix(site.module).to(moments.feature_mean)
         importance = self._importance(site).double().view(len(prior), 1, -1)

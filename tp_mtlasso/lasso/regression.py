@@ -46,9 +46,11 @@ class Regression:
         squares = variances + self.moments.feature_mean[:, 0].square()
         # A constant feature's variance is mere rounding, in proportion to its size.
         variances = variances + self.least_damping * squares if self.has_intercept else squares
-        if not (variances > 0).any():
+        # Squares any smaller, as behind a SiLU that is far off, lose their digits to underflow.
+        precision = torch.finfo(variances.dtype)
+        if not (sound := variances > precision.tiny / precision.eps**2).any():
             return torch.ones_like(variances)
-        return (variances + variances[variances > 0].median()) / 2
+        return (variances + variances[sound].median()) / 2
 
     @property
     def least_damping(self) -> float:

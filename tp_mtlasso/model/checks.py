@@ -70,6 +70,10 @@ def _problem_with(module: nn.Module) -> str | None:
         return "is TorchScript, whose shapes are fixed. Prune the eager model, then script it."
     if kind.__name__ == "OptimizedModule" or module._compiled_call_impl is not None:
         return "is compiled. Prune the uncompiled model (`._orig_mod`), then compile it again."
+    if hasattr(vars(module).get("forward"), "get_compiler_config"):
+        return "has a compiled `forward`. Prune the uncompiled model, then compile it again."
+    if isinstance(module, torch.fx.GraphModule) and "eval" in vars(module):
+        return "is exported, so its layers are gone. Prune the eager model, then export it."
     if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
         return (
             f"is wrapped in {kind.__name__}, which holds on to the old parameters. Prune its "
