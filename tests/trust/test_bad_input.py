@@ -146,6 +146,10 @@ def test_an_error_that_is_nan_changes_nothing(target):
     refused(mlp(), mtl.ModelError, "not finite", error_fn=lambda *_: torch.nan, **target)
 
 
+def test_an_error_fn_that_is_never_zero_is_not_reported_as_zero():
+    refused(mlp(), mtl.InfeasibleError, "against itself", error_fn=lambda *_: 0.7)
+
+
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 def test_weights_that_are_not_finite_are_named(value):
     model = mlp()

@@ -130,9 +130,12 @@ def check_failing_calls(job, error, stride, dtype=torch.float32):
             job(model)
 
 
-@pytest.mark.parametrize(("job", "dtype"), [("ratio", torch.bfloat16), ("exact", torch.float32)])
-def test_an_exception_from_forward_goes_up_and_changes_nothing(job, dtype):
-    check_failing_calls(JOBS[job], UsersError, 6, dtype)
+@pytest.mark.parametrize(
+    ("job", "error", "stride", "dtype"),
+    [("ratio", UsersError, 4, torch.bfloat16), ("exact", RuntimeError, 1, torch.float32)],
+)
+def test_an_exception_from_forward_goes_up_and_changes_nothing(job, error, stride, dtype):
+    check_failing_calls(JOBS[job], error, stride, dtype)
 
 
 @pytest.mark.slow

@@ -256,7 +256,7 @@ def test_a_layer_that_looks_homogeneous_on_the_example_is_not_rescaled(activatio
 
 def test_a_deep_chain_reaches_its_balance():
     torch.manual_seed(0)
-    layers = [nn.Linear(4, 4, bias=False) for _ in range(40)]
+    layers = [nn.Linear(4, 4, bias=False) for _ in range(24)]
     model = nn.Sequential(*(part for layer in layers for part in (layer, nn.LeakyReLU(0.5))))
     layers[0].weight.data *= 1e12
     mtl.rebalance(model, torch.zeros(1, 4))

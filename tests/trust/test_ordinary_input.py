@@ -200,3 +200,15 @@ def test_noise_that_a_model_draws_in_eval_mode_is_not_taken_for_error():
     model[1].bias.data[::2] = -100
     report = prune(model, noise(64, 6), calibration=noise(256, 6).split(32), tolerance=1e-3)
     assert report.layers[0].width_after == 16
+
+
+def test_a_model_that_keeps_activations_in_an_attribute_is_pruned_as_any_other():
+    class Keeping(nn.Sequential):
+        def forward(self, x):
+            self.hidden = self[1](self[0](x))
+            output = self[4](self[3](self[2](self.hidden)))
+            del self.hidden
+            return output
+
+    batches = [noise(32, length, 6) for length in (2, 3)]
+    assert are_equal(*(pruned(m, batches, batches[0]) for m in (Keeping(*mlp()), mlp())))

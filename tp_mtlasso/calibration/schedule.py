@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from tp_mtlasso.calibration.samples import volume_of
 from tp_mtlasso.calibration.streams import Pass, Stream
 from tp_mtlasso.graph.sites import Site
-from tp_mtlasso.model.calling import Runner, device_of, only_input
+from tp_mtlasso.model.calling import Runner, device_of, only_input, outcome_of
 from tp_mtlasso.model.state import tentatively
 from tp_mtlasso.model.trees import map_tensors, tensors
 
@@ -48,6 +48,14 @@ def rehearse(run: Runner, sites: Iterable[Site], probe: Any) -> Schedule:
 
 
 def _rehearsed(run: Runner, sites: list[Site], probe: Any) -> Schedule:
+    # A model that keeps activations in its attributes may fail when passes are interleaved.
+    schedule = outcome_of(lambda: _interleaved(run, sites, probe, resumable=True))
+    if isinstance(schedule, Exception):
+        return _interleaved(run, sites, probe, resumable=False)
+    return schedule
+
+
+def _interleaved(run: Runner, sites: list[Site], probe: Any, *, resumable: bool) -> Schedule:
     """Run the probe in step with a different batch, and see whether it comes out the same."""
     expected, volume = tensors(run(probe)), volume_of(probe)
     rows: dict[Site, float] = {}
@@ -55,7 +63,6 @@ def _rehearsed(run: Runner, sites: list[Site], probe: Any) -> Schedule:
     with tentatively(run.model), Stream(run, sites, edited=False).open() as stream:
         ours, other = Pass(stream, probe), Pass(stream, map_tensors(_disturbed, probe))
         activations = _Activations(run.model, ours)
-        resumable = True
         try:
             while (sighting := ours.advance(None)) is not None:
                 site = sighting.site
@@ -65,7 +72,9 @@ def _rehearsed(run: Runner, sites: list[Site], probe: Any) -> Schedule:
                 live[site] = activations.live_bytes() / volume
                 # Modes such as autocast belong to the thread, and would leak from a waiting pass.
                 leaking = torch.is_autocast_enabled(device_of(run.model).type)
-                resumable = resumable and not leaking and _survives(other)
+                resumable = resumable and not leaking
+                if resumable:
+                    other.advance(None)
         finally:
             other.abandon()
             ours.abandon()
@@ -76,14 +85,6 @@ def _rehearsed(run: Runner, sites: list[Site], probe: Any) -> Schedule:
     )
     stops = {site.module: Stop(site, rows[site], live[site]) for site in rows}
     return Schedule(stops, resumable and same, activations.total_bytes / volume)
-
-
-def _survives(other: Pass) -> bool:
-    try:
-        other.advance(None)
-    except (RuntimeError, LookupError, AttributeError, TypeError):
-        return False
-    return True
 
 
 def _disturbed(tensor: Tensor) -> Tensor:

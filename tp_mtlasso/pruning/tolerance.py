@@ -9,7 +9,7 @@ import numpy as np
 
 from tp_mtlasso.errors import InfeasibleError
 from tp_mtlasso.lasso.allocation import Path, Widths
-from tp_mtlasso.pruning.attempt import Outcome
+from tp_mtlasso.pruning.attempt import Outcome, judged
 from tp_mtlasso.pruning.search import Search
 
 _MOST_ATTEMPTS = 7  # after these, the first that passes ends the search
@@ -63,7 +63,13 @@ def _widest(search: Search, widths: Widths, tolerance: float) -> Outcome:
     if outcome.error <= tolerance:
         return outcome
     if not outcome.swept.choices:  # nothing is cut, and even rebalancing rounds too much
-        return replace(outcome, state=job.original, cost=job.cost_before, error=0.0)
+        dense = judged(job, replace(outcome, state=job.original, cost=job.cost_before))
+        if dense.error > tolerance:
+            raise InfeasibleError(
+                f"`error_fn` gives {dense.error:.3g} for the dense model against itself, above the "
+                f"tolerance of {tolerance:g}. Make it zero for equal outputs."
+            )
+        return dense
     raise InfeasibleError(
         f"The layers that have ratios of their own cause an output error of {outcome.error:.3g}, "
         f"above the tolerance of {tolerance:g}. Raise `tolerance`, or pass pruning_ratio=0 to "
