@@ -66,7 +66,7 @@ def arrange(
 ) -> Samples:
     """`validation` is the share of `batches` to set aside, or batches of its own."""
     own = validation if isinstance(validation, list) else []
-    shared = _shared_positions(batches + own)
+    shared: set[int] | None = _shared_positions(batches + own)
     pieces = _pieces(run.model, batches, shared, seed)
     if (volume := _good_volume(run, pieces)) is None:
         shared, volume = None, 1
