@@ -217,3 +217,10 @@ def test_a_model_on_a_gpu_stays_there_and_does_as_well(target):
     slim, report = prune(dense.cuda(), x, **target)
     assert all(tensor.is_cuda for tensor in slim.state_dict().values())
     assert report.output_error == pytest.approx(expected, rel=0.2)
+
+
+def test_turning_the_kept_neurons_beats_the_best_refit_of_their_out_weights():
+    dense, x, unseen = mlp(8, 40, 5), torch.randn(4000, 8), torch.randn(2000, 8)
+    turned, _ = prune(dense, x, pruning_ratio=0.7)
+    plain, _ = prune(dense, x, pruning_ratio=0.7, repair=False)
+    assert error(turned, dense, unseen) < 0.85 * error(plain, dense, unseen)

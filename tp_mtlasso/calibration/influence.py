@@ -7,6 +7,7 @@ scale of the next norm, the gate of the next ReLU, and tokens that nothing reads
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,13 +17,15 @@ import torch
 from torch import Tensor, nn
 
 from tp_mtlasso.calibration.processes import Processes
+from tp_mtlasso.calibration.samples import count_of
 from tp_mtlasso.graph.sites import Site
 from tp_mtlasso.model.calling import Runner
 from tp_mtlasso.model.checks import checked_run
-from tp_mtlasso.model.outputs import compared_outputs
+from tp_mtlasso.model.outputs import centred, compared_outputs
 from tp_mtlasso.model.padding import Padding
 from tp_mtlasso.model.state import tentatively
 
+_ENOUGH_OUTPUTS = 2048  # samples, or tokens for a model that scores each
 _FLOOR = 0.1  # of the mean, since one direction gives only a rough estimate at each position
 _CHANNEL_FLOOR = 0.01  # a channel that is idle here may not be elsewhere
 
@@ -34,6 +37,16 @@ class Influence:
     channels: Tensor | None = None  # comparable between sites
     positions: dict[int, Tensor] = field(default_factory=dict)  # by the number of their batch
 
+    def of_batch(self, number: int, samples: int, count: int) -> Tensor | None:
+        """The weights of a batch's `count` positions, which are one on average.
+
+        A batch that was not measured gets the mean of those that were, position by position.
+        """
+        if number in self.positions:
+            return self.positions[number].flatten()
+        alike = [w for w in self.positions.values() if w.shape[1] * samples == count]
+        return torch.cat(alike).mean(0).repeat(samples) if alike else None
+
 
 class _Tally:
     """The squared gradients at one site, summed by channel and by position."""
@@ -43,26 +56,31 @@ class _Tally:
         self.channels: Tensor | float = 0.0
         self.positions: dict[int, Tensor] = {}
 
-    def tap(self, number: int, anchor: Tensor, _: nn.Module, __: Any, y: Tensor) -> Tensor:
+    def tap(
+        self, number: int, samples: int, anchor: Tensor, _: nn.Module, __: Any, y: Tensor
+    ) -> Tensor:
         y = y + anchor  # a node of its own, which in-place operations cannot displace
-        y.register_hook(partial(self._note, number))
+        y.register_hook(partial(self._note, number, samples))
         return y
 
     def influence(self, processes: Processes) -> Influence:
         channels = processes.sum(self.channels)
-        count = processes.sum(sum(len(squares) for squares in self.positions.values()))
+        count = processes.sum(sum(squares.numel() for squares in self.positions.values()))
         if not isinstance(channels, Tensor) or not 0 < channels.sum() < torch.inf:
             return Influence()
         mean = float(channels.sum()) / max(count, 1)
         weights = {n: (squares / mean + _FLOOR).sqrt() for n, squares in self.positions.items()}
+        level = processes.sum(sum(float(w.sum()) for w in weights.values())) / max(count, 1)
+        weights = {number: values / level for number, values in weights.items()}
         return Influence(channels + _CHANNEL_FLOOR * channels.mean(), weights)
 
-    def _note(self, number: int, gradient: Tensor) -> None:
+    def _note(self, number: int, samples: int, gradient: Tensor) -> None:
         axis = self.site.adapter.channel_axis(self.site.module) % gradient.dim()
         squares = gradient.square().reshape(gradient.shape[:axis].numel(), gradient.shape[axis], -1)
         self.channels = self.channels + squares.sum((0, 2)).double()
         if self.site.calls == 1:
-            self.positions[number] = squares.sum(1).flatten().cpu()
+            by_position = squares.sum(1).cpu()
+            self.positions[number] = by_position.view(math.gcd(samples, by_position.numel()), -1)
 
 
 def measure_influence(
@@ -71,14 +89,22 @@ def measure_influence(
     """The influence of each site, by name."""
     tallies = [_Tally(site) for site in sites]
     anchor = torch.zeros((), requires_grad=True)
+    scored = 0
     for number, batch in enumerate(batches):
         with tentatively(run.model), torch.enable_grad():
             for tally in tallies:
-                tally.site.module.register_forward_hook(partial(tally.tap, number, anchor))
-            compared = compared_outputs(checked_run(run, batch), Padding.of(run.model, batch))
-            if outputs := [output for output in compared.values() if output.requires_grad]:
-                directions = [_direction(output.detach(), seed) for output in outputs]
-                torch.autograd.grad(outputs, anchor, directions, allow_unused=True)
+                tally.site.module.register_forward_hook(
+                    partial(tally.tap, number, count_of(batch), anchor)
+                )
+            output = checked_run(run, batch)
+            compared = compared_outputs(output, Padding.of(run.model, batch))
+            if scores := [tensor for tensor in compared.values() if tensor.requires_grad]:
+                directions = [centred(_direction(s.detach(), seed), output) for s in scores]
+                torch.autograd.grad(scores, anchor, directions, allow_unused=True)
+        first = next(iter(compared.values()))
+        scored += first.shape[:-1].numel() if first.dim() in (2, 3) else count_of(batch)
+        if scored >= _ENOUGH_OUTPUTS:
+            break
     return {tally.site.name: tally.influence(processes) for tally in tallies}
 
 

@@ -16,7 +16,7 @@ from tp_mtlasso.calibration.influence import Influence
 from tp_mtlasso.calibration.memory import Shape
 from tp_mtlasso.calibration.processes import Processes
 from tp_mtlasso.calibration.rows import Sampling, rows_of
-from tp_mtlasso.calibration.samples import Samples, volume_of
+from tp_mtlasso.calibration.samples import Samples, count_of, volume_of
 from tp_mtlasso.calibration.schedule import Schedule, Stop
 from tp_mtlasso.calibration.streams import Sighting, Stream
 from tp_mtlasso.errors import DataError, ModelError
@@ -96,24 +96,17 @@ class Collector:
 
     def regression(self, site: Site, *, has_intercept: bool, less_bias: bool) -> Regression:
         """With `less_bias`, the site's bias stays as it is and is taken off the targets."""
-        calibration, samples = self.calibration, self.calibration.samples
-        stop = calibration.schedule.stops[site.module]
-        rows = calibration.shape(stop, exact=self.exact).rows / calibration.processes.count
-        fit = self._reading(stop, samples.fit, 0, rows)
-        aside = self._reading(stop, samples.validation, len(samples.fit), _HELD_OUT_ROWS)
-        waiting = self._waiting(stop, [*fit, *aside])
-
-        shape = calibration.shape(stop)
+        calibration = self.calibration
+        shape = calibration.shape(calibration.schedule.stops[site.module])
         keeping = self.teacher is not None and shape.features < shape.rows <= shape.most_kept_rows
         accumulator, held_out, rectified = Accumulator(), [], []
-        for number, share in {**fit, **aside}.items():
-            for part in self._rows(stop, number, share, number in waiting, less_bias):
-                if number in aside:
-                    held_out.append(part)
-                    continue
-                accumulator.add(part)
-                if keeping and part.slack is not None:
-                    rectified.append(part)
+        for fitted, part in self._parts(site, less_bias=less_bias, taught_only=False):
+            if not fitted:
+                held_out.append(part)
+                continue
+            accumulator.add(part)
+            if keeping and part.slack is not None:
+                rectified.append(part)
         held_out, rectified = map(calibration.processes.chain, (held_out, rectified))
         moments = accumulator.moments(calibration.processes.gather)
         if moments is None:
@@ -127,9 +120,35 @@ class Collector:
                 "square. Check that the data is prepared as it was in training."
             )
         prior = site.adapter.matrix(site.module).to(moments.feature_mean)
-        importance = self._importance(site).double().view(len(prior), 1, -1)
+        importance = self.importance(site).double().view(len(prior), 1, -1)
         joined = Rows.joined(held_out) if held_out else None
         return Regression(moments, prior, has_intercept, importance, joined, rectified)
+
+    def all_rows(self, site: Site) -> tuple[list[Rows], list[Rows]]:
+        """The rows to fit and those held out, themselves, for a fit that moments cannot serve."""
+        parts = list(self._parts(site, less_bias=False, taught_only=True))
+        parts = self.calibration.processes.chain(parts)
+        return [p for fitted, p in parts if fitted], [p for fitted, p in parts if not fitted]
+
+    def importance(self, site: Site) -> Tensor:
+        channels = self.calibration.influence.get(site.name, Influence()).channels
+        return site.gain().square() + 1e-12 if channels is None else channels
+
+    def _parts(
+        self, site: Site, *, less_bias: bool, taught_only: bool
+    ) -> Iterator[tuple[bool, Rows]]:
+        """The site's rows, a batch at a time, and whether they are to be fitted."""
+        calibration, samples = self.calibration, self.calibration.samples
+        stop = replace(calibration.schedule.stops[site.module], site=site)
+        rows = calibration.shape(stop, exact=self.exact).rows / calibration.processes.count
+        fit = self._reading(stop, samples.fit, 0, rows)
+        aside = self._reading(stop, samples.validation, len(samples.fit), _HELD_OUT_ROWS)
+        waiting = self._waiting(stop, [*fit, *aside])
+        for number, share in {**fit, **aside}.items():
+            for slim, dense in self._sightings(site, number, number in waiting, taught_only):
+                part = self._rows(stop, number, share, slim, dense, less_bias)
+                if len(part.weights):
+                    yield number in fit, part.double() if self.exact else part
 
     def _reading(self, stop: Stop, batches: list[Any], first: int, rows: float) -> dict[int, float]:
         """The numbers of the batches to read for that many rows, and the share to take of each."""
@@ -145,8 +164,7 @@ class Collector:
         # Half as much again, for tensors that no module sees and for the allocator's waste.
         each = 1.5 * max(stop.live_bytes, self._last_live_bytes) * (1 if self.dense is None else 2)
         self._last_live_bytes = stop.live_bytes
-        batches = calibration.samples.fit + calibration.samples.validation
-        needed = accumulate(each * volume_of(batches[number]) for number in numbers)
+        needed = accumulate(each * volume_of(self._batch(number)) for number in numbers)
         resumable = calibration.schedule.resumable and stop.site.calls == 1
         waiting = {
             n for n, total in zip(numbers, needed, strict=True) if resumable and total <= room
@@ -155,43 +173,48 @@ class Collector:
             stream.keep_only(waiting)
         return waiting
 
-    def _rows(
-        self, stop: Stop, number: int, share: float, keep: bool, less_bias: bool
-    ) -> Iterator[Rows]:
-        site, samples = stop.site, self.calibration.samples
-        batch = (samples.fit + samples.validation)[number]
-        taught: list[Sighting] = []
+    def _sightings(
+        self, site: Site, number: int, keep: bool, taught_only: bool
+    ) -> list[tuple[Sighting, Sighting]]:
+        """Each call of the site on one batch, in the slim model and in the dense one."""
+        batch, taught = self._batch(number), []
         if self.dense is not None and self.teacher is not None:
             with self.teacher.values.active():
-                taught = self.dense.sightings(
-                    self.teacher.counterpart(site), number, batch, keep=keep
-                )
+                counterpart = self.teacher.counterpart(site)
+                taught = self.dense.sightings(counterpart, number, batch, keep=keep)
         seen = self.slim.sightings(site, number, batch, keep=keep)
-        axis = site.adapter.channel_axis(site.module)
-        if [_layout(s.x, axis) for s in taught] != [_layout(s.x, axis) for s in seen]:
-            # No teacher, or one that took another route: the site is to go on as it does.
-            taught = [
-                s if s.y is not None else replace(s, y=site.module.forward(s.x)) for s in seen
-            ]
-        padding = Padding.of(self.calibration.run.model, batch)
-        influence = self.calibration.influence.get(site.name, Influence()).positions.get(number)
-        for slim, dense in zip(seen, taught, strict=True):
-            assert dense.y is not None
-            real = padding.real(_layout(dense.y, axis), decoded=stop.decoded)
-            sampling = Sampling(share, self.calibration.seed + number, real, influence)
-            kept = None if dense.site is site else self._kept_outputs.get(site.name)
-            rows = rows_of(slim, dense, sampling, kept, less_bias=less_bias)
-            if len(rows.weights):
-                yield rows.double() if self.exact else rows
+        if [_layout(site, s.x) for s in taught] == [_layout(site, s.x) for s in seen]:
+            return list(zip(seen, taught, strict=True))
+        if taught_only:
+            return []
+        # No teacher, or one that took another route: the site is to go on as it does.
+        return [(s, s if s.y is not None else replace(s, y=site.module.forward(s.x))) for s in seen]
 
-    @property
-    def _kept_outputs(self) -> Mapping[str, Tensor]:
-        return {} if self.teacher is None else self.teacher.kept_outputs
+    def _rows(
+        self,
+        stop: Stop,
+        number: int,
+        share: float,
+        slim: Sighting,
+        dense: Sighting,
+        less_bias: bool,
+    ) -> Rows:
+        assert dense.y is not None
+        site, batch, calibration = stop.site, self._batch(number), self.calibration
+        positions = _layout(site, dense.y)
+        real = Padding.of(calibration.run.model, batch).real(positions, decoded=stop.decoded)
+        influence = calibration.influence.get(site.name, Influence())
+        weights = influence.of_batch(number, count_of(batch), positions.numel())
+        kept = None
+        if self.teacher is not None and dense.site is not site:
+            kept = self.teacher.kept_outputs.get(site.name)
+        sampling = Sampling(share, calibration.seed + number, real, weights)
+        return rows_of(slim, dense, sampling, kept, less_bias=less_bias)
 
-    def _importance(self, site: Site) -> Tensor:
-        channels = self.calibration.influence.get(site.name, Influence()).channels
-        return site.gain().square() + 1e-12 if channels is None else channels
+    def _batch(self, number: int) -> Any:
+        fit, validation = self.calibration.samples.fit, self.calibration.samples.validation
+        return fit[number] if number < len(fit) else validation[number - len(fit)]
 
 
-def _layout(x: Tensor, channel_axis: int) -> torch.Size:
-    return x.movedim(channel_axis, -1).shape[:-1]
+def _layout(site: Site, tensor: Tensor) -> torch.Size:
+    return site.adapter.positions(site.module, tensor)

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 
 from tp_mtlasso.graph.sites import Site
 from tp_mtlasso.model.calling import Runner, only_input
+from tp_mtlasso.model.checks import checked_run
 from tp_mtlasso.model.trees import map_tensors
 
 _SUMS = {torch.add, Tensor.add, Tensor.add_, Tensor.__add__, Tensor.__iadd__, Tensor.__radd__}
@@ -45,7 +46,7 @@ class Pass(greenlet):
         self.branches: dict[Site, tuple[Sighting, Callable[[], Tensor]]] = {}
 
     def run(self) -> None:
-        self.output = self.stream.run(self.batch)
+        self.output = checked_run(self.stream.run, self.batch)
 
     def advance(self, wanted: Site | None) -> Sighting | None:
         """Go on to the next call of `wanted`, or to the end."""

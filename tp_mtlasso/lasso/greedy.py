@@ -20,7 +20,7 @@ from torch import Tensor
 from tp_mtlasso.lasso.problem import submatrix
 from tp_mtlasso.lasso.regression import LeastSquares
 
-_ROWS_AT_ONCE = 96  # swept together, so that the large matrix is passed over seldom
+_ROWS_AT_ONCE = 64  # swept together, so that the large matrix is passed over seldom
 
 
 class Tableau:
@@ -74,8 +74,8 @@ class Tableau:
         moved, changes = self._move(len(neurons), torch.isin(self._neurons, neurons))
         return self._neurons[moved], changes
 
-    def swap(self, rounds: int) -> None:
-        """Exchange kept neurons for dropped ones while that lowers the loss."""
+    def swap(self, rounds: int, worthwhile: float = 0.0) -> None:
+        """Exchange kept neurons for dropped ones while that lowers the loss by `worthwhile`."""
         kept = int(self._inside.sum())
         count = min(max(kept // 8, 1), self._batch, len(self._inside) - kept, kept - 1)
         adding_first = True
@@ -88,6 +88,8 @@ class Tableau:
                 for adding in (adding_first, not adding_first)
             )
             if change < 0 and not before.equal(self._inside):
+                if -change < worthwhile:
+                    return
                 continue
             self._sweep((before & ~self._inside).nonzero().flatten())
             self._sweep((self._inside & ~before).nonzero().flatten())
@@ -107,7 +109,7 @@ class Tableau:
             batch = min(count, self._batch, len(self._inside) // 16)
             if batch > 1:
                 # The next few moves all but surely come from the best candidates now.
-                pool = change.topk(min(3 * batch, int(eligible.sum())), largest=False).indices
+                pool = change.topk(min(5 * batch // 2, int(eligible.sum())), largest=False).indices
                 chosen, change = self._within(pool)._one_by_one(batch)
                 chosen = pool[chosen]
             else:

@@ -32,7 +32,7 @@ class Rows:
     def on_features(self, columns: Tensor) -> Rows:
         return replace(self, features=_columns(self.features, columns))
 
-    def on_outputs(self, outputs: slice) -> Rows:
+    def on_outputs(self, outputs: slice | Tensor) -> Rows:
         slack = None if self.slack is None else self.slack[..., outputs]
         return replace(self, targets=self.targets[..., outputs], slack=slack)
 

@@ -20,6 +20,7 @@ Method = Literal["polished", "reweighted", "lasso", "greedy"]
 
 _MARGIN = 1.3  # of the width, that the shortlist aims at
 _SWAP_ROUNDS = 6
+_WORTHWHILE = 1e-3  # of the loss, for a round of swaps
 _MOST_LASSOS = 40
 
 
@@ -59,7 +60,7 @@ class Selector:
             for dropped, loss in enumerate(losses)
         }
         if polished:
-            tableau.swap(_SWAP_ROUNDS)
+            tableau.swap(_SWAP_ROUNDS, _WORTHWHILE * losses[-1])
         return Choice(tableau.support, shortlist.gap, curve)
 
     def order(self, terms: Sequence[LeastSquares], in_norms: Tensor) -> tuple[Tensor, Tensor]:

@@ -24,7 +24,10 @@ def logits_of(output: Any) -> Tensor | None:
 
 
 def compared_outputs(output: Any, padding: Padding) -> dict[str, Tensor]:
-    """The tensors that the output error is about, by name and without padded positions."""
+    """The tensors that the output error is about, by name and without padded positions.
+
+    Logits have their classes last, and are yet to be `centred`.
+    """
     logits = logits_of(output)
     found = dict(named_tensors(output)) if logits is None else {"logits": logits}
     compared = {}
@@ -32,9 +35,8 @@ def compared_outputs(output: Any, padding: Padding) -> dict[str, Tensor]:
         if not tensor.is_floating_point():
             continue
         tensor = tensor.to(torch.promote_types(tensor.dtype, torch.float32))
-        class_axis = 1 if tensor.dim() > 3 else -1  # segmentation maps are channels-first
-        if logits is not None and tensor.dim() > 1 and tensor.shape[class_axis] > 1:
-            tensor = tensor - tensor.mean(class_axis, keepdim=True)  # softmax ignores a shift
+        if logits is not None and tensor.dim() > 3:
+            tensor = tensor.movedim(1, -1)  # segmentation maps are channels-first
         if tensor.dim() == 3 or name in ("start_logits", "end_logits"):
             real = padding.real(tensor.shape[:2], decoded=not name.startswith("encoder"))
             if real is not None and not real.all():
@@ -46,6 +48,13 @@ def compared_outputs(output: Any, padding: Padding) -> dict[str, Tensor]:
             "returns its scores or features."
         )
     return compared
+
+
+def centred(values: Tensor, output: Any) -> Tensor:
+    """Part of `output`, less its mean over the classes if it is logits: softmax ignores a shift."""
+    if logits_of(output) is None or values.dim() < 2 or values.shape[-1] < 2:
+        return values
+    return values - values.mean(-1, keepdim=True)
 
 
 class OutputError:
@@ -71,8 +80,9 @@ class OutputError:
             if name not in ours or ours[name].shape != reference.shape:
                 self._apart[name] = math.inf
                 continue
-            self._apart[name] += _energy(ours[name].to(reference.device) - reference)
-            self._size[name] += _energy(reference)
+            for found, expected in zip(_pieces(ours[name]), _pieces(reference), strict=True):
+                self._apart[name] += _energy(centred(found.to(expected.device) - expected, dense))
+                self._size[name] += _energy(centred(expected, dense))
 
     @property
     def value(self) -> float:
@@ -87,6 +97,13 @@ class OutputError:
         ]
         worst = math.nan if any(map(math.isnan, ratios)) else max(ratios)
         return worst if self._error_fn is not None else math.sqrt(worst)
+
+
+def _pieces(tensor: Tensor) -> tuple[Tensor, ...]:
+    """Rows that fit a cache, since a language model's logits are too large to copy cheaply."""
+    if tensor.dim() < 2:
+        return (tensor,)
+    return tuple(tensor.flatten(0, -2).split(max((1 << 19) // max(tensor.shape[-1], 1), 1)))
 
 
 def _distance(value: Any) -> float:

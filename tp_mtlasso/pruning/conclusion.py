@@ -16,7 +16,8 @@ from tp_mtlasso.pruning.report import LayerReport, PruningReport
 from tp_mtlasso.pruning.survey import Survey
 
 _CURVE_POINTS = 32
-_FAR_APART = 1.5
+_FAR_APART = 2.0  # the validation error over the fitted one
+_FAR_APART_IF_TURNED = 4.0  # turned neurons fit their own samples more closely, and do better still
 _NOTICEABLE = 0.01
 _NOT_EXACT = 1e-3
 
@@ -46,7 +47,8 @@ def conclude(job: Job, outcome: Outcome, survey: Survey, *, exact: bool = False)
         params_before=round(job.parameters(job.parameters.full)),
         params_after=sum(parameter.numel() for parameter in job.model.parameters()),
     )
-    return replace(report, warnings=tuple(_doubts(report, exact)))
+    far_apart = _FAR_APART_IF_TURNED if outcome.swept.turned else _FAR_APART
+    return replace(report, warnings=tuple(_doubts(report, exact, far_apart)))
 
 
 def announce(report: PruningReport) -> None:
@@ -78,7 +80,7 @@ def _layer(layer: HiddenLayer, outcome: Outcome, survey: Survey) -> LayerReport:
     )
 
 
-def _doubts(report: PruningReport, exact: bool) -> Iterator[str]:
+def _doubts(report: PruningReport, exact: bool, far_apart: float) -> Iterator[str]:
     if not report.layers:
         reasons = "".join(f" {name!r}: {why}." for name, why in list(report.skipped.items())[:3])
         yield "Nothing in this model can be pruned." + (reasons or " It has no hidden layer.")
@@ -87,7 +89,7 @@ def _doubts(report: PruningReport, exact: bool) -> Iterator[str]:
             f"exact=True holds on the fitted samples only: on the others the output error is "
             f"{report.output_error:.3g}. Use more calibration data, or `tolerance`."
         )
-    elif report.output_error > max(_FAR_APART * report.fit_error, _NOTICEABLE):
+    elif report.output_error > max(far_apart * report.fit_error, _NOTICEABLE):
         yield (
             f"The output error is {report.output_error:.3g} on the validation samples but "
             f"{report.fit_error:.3g} on the fitted ones. More calibration data would give a "

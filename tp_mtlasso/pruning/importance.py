@@ -121,7 +121,7 @@ def _too_large(job: Job) -> dict[str, str]:
     reasons = {}
     for layer in job.layers:
         try:
-            job.check_memory(job.sites({port.module for port in layer.consumers}))
+            job.footprint.check(job.sites({port.module for port in layer.consumers}))
         except MemoryLimitError:
             reasons[layer.name] = "scoring it needs more memory than `memory_limit` allows"
     return reasons

@@ -6,6 +6,7 @@ repairs what the sites before it have lost.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 
@@ -20,6 +21,7 @@ from tp_mtlasso.lasso.selection import Choice
 from tp_mtlasso.pruning.fitting import Readings, kept_columns, pose, readings, write
 from tp_mtlasso.pruning.job import Job
 from tp_mtlasso.pruning.survey import Survey
+from tp_mtlasso.pruning.turning import turn_neurons
 
 _FAR_LESS = 0.1
 
@@ -38,6 +40,7 @@ class Plan:
 class Swept:
     choices: dict[HiddenLayer, Choice] = field(default_factory=dict)
     errors: dict[str, float] = field(default_factory=dict)  # of each site, on held-out rows
+    turned: bool = False  # whether any in-weights were refitted through their ReLU
 
     @property
     def supports(self) -> Supports:
@@ -61,7 +64,8 @@ def sweep(job: Job, plan: Plan, survey: Survey) -> Swept:
         if layer not in swept.choices and layer in survey.terms:
             swept.choices[layer] = _choose(job, layer, survey.terms[layer], plan.widths[layer])
     read = readings(narrowed)
-    if not (sites := refitted_sites(job, {*read, *plan.starved})):
+    starved = {*read, *plan.starved}
+    if not (sites := refitted_sites(job, starved)):
         return swept
     with job.weighted.collector(sites, job.teacher) as collector:
         for site in job.progress(sites, "Refitting"):
@@ -78,6 +82,10 @@ def sweep(job: Job, plan: Plan, survey: Survey) -> Swept:
             write(site, fitted, job.bench.frozen)
             swept.choices.update(choices)
             swept.errors[site.name] = fitted.error
+    if not plan.ridge:  # the turn knows no penalty
+        for name, share in turn_neurons(job, starved, swept.supports).items():
+            swept.errors[name] *= math.sqrt(share)
+            swept.turned |= share < 1
     return swept
 
 
