@@ -1,6 +1,7 @@
 """What holds for any architecture."""
 
 import copy
+from functools import partial
 
 import cvxpy as cp
 import numpy as np
@@ -127,13 +128,33 @@ def dropped_neurons(model, x):
     return {name: set(channels) for name, _, channels in pruner.pruning_history()}
 
 
+@torch.no_grad()
+def layers_with_ties(model, x):
+    """Those with two neurons that are constant or copies, so that either would do."""
+    tied = set()
+
+    def inspect(name, _, __, y):
+        neurons = y.movedim(1, 0).flatten(1).double()
+        units = torch.nn.functional.normalize(neurons - neurons.mean(1, True), eps=1e-5)
+        if (units.norm(dim=1) < 0.5).sum() > 1 or (units @ units.T).triu(1).abs().max() > 1 - 1e-9:
+            tied.add(name)
+
+    for i, activation in enumerate(model.activations):
+        activation.register_forward_hook(partial(inspect, f"layers.{i}.0"))
+    model(x)
+    return tied
+
+
 def check_disguise(architecture):
     x, model, disguised = architecture.data(96), architecture.build(), architecture.build()
     orders = disguise(disguised, torch.Generator().manual_seed(architecture.seed))
     assert error_between(disguised, model, x) < 1e-4
     dropped, others = dropped_neurons(model, x), dropped_neurons(disguised, x)
     renumbered = {name: {int(orders[name][k]) for k in gone} for name, gone in others.items()}
-    assert renumbered == dropped
+    assert renumbered.keys() == dropped.keys()
+    for name in dropped.keys() - layers_with_ties(architecture.build(), x):
+        assert renumbered[name] == dropped[name]
+    assert error_between(disguised, model, x) < 1e-2
 
 
 @pytest.mark.filterwarnings("ignore::tp_mtlasso.MTLassoWarning")
