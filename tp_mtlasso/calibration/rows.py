@@ -65,7 +65,7 @@ def rows_of(
         # The branch makes up for what the skip connection has lost.
         skip = at_rows(slim.skip)
         lost = (at_rows(dense.skip) if kept is None else at_rows(dense.skip)[:, kept]) - skip
-        targets.addcmul_(lost, _inverse_gain(site))
+        targets += lost.mul_(_inverse_gain(site))
     slack = None
     if site.rectified and site.residual == isinstance(skip, Tensor):
         slack = grouped((site.normalised(targets) + skip).clamp_(max=0).mul_(-_inverse_gain(site)))
@@ -74,8 +74,8 @@ def rows_of(
     return Rows(features, grouped(targets), weights.to(features), slack)
 
 
-def _inverse_gain(site: Site) -> Tensor:
-    gain = site.gain()
+def _inverse_gain(site: Site) -> Tensor | float:
     if site.norm is None:
-        return gain
+        return 1.0
+    gain = site.gain()
     return (gain / (gain.square() + _MUTED**2 * gain.square().mean())).nan_to_num(0)

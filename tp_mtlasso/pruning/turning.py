@@ -20,7 +20,7 @@ from tp_mtlasso.pruning.job import Job
 
 
 def turn_neurons(job: Job, starved: Collection[nn.Module], supports: Supports) -> dict[str, float]:
-    """Refit the pairs whose second layer is `starved`. Returns the share of each one's loss left."""
+    """Refit the pairs whose second layer is `starved`, and say what share of each loss is left."""
     # As one site, a pair has the first layer's inputs and the second's targets and weights.
     pairs = {
         replace(first, name=second.name, rectified=second.rectified): (first, second)
