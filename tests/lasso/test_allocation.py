@@ -2,7 +2,7 @@ import itertools
 
 import numpy as np
 
-from tp_mtlasso.lasso.allocation import Size, cheapest_path, even_path
+from tp_mtlasso.lasso.allocation import Path, Size, cheapest_path, even_path
 
 FULL = np.array([8, 6, 5])
 LADDERS = [np.arange(width, 0, -1) for width in FULL]
@@ -35,3 +35,9 @@ def test_a_size_is_bilinear_in_the_widths_on_either_side():
     size = Size(np.array([3.0 * 8, 8.0 * 6]), inputs, outputs, FULL[:2])
     assert np.isclose(size(np.array([4, 5])), 3 * 4 + 4 * 5)
     assert np.allclose(size.slopes(np.array([4, 5])), [3 + 5, 4])
+
+
+def test_the_room_that_a_large_move_leaves_is_given_back():
+    path = Path([np.array([5, 4, 3, 2]), np.array([16, 8])], np.array([0, 0, 0, 1]))
+    assert path[path.first(lambda widths: widths.sum() <= 12)].tolist() == [2, 8]
+    assert path.filling(lambda widths: widths.sum() <= 12).tolist() == [4, 8]

@@ -44,7 +44,7 @@ def test_refit_of_the_last_layer_is_least_squares():
         targets = dense(x).double()
     best = features @ torch.linalg.pinv(features) @ targets
     least = float((best - targets).norm() / targets.norm())
-    mtl.refit(pruner, dense, x, max_cost_ratio=None)
+    mtl.refit(pruner, dense, x, max_cost_ratio=None, repair=False)  # in-weights stay
     assert error(model, dense, x) == pytest.approx(least, rel=0.05)
 
 

@@ -64,6 +64,20 @@ class Path:
             low, high = (low, middle) if reached(self[middle]) else (middle + 1, high)
         return low
 
+    def filling(self, fits: Callable[[Widths], bool]) -> Widths:
+        """The first widths that fit, with earlier moves undone where the last has left room."""
+        widths = self[position := self.first(fits)]
+        blocked: set[int] = set()
+        for layer in self.moves[:position][::-1].tolist():
+            if layer not in blocked:
+                wider = widths.copy()
+                wider[layer] = self.ladders[layer][self.ladders[layer] > widths[layer]][-1]
+                if fits(wider):
+                    widths = wider
+                else:
+                    blocked.add(layer)
+        return widths
+
 
 def even_path(ladders: Sequence[Widths], original: Widths) -> Path:
     """All layers lose the same share of their `original` widths."""

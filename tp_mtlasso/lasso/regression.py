@@ -37,7 +37,6 @@ class Regression:
     importance: Tensor  # of each output, groups × 1 × D
     held_out: Rows | None = None
     rectified: Sequence[Rows] = ()  # the fitted rows, if a ReLU follows and they could be kept
-    known_damping: float | None = None
 
     @cached_property
     def spread(self) -> Tensor:
@@ -58,13 +57,13 @@ class Regression:
 
     @property
     def damping(self) -> float:
-        """Unless it is known, a first guess from the number of unknowns per sample."""
-        if self.known_damping is not None:
-            return self.known_damping
+        """A first guess, from the number of unknowns per sample."""
         crowding = self.prior.shape[1] / self.moments.count
         return max(0.1 * crowding * min(3 * crowding, 1), self.least_damping)
 
-    def choice(self, columns: Tensor, others: Tensor) -> list[LeastSquares]:
+    def choice(
+        self, columns: Tensor, others: Tensor, damping: float | None = None
+    ) -> list[LeastSquares]:
         """For each group, the problem of choosing among the rows of `columns` (neurons × block).
 
         The features `others` are sure to stay, and are eliminated.
@@ -76,7 +75,7 @@ class Regression:
             form, prior, spread = _leading_components(form, prior, spread, len(columns))
         # Damping alone would make a dead neuron with large out-weights seem worth keeping.
         prior = prior * (form.variances() > 0)[..., None]
-        moments, penalty = form.as_gram(), self.damping * spread
+        moments, penalty = form.as_gram(), (damping or self.damping) * spread
         gram = moments.gram.to(torch.float64, copy=True)
         gram.diagonal(dim1=1, dim2=2).add_(penalty)
         cross = torch.addcmul(moments.cross, penalty[..., None], prior) * self.importance.sqrt()

@@ -43,8 +43,12 @@ class Search:
         """The budget is shared by sensitivity, unless even widths turn out better."""
         ladders = self.settled()
         check_budget(self.job, ladders, size, allowed)
-        paths = (route(ladders, size) for route in (self.cheapest, self.even))
-        return self._better(*(path[path.first(lambda w: size(w) <= allowed)] for path in paths))
+
+        def fits(widths: Widths) -> bool:
+            return size(widths) <= allowed
+
+        even = self.even(ladders, size)
+        return self._better(self.cheapest(ladders, size).filling(fits), even[even.first(fits)])
 
     def attempt(self, widths: Widths) -> Outcome:
         plan = Plan(dict(zip(self.job.layers, widths.tolist(), strict=True)))

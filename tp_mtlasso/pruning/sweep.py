@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -72,32 +73,32 @@ def sweep(job: Job, plan: Plan, survey: Survey) -> Swept:
             regression = _heeding(pose(collector, site, job.bench.frozen), site, swept.supports)
             for layer, port in read[site.module]:
                 survey.ranks.note(layer, port, regression, job.settings.rank_rtol)
-            choices, fitted = _solve(job, plan, regression, read[site.module], swept.supports)
+            solve = partial(_solve, job, plan, regression, read[site.module], swept.supports)
+            choices, fitted = solve(regression.damping)
             if choices and fitted.damping < _FAR_LESS * regression.damping:
                 # The damping was too cautious, and then favours copies of strong neurons over
                 # weak neurons that nothing else can stand in for.
-                bolder = replace(regression, known_damping=fitted.damping)
-                again = _solve(job, plan, bolder, read[site.module], swept.supports)
+                again = solve(fitted.damping)
                 choices, fitted = min((choices, fitted), again, key=lambda pair: pair[1].error)
             write(site, fitted, job.bench.frozen)
             swept.choices.update(choices)
             swept.errors[site.name] = fitted.error
     if not plan.ridge:  # the turn knows no penalty
-        for name, share in turn_neurons(job, starved, swept.supports).items():
+        for name, share in turn_neurons(job, starved, sites, swept.supports).items():
             swept.errors[name] *= math.sqrt(share)
             swept.turned |= share < 1
     return swept
 
 
 def _solve(
-    job: Job, plan: Plan, regression: Regression, read: Readings, supports: Supports
+    job: Job, plan: Plan, regression: Regression, read: Readings, supports: Supports, damping: float
 ) -> tuple[dict[HiddenLayer, Choice], Refit]:
     """Choose the neurons of the layers that are read here and still open, and refit on them."""
     choices, supports = {}, dict(supports)
     for layer, port in read:
         if layer not in supports:
             kept = kept_columns(regression, read, supports)
-            terms = regression.choice(port.columns, kept[~torch.isin(kept, port.columns)])
+            terms = regression.choice(port.columns, kept[~torch.isin(kept, port.columns)], damping)
             choices[layer] = _choose(job, layer, terms, plan.widths[layer])
             supports[layer] = choices[layer].kept
     return choices, refit(regression, kept_columns(regression, read, supports), plan.ridge)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from tp_mtlasso.graph.layer import HiddenLayer, Supports, complement, removed_channels
-from tp_mtlasso.graph.sites import Site
+from tp_mtlasso.graph.sites import Site, downstream
 from tp_mtlasso.lasso.moments import Rows
 from tp_mtlasso.lasso.regression import MOST_COLUMNS
 from tp_mtlasso.lasso.turning import Pair, turn
@@ -19,12 +19,14 @@ from tp_mtlasso.model.state import assign, tentatively
 from tp_mtlasso.pruning.job import Job
 
 
-def turn_neurons(job: Job, starved: Collection[nn.Module], supports: Supports) -> dict[str, float]:
+def turn_neurons(
+    job: Job, starved: Collection[nn.Module], refitted: list[Site], supports: Supports
+) -> dict[str, float]:
     """Refit the pairs whose second layer is `starved`, and say what share of each loss is left."""
     # As one site, a pair has the first layer's inputs and the second's targets and weights.
     pairs = {
         replace(first, name=second.name, rectified=second.rectified): (first, second)
-        for first, second in _pairs(job, starved)
+        for first, second in _pairs(job, starved, refitted)
     }
     if not pairs:
         return {}
@@ -54,20 +56,41 @@ def turn_neurons(job: Job, starved: Collection[nn.Module], supports: Supports) -
     return shares
 
 
-def _pairs(job: Job, starved: Collection[nn.Module]) -> Iterator[tuple[Site, Site]]:
+def _pairs(
+    job: Job, starved: Collection[nn.Module], refitted: list[Site]
+) -> list[tuple[Site, Site]]:
+    """The pairs after which all refitted layers are in pairs too.
+
+    Any other has been fitted to make up for just those errors that a turn would change.
+    """
     if not job.settings.repair or not all(job.processes.gather(bool(job.samples.validation))):
-        return
-    stops = job.schedule.stops
-    for layer in job.layers:
-        modules = [port.module for port in layer.ports]
-        if len(modules) != 2 or modules[1] not in starved or modules[0] not in stops:
+        return []
+    pairs: list[tuple[Site, Site]] = []
+    unpaired = {site.module for site in refitted}
+    for layer in reversed(job.layers):
+        if (pair := _as_pair(job, layer)) is None or pair[1].module not in starved:
             continue
-        first, second = (stops[module].site for module in modules)
-        shape = replace(job.calibration.shape(stops[modules[0]]), outputs=layer.width)
-        small = shape.features <= MOST_COLUMNS and shape.rows <= shape.most_kept_rows
-        plain = first.rectified and _is_plain(job, first) and _is_plain(job, second)
-        if plain and all(job.processes.gather(small)) and _is_just_relu(job, layer):
-            yield first, second
+        first, second = (site.module for site in pair)
+        if not downstream(job.structure.trace, [second]) & (unpaired - {second}):
+            pairs.insert(0, pair)
+            unpaired -= {first, second}
+    return pairs
+
+
+def _as_pair(job: Job, layer: HiddenLayer) -> tuple[Site, Site] | None:
+    stops = [job.schedule.stops.get(port.module) for port in layer.ports]
+    if len(stops) != 2 or stops[0] is None or stops[1] is None:
+        return None
+    first, second = stops[0].site, stops[1].site
+    if not (first.rectified and _is_plain(job, first) and _is_plain(job, second)):
+        return None
+    shape = job.calibration.shape(stops[0])
+    suits = (
+        shape.features <= MOST_COLUMNS and 2 * shape.features <= shape.rows <= shape.most_kept_rows
+    )
+    return (
+        (first, second) if all(job.processes.gather(suits)) and _is_just_relu(job, layer) else None
+    )
 
 
 def _is_plain(job: Job, site: Site) -> bool:
