@@ -16,7 +16,7 @@ from tp_mtlasso.pruning.report import LayerReport, PruningReport
 from tp_mtlasso.pruning.survey import Survey
 
 _CURVE_POINTS = 32
-_FAR_APART = 2.0  # the validation error over the fitted one
+_FAR_APART = 1.5  # the validation error over the fitted one
 _FAR_APART_IF_TURNED = 4.0  # turned neurons fit their own samples more closely, and do better still
 _NOTICEABLE = 0.01
 _NOT_EXACT = 1e-3

@@ -258,10 +258,12 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
     def _pursue(self, job: Job) -> tuple[Outcome, Survey]:
         return pursue(job, self._target, self._limits, self._stage(job))
 
-    def _take_step(self, decide: Callable[[Job], tuple[Outcome, Survey]]) -> PruningReport:
+    def _take_step(
+        self, decide: Callable[[Job], tuple[Outcome, Survey]], job: Job | None = None
+    ) -> PruningReport:
         check_model(self.model)
         with editing(self.model) as bench:
-            job = self._job(bench)
+            job = job or self._job(bench)
             outcome, survey = decide(job)
             report = conclude(job, outcome, survey, exact=self._target.kind == "exact")
             announce(report)  # here, so that a warning turned into an error undoes the step
@@ -279,7 +281,8 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
         check_model(self.model)
         with tentatively(self.model), editing(self.model) as bench:
             job = self._job(bench)
-            proposed = self._pursue(job)[0].swept.supports
+            planned = self._pursue(job)
+        proposed = planned[0].swept.supports
         dense, cutter = Snapshot(self.model), Cutter(self.model, job.layers)
         try:
             for layer in job.layers:
@@ -290,7 +293,10 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
         finally:
             dense.restore()
         kept: dict[str, Tensor] = cutter.kept
-        self._take_step(lambda job: follow(job, kept))
+        if all(kept[x.name].equal(proposed.get(x, torch.arange(x.width))) for x in job.layers):
+            self._take_step(lambda _: planned, job)
+        else:
+            self._take_step(lambda job: follow(job, kept))
 
 
 def _pins(model: nn.Module, ratios: Ratios | None, name: str) -> list[Pin]:
