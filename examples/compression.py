@@ -125,10 +125,10 @@ def draw(results: list[Result], path: Path) -> None:
     costs.plot(steps, [100 * r.gap for r in results], "o-", label="by the lasso and rebalancing")
     balanced = [100 * (1 - r.cost_balanced / r.cost_before) for r in reports]
     costs.plot(steps, balanced, "s--", label="by rebalancing alone")
-    costs.set(ylabel="weight-decay cost removed, %", yscale="log")
+    costs.set(ylabel="weight-decay cost removed, %", ylim=(0, None))
     for i, (layer, style) in enumerate(zip(reports[0].layers, ("o-", "s--"), strict=True)):
         widths.plot(steps, [r.layers[i].width_after for r in reports], style, label=layer.name)
-    widths.set(ylabel=f"neurons kept, of {layer.width_before}", ylim=(0, None))
+    widths.set(ylabel=f"neurons kept, of {layer.width_before}", ylim=(0, layer.width_before))
     for axes in (costs, widths):
         axes.set_xlabel("training steps")
         axes.grid(alpha=0.25)
