@@ -110,7 +110,9 @@ def parameters(model):
 
 
 def widths(model):
-    return [len(m.weight) for m in model.modules() if isinstance(m, nn.Linear | nn.Conv2d)][:-1]
+    return [
+        len(m.weight) for m in model.modules() if isinstance(m, nn.Linear | nn.Conv1d | nn.Conv2d)
+    ][:-1]
 
 
 def same_state(model, other):

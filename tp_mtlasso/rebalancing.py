@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -9,10 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from tp_mtlasso.calibration.reading import read_example
-from tp_mtlasso.errors import ModelError
+from tp_mtlasso.errors import ModelError, MTLassoWarning
 from tp_mtlasso.graph.balance import balance, neuron_norms
 from tp_mtlasso.graph.layer import HiddenLayer
-from tp_mtlasso.graph.structure import Scope, find_structure
+from tp_mtlasso.graph.structure import Scope, find_structure, unseen_readers
+from tp_mtlasso.graph.tracing import Trace, TraceOptions
 from tp_mtlasso.graph.trials import Trials, rounding_tolerance
 from tp_mtlasso.model.calling import ForwardFn, Runner, outcome_of
 from tp_mtlasso.model.checks import check_model, checked_run
@@ -46,6 +48,8 @@ def rebalance(
     run, example = Runner(model, forward_fn), read_example(example_inputs)
     with editing(model) as bench:
         layers = homogeneous_layers(run, example, decayed)
+        for doubt in unseen_readers(Trace(run, example, TraceOptions()), layers):
+            warnings.warn(doubt, MTLassoWarning, stacklevel=2)
         before = run(example)
         balance(layers, set(decayed_parameters(model, decayed).values()), bench.frozen)
         if not (error := output_error(run, example, before)) <= rounding_tolerance(model):

@@ -100,6 +100,11 @@ def measure_influence(
             compared = compared_outputs(output, Padding.of(run.model, batch))
             if scores := [tensor for tensor in compared.values() if tensor.requires_grad]:
                 directions = [centred(_direction(s.detach(), seed), output) for s in scores]
+                if len(scores) > 1:  # each output's error is relative to its own size
+                    sizes = (
+                        s.detach().norm().clamp(min=1e-30) / count_of(batch) ** 0.5 for s in scores
+                    )
+                    directions = [d / size for d, size in zip(directions, sizes, strict=True)]
                 torch.autograd.grad(scores, anchor, directions, allow_unused=True)
         first = next(iter(compared.values()))
         scored += first.shape[:-1].numel() if first.dim() in (2, 3) else count_of(batch)

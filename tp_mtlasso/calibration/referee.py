@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 from tp_mtlasso.calibration.processes import Processes
-from tp_mtlasso.model.calling import Runner
+from tp_mtlasso.errors import ModelError
+from tp_mtlasso.model.calling import Runner, outcome_of
 from tp_mtlasso.model.outputs import ErrorFn, OutputError
 from tp_mtlasso.model.padding import Padding
 from tp_mtlasso.model.trees import tensors
@@ -27,11 +29,18 @@ class Referee:
         self._processes, self._room = processes, room
         self._outputs: dict[int, Any] = {}
 
-    def error(self, batches: Iterable[Any]) -> float:
+    def error(self, batches: Iterable[Any], part: Callable[[Any], Any] = lambda y: y) -> float:
+        """Of the outputs, or of the `part` of them that is picked."""
         error = OutputError(self._error_fn)
         for batch in batches:
-            expected = self._expected(batch)  # first, since it explains a batch that fails
-            error.add(self._run(batch), expected, Padding.of(self._run.model, batch))
+            if isinstance(output := outcome_of(partial(self._run, batch)), Exception):
+                self._dense(batch)  # which raises if the fault is not the cut's
+                raise ModelError(
+                    f"The slim model fails on some calibration samples ({output}). If they take "
+                    "another route through it than `example_inputs` does, put the layer before "
+                    "the fork in `ignored_layers`."
+                ) from output
+            error.add(part(output), part(self._expected(batch)), Padding.of(self._run.model, batch))
         return error.together_with(self._processes.gather)
 
     def _expected(self, batch: Any) -> Any:

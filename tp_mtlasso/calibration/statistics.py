@@ -65,6 +65,11 @@ class Calibration:
         quota = max(_ROWS_PER_FEATURE * features, _LEAST_ROWS)
         return Shape(groups, features, outputs, rows if exact else min(rows, quota))
 
+    def fewest_held_out_rows(self) -> int:
+        """At any site: the number of validation samples, unless every layer sees positions."""
+        rows = min(stop.rows for stop in self.schedule.stops.values())
+        return int(self.processes.sum(round(rows * sum(map(volume_of, self.samples.validation)))))
+
     @contextmanager
     def collector(
         self, sites: list[Site], teacher: Teacher | None, *, exact: bool = False

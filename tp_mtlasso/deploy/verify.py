@@ -20,7 +20,7 @@ from tp_mtlasso.deploy.usage import unused
 from tp_mtlasso.errors import ArgumentError, DataError, FileError
 from tp_mtlasso.model.calling import ForwardFn, evaluating
 from tp_mtlasso.model.cost import Decayed, decayed_parameters, sum_of_squares
-from tp_mtlasso.model.outputs import ErrorFn, OutputError
+from tp_mtlasso.model.outputs import ErrorFn, OutputError, side_outputs
 from tp_mtlasso.model.padding import Padding
 
 CostCheck = Literal["not_higher", "same"] | None
@@ -99,7 +99,7 @@ def verify_onnx(
     held = account(graph, model)
     with evaluating(signature.model):
         data = batches(inputs, runtime.inputs, signature, batch_fn)
-        error, batch = _output_error(runtime, signature, data, error_fn)
+        error, beside, batch = _output_error(runtime, signature, data, error_fn)
         absent = {name: model.get_parameter(name).data for name in held.missing}
         idle = unused(absent, lambda: signature(batch))
 
@@ -112,6 +112,8 @@ def verify_onnx(
     before = math.fsum(sum_of_squares(p) for name, p in counted.items() if name not in idle)
     after = math.fsum(squares for name, squares in held.squares.items() if name in counted)
     reasons = list(_output_faults(error, tolerance, held.not_finite))
+    if not beside <= tolerance:
+        reasons.append(f"The outputs beside the logits are off by {beside:.3g}.")
     if unaccounted := list(_accounting_faults(lost, held.unknown)):
         after = math.nan
     if cost is not None:
@@ -129,9 +131,9 @@ def _check_arguments(cost: CostCheck, **bounds: Any) -> None:
 
 def _output_error(
     runtime: Runtime, signature: Signature, data: Iterable[Any], error_fn: ErrorFn | None
-) -> tuple[float, Any]:
-    """The error over all batches, and the last of them."""
-    error, batch = OutputError(error_fn), None
+) -> tuple[float, float, Any]:
+    """The output error, that of any outputs beside the logits, and the last batch."""
+    error, beside, batch = OutputError(error_fn), None, None
     for index, batch in enumerate(data):
         try:
             expected = signature(batch)
@@ -142,10 +144,13 @@ def _output_error(
                 "and that the file is this model's, or pass a `batch_fn` or `forward_fn`."
             ) from cause
         found = runtime.run(signature.inputs(batch), like=expected)
-        error.add(found, expected, Padding.of(signature.model, batch))
+        error.add(found, expected, padding := Padding.of(signature.model, batch))
+        if error_fn is None and (others := side_outputs(expected)):
+            beside = beside or OutputError()
+            beside.add(side_outputs(found), others, padding)
     if batch is None:
         raise DataError("`inputs` holds no samples. A generator can be read only once.")
-    return error.value, batch
+    return error.value, beside.value if beside else 0.0, batch
 
 
 def _output_faults(error: float, tolerance: float, not_finite: list[str]) -> Iterator[str]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 from typing import Any
@@ -66,6 +66,27 @@ def find_structure(run: Runner, example: Any, probe: Any, scope: Scope) -> Struc
         layers = [layer for layer in layers if layer.homogeneous]
     skipped = {group.name: skipped[group.name] for group in groups if group.name in skipped}
     return Structure(trace, layers, skipped | _unseen(trace), find_sites(trace))
+
+
+def unseen_readers(trace: Trace, layers: Iterable[HiddenLayer]) -> Iterator[str]:
+    """A warning if layers that were never called, such as a second head, could read `layers`."""
+    sizes = {port.size for layer in layers for port in layer.consumers}
+    idle = [
+        name
+        for name, module in trace.model.named_modules()
+        if (adapter := find_adapter(module)) is not None
+        and module not in trace.calls
+        and not isinstance(
+            trace.model.get_submodule(name.rpartition(".")[0]), nn.MultiheadAttention
+        )
+        and adapter.get_in_channels(module) in sizes
+    ]
+    if idle:
+        yield (
+            f"{', '.join(idle[:3])} did not run on `example_inputs`, and is as wide as a layer "
+            "that was changed. If it reads that layer, it is now wrong: start again with a "
+            "`forward_fn` that runs every head."
+        )
 
 
 def _scoped(group: Candidate, scope: Scope) -> Candidate:

@@ -36,8 +36,10 @@ class Size:
         return slopes
 
     @staticmethod
-    def of_neurons(full: Widths) -> Size:
-        return Size(full.astype(float), np.diag(1 / full), np.zeros((len(full),) * 2), full)
+    def of_neurons(full: Widths, units: Widths | int = 1) -> Size:
+        return Size(
+            (full * units).astype(float), np.diag(1 / full), np.zeros((len(full),) * 2), full
+        )
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -17,10 +18,19 @@ from tp_mtlasso.model.trees import named_tensors, tensors
 
 ErrorFn = Callable[[Any, Any], float | Tensor]
 
+_ROUNDING = 1e-4
+_NOT_A_RESULT = re.compile(r"^logits$|loss|hidden_state|attention|past_|cache|router|feature")
+
 
 def logits_of(output: Any) -> Tensor | None:
     found = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
     return found if isinstance(found, Tensor) else None
+
+
+def side_outputs(output: Any) -> dict[str, Tensor]:
+    """Results beside `.logits`, such as a detector's boxes, which the output error leaves out."""
+    found = named_tensors(output) if logits_of(output) is not None else ()
+    return {n: t for n, t in found if t.is_floating_point() and not _NOT_A_RESULT.search(n)}
 
 
 def compared_outputs(output: Any, padding: Padding) -> dict[str, Tensor]:
@@ -108,10 +118,15 @@ def _pieces(tensor: Tensor) -> tuple[Tensor, ...]:
 
 def _distance(value: Any) -> float:
     try:
-        return float(value)
+        distance = float(value)
     except (TypeError, ValueError, RuntimeError) as error:
         found = f"shape {tuple(value.shape)}" if hasattr(value, "shape") else repr(value)
         raise ArgumentError(f"`error_fn` must return one number, not {found}.") from error
+    if distance < -_ROUNDING:
+        raise ArgumentError(
+            f"`error_fn` returned {distance:.3g}. It must be a distance: 0 or more."
+        )
+    return distance
 
 
 def _energy(tensor: Tensor) -> float:

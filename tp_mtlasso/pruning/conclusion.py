@@ -4,22 +4,18 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Iterator
 from dataclasses import replace
 
 from tp_mtlasso.calibration.samples import count_of, leading
 from tp_mtlasso.errors import ModelError, MTLassoWarning
 from tp_mtlasso.graph.layer import HiddenLayer
 from tp_mtlasso.pruning.attempt import Outcome
+from tp_mtlasso.pruning.doubts import doubts
 from tp_mtlasso.pruning.job import Job
 from tp_mtlasso.pruning.report import LayerReport, PruningReport
 from tp_mtlasso.pruning.survey import Survey
 
 _CURVE_POINTS = 32
-_FAR_APART = 1.5  # the validation error over the fitted one
-_FAR_APART_IF_TURNED = 4.0  # turned neurons fit their own samples more closely, and do better still
-_NOTICEABLE = 0.01
-_NOT_EXACT = 1e-3
 
 
 def conclude(job: Job, outcome: Outcome, survey: Survey, *, exact: bool = False) -> PruningReport:
@@ -47,8 +43,7 @@ def conclude(job: Job, outcome: Outcome, survey: Survey, *, exact: bool = False)
         params_before=round(job.parameters(job.parameters.full)),
         params_after=sum(parameter.numel() for parameter in job.model.parameters()),
     )
-    far_apart = _FAR_APART_IF_TURNED if outcome.swept.turned else _FAR_APART
-    return replace(report, warnings=tuple(_doubts(report, exact, far_apart)))
+    return replace(report, warnings=tuple(doubts(job, outcome, report, exact=exact)))
 
 
 def announce(report: PruningReport) -> None:
@@ -78,20 +73,3 @@ def _layer(layer: HiddenLayer, outcome: Outcome, survey: Survey) -> LayerReport:
         gap=choice.gap if choice else None,
         curve=tuple((width * layer.unit, curve[width]) for width in shown),
     )
-
-
-def _doubts(report: PruningReport, exact: bool, far_apart: float) -> Iterator[str]:
-    if not report.layers:
-        reasons = "".join(f" {name!r}: {why}." for name, why in list(report.skipped.items())[:3])
-        yield "Nothing in this model can be pruned." + (reasons or " It has no hidden layer.")
-    elif exact and report.output_error > _NOT_EXACT:
-        yield (
-            f"exact=True holds on the fitted samples only: on the others the output error is "
-            f"{report.output_error:.3g}. Use more calibration data, or `tolerance`."
-        )
-    elif report.output_error > max(far_apart * report.fit_error, _NOTICEABLE):
-        yield (
-            f"The output error is {report.output_error:.3g} on the validation samples but "
-            f"{report.fit_error:.3g} on the fitted ones. More calibration data would give a "
-            "better model."
-        )

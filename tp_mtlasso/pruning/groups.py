@@ -1,4 +1,4 @@
-"""Cuts as Torch-Pruning shows them: groups to inspect and prune, and a history to replay."""
+"""Cuts as Torch-Pruning's history has them: the channels of one module at a time."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
-import torch_pruning as tp
 from torch import Tensor, nn
 
 from tp_mtlasso.errors import ArgumentError
@@ -53,22 +52,3 @@ class Cutter:
         with torch.inference_mode(False), torch.no_grad():
             self.layers = cut(self._model, self.layers, {layer: kept})
         self.kept[layer.name] = self.kept[layer.name][kept]
-
-    def group(self, name: str, kept: Tensor) -> Group:
-        return Group(self, next(layer for layer in self.layers if layer.name == name), kept)
-
-
-class Group(tp.Group):  # type: ignore[misc]
-    """A proposed cut, which happens when `prune` is called."""
-
-    def __init__(self, cutter: Cutter, layer: HiddenLayer, kept: Tensor) -> None:
-        super().__init__()
-        self._cutter, self._root = cutter, layer.ports[0].side
-        for port, channels in removed_channels({layer: kept}).values():
-            self.add_dep(port.dependency, channels.tolist())
-
-    def prune(self, idxs: Iterable[Any] | None = None, record_history: bool = True) -> None:
-        """Cut the proposed channels of the group's root, or `idxs` in their place."""
-        if not record_history:
-            raise ArgumentError("The refit needs every cut: `record_history` must be True.")
-        self._cutter.cut(self._root, self[0].idxs if idxs is None else idxs)

@@ -19,6 +19,7 @@ from tp_mtlasso.calibration.referee import Referee
 from tp_mtlasso.calibration.samples import arrange, count_of, leading
 from tp_mtlasso.calibration.schedule import rehearse
 from tp_mtlasso.calibration.statistics import Calibration, Teacher
+from tp_mtlasso.errors import ArgumentError
 from tp_mtlasso.graph.balance import balance, neuron_norms
 from tp_mtlasso.graph.layer import HiddenLayer
 from tp_mtlasso.graph.sites import Site
@@ -28,7 +29,7 @@ from tp_mtlasso.lasso.selection import Selector
 from tp_mtlasso.model.calling import Runner, device_of
 from tp_mtlasso.model.checks import checked_run
 from tp_mtlasso.model.cost import decayed_parameters, weight_decay_cost
-from tp_mtlasso.model.outputs import OutputError
+from tp_mtlasso.model.outputs import OutputError, side_outputs
 from tp_mtlasso.model.padding import Padding
 from tp_mtlasso.model.state import Snapshot, Values, Workbench, tentatively
 from tp_mtlasso.pruning.footprint import Footprint
@@ -37,6 +38,7 @@ from tp_mtlasso.pruning.settings import Data, Settings
 T = TypeVar("T")
 
 _NORM_SAMPLES = 64
+_NEARLY_ONE = 0.999
 
 
 class Job:
@@ -61,9 +63,8 @@ class Job:
         self.samples = arrange(
             self.run, data.batches, data.validation, settings.seed, self.processes
         )
-        if settings.error_fn is not None:  # a faulty one should fail now, not after the work
-            output = self.run(self.samples.probe)
-            OutputError(settings.error_fn).add(output, output, Padding())
+        self.side_outputs = self._unmeasured_outputs()
+        self.unmet: list[str] = []
         self.structure = find_structure(self.run, data.example, self.samples.probe, scope)
         self.schedule = rehearse(self.run, self.structure.sites.values(), self.samples.probe)
         self.layers, self.skipped = self._reached_layers()
@@ -146,11 +147,34 @@ class Job:
             self.original.restore()
             return checked_run(self.teacher.run, batch)
 
+    def _unmeasured_outputs(self) -> list[str]:
+        """Their names. This also tries `error_fn`, which should fail now and not after the work."""
+        output = self.run(self.samples.probe)
+        if self.settings.error_fn is None:
+            return list(side_outputs(output))
+        error = OutputError(self.settings.error_fn)
+        error.add(output, output, Padding())
+        if _NEARLY_ONE < error.value < 2 - _NEARLY_ONE:
+            raise ArgumentError(
+                f"`error_fn` gives {error.value:.3g} for two equal outputs, as a similarity would. "
+                "It must be a distance, which is least for those."
+            )
+        return []
+
     def _reached_layers(self) -> tuple[list[HiddenLayer], dict[str, str]]:
         layers, skipped = [], dict(self.structure.skipped)
+        influence = None
+        if self.side_outputs:
+            sites = self.sites(self.structure.sites)
+            influence = measure_influence(self.run, sites, [self.samples.probe], 0, self.processes)
         for layer in self.structure.layers:
-            if all(port.module in self.schedule.stops for port in layer.consumers):
-                layers.append(layer)
-            else:
+            if not all(port.module in self.schedule.stops for port in layer.consumers):
                 skipped[layer.name] = "the model runs it on some inputs only"
+            elif influence and all(influence[p.name].channels is None for p in layer.consumers):
+                skipped[layer.name] = (
+                    "it does not affect the logits, which are all that the output error measures; "
+                    "pass a forward_fn that returns all outputs as a tuple"
+                )
+            else:
+                layers.append(layer)
         return layers, skipped

@@ -6,24 +6,21 @@ import inspect
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any, Literal, Unpack, overload
+from typing import Any, Literal, NoReturn, Unpack, overload
 
 import torch
 import torch_pruning as tp
 from torch import Tensor, nn
 from torch_pruning.pruner.algorithms.scheduler import linear_scheduler
 
-from tp_mtlasso.errors import ArgumentError, MTLassoWarning
+from tp_mtlasso.errors import ArgumentError, DataError, MTLassoWarning
 from tp_mtlasso.graph.adapters import find_adapter, pruning_functions
 from tp_mtlasso.graph.structure import Scope
-from tp_mtlasso.graph.tracing import TraceOptions
 from tp_mtlasso.model.calling import Runner
 from tp_mtlasso.model.checks import check_model
-from tp_mtlasso.model.state import Snapshot, Workbench, editing, tentatively
+from tp_mtlasso.model.state import Workbench, editing, tentatively
 from tp_mtlasso.pruning.arguments import (
     check_choice,
-    check_functions,
-    check_integer,
     check_known,
     check_mappings,
     check_number,
@@ -33,25 +30,25 @@ from tp_mtlasso.pruning.arguments import (
 from tp_mtlasso.pruning.attempt import Outcome
 from tp_mtlasso.pruning.conclusion import announce, conclude
 from tp_mtlasso.pruning.groups import Cutter, History, history_of
+from tp_mtlasso.pruning.interactive import Session
 from tp_mtlasso.pruning.job import Job
 from tp_mtlasso.pruning.regularizer import Regularizer
+from tp_mtlasso.pruning.replay import stock_graph
 from tp_mtlasso.pruning.report import PruningReport
 from tp_mtlasso.pruning.settings import SETTINGS, Data, Keywords, Settings
 from tp_mtlasso.pruning.step import follow, pursue
+from tp_mtlasso.pruning.stock_keywords import (
+    REFUSED,
+    Ratios,
+    Scheduler,
+    check_honoured,
+    check_steps,
+    head_pins_of,
+    pins_of,
+    trace_options,
+)
 from tp_mtlasso.pruning.survey import Survey
-from tp_mtlasso.pruning.targets import Limits, Pin, Stage, Target
-
-Ratios = Mapping[Any, float]
-
-_GROUPS = "the groups of convolutions and splits are found by tracing; leave it out"
-_REFUSED = {
-    "importance": "the lasso is this pruner's criterion; for another, use a stock pruner and `refit`",
-    "in_channel_groups": _GROUPS,
-    "out_channel_groups": _GROUPS,
-    "channel_groups": _GROUPS,
-    "ch_sparsity": "Torch-Pruning has renamed it `pruning_ratio`",
-    "ch_sparsity_dict": "Torch-Pruning has renamed it `pruning_ratio_dict`",
-}
+from tp_mtlasso.pruning.targets import Limits, Stage, Target
 
 
 class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
@@ -99,7 +96,7 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
         round_to: int | None = None,
         ignored_layers: Iterable[Any] | None = None,
         iterative_steps: int = 1,
-        iterative_pruning_ratio_scheduler: Callable[[float, int], Any] = linear_scheduler,
+        iterative_pruning_ratio_scheduler: Scheduler = linear_scheduler,
         isomorphic: bool = False,
         num_heads: Mapping[nn.Module, int] | None = None,
         prune_num_heads: bool = False,
@@ -115,13 +112,9 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
         # BasePruner.__init__ is not called: it leaves the model in eval mode, fails under
         # no_grad, and never returns on grouped-query attention.
         own = list(inspect.signature(MultiTaskLassoPruner).parameters)[:-1]
-        check_known(keywords, [*own, *SETTINGS], _REFUSED)
+        check_known(keywords, [*own, *SETTINGS], REFUSED)
         check_model(model)
-        check_functions(
-            output_transform=output_transform,
-            iterative_pruning_ratio_scheduler=iterative_pruning_ratio_scheduler,
-        )
-        check_mappings(num_heads=num_heads, customized_pruners=customized_pruners)
+        check_mappings(num_heads=num_heads)
         check_choice("homogeneous_only", homogeneous_only, (True, False))
         check_number("reg", reg, "[0, inf)")
         self._settings, self.reg = Settings(**keywords), reg
@@ -133,13 +126,10 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
             target_params=target_params,
             lam_ratio=lam_ratio,
         )
-        _check_steps(iterative_steps, self._target)
-        head_pins = _pins(model, head_pruning_ratio_dict, "head_pruning_ratio_dict")
-        if head_pruning_ratio is not None or head_pins:
-            check_number("head_pruning_ratio", head_pruning_ratio or 0.0, "[0, 1)")
-            head_pins.insert(0, Pin(None, head_pruning_ratio or 0.0, heads=True))
-        _check_honoured(isomorphic, prune_head_dims, prune_num_heads, head_pins)
-        pins = [*_pins(model, pruning_ratio_dict, "pruning_ratio_dict"), *head_pins]
+        check_steps(iterative_steps, iterative_pruning_ratio_scheduler, self._target)
+        check_honoured(isomorphic, prune_head_dims, self._target, self._settings)
+        pins = pins_of(model, pruning_ratio_dict, "pruning_ratio_dict")
+        pins += head_pins_of(model, prune_num_heads, head_pruning_ratio, head_pruning_ratio_dict)
         self._limits = Limits(pins, max_pruning_ratio, round_to, global_pruning)
 
         self.model = model
@@ -149,27 +139,24 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
         self.num_heads = dict(num_heads or {})
         parts_of(model, self.num_heads, "num_heads")
         self.root_module_types = types_of(root_module_types, "root_module_types")
-        self.global_pruning, self.max_pruning_ratio = global_pruning, max_pruning_ratio
-        self.pruning_ratio, self.round_to = pruning_ratio, round_to
         self.iterative_steps, self.current_step = iterative_steps, 0
         self.iterative_pruning_ratio_scheduler = iterative_pruning_ratio_scheduler
         self.report: PruningReport | None = None
         adapters = {m: adapter for m in model.modules() if (adapter := find_adapter(m))}
         self.layer_init_in_ch = {m: a.get_in_channels(m) for m, a in adapters.items()}
         self.layer_init_out_ch = {m: a.get_out_channels(m) for m, a in adapters.items()}
-        unwrapped = unwrapped_parameters or ()
         self._scope = Scope(
             self.ignored_layers,
             self.root_module_types,
             self.num_heads if prune_num_heads else None,
             homogeneous_only,
             self._settings.decayed,
-            TraceOptions(
-                output_transform,
-                dict(customized_pruners or {}),
-                list(unwrapped.items() if isinstance(unwrapped, Mapping) else unwrapped),
-            ),
+            trace_options(output_transform, customized_pruners, unwrapped_parameters),
         )
+        if calibration is None:
+            raise DataError(
+                "`calibration` is missing. Pass some inputs like those that the model will see."
+            )
         self._data = Data.read(model, example_inputs, calibration, self._settings)
         self._regularizer = Regularizer(model, self._data, self._settings, self._scope)
         self._history: History = []
@@ -211,23 +198,41 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
         """
         self._regularizer.shrink(lr, self.reg if reg is None else reg)
 
+    # Read-only, since the target is fixed when the pruner is made.
+    global_pruning = property(lambda self: self._limits.global_pruning)
+    max_pruning_ratio = property(lambda self: self._limits.max_pruning_ratio)
+    round_to = property(lambda self: self._limits.round_to)
+    pruning_ratio = property(lambda self: self._target.ratio)
+
+    def get_target_pruning_ratio(self, module: nn.Module, step: int = -1) -> float:
+        return min(self._ratio_due(module, step, heads=False), self._limits.max_pruning_ratio)
+
+    def get_target_head_pruning_ratio(self, module: nn.Module) -> float:
+        return self._ratio_due(module, -1, heads=True)
+
+    def estimate_importance(self, group: tp.Group) -> NoReturn:
+        raise ArgumentError("This pruner chooses sets, not scores. Use MultiTaskLassoImportance.")
+
+    def manual_prune_width(self, *args: Any, **keywords: Any) -> NoReturn:
+        raise ArgumentError(
+            "A manual cut would not be refitted. Use `pruning_ratio_dict`, or `group.prune(idxs)` "
+            "in `step(interactive=True)`."
+        )
+
     def pruning_history(self) -> History:
         return self._history
 
     @property
     def DG(self) -> Any:
         """Torch-Pruning's stock dependency graph of the model as it now is, built afresh."""
-        run, tracing = Runner(self.model, self._settings.forward_fn), self._scope.tracing
-        with tentatively(self.model), editing(self.model), torch.enable_grad():
-            self.model.requires_grad_()
-            graph = tp.DependencyGraph().build_dependency(
-                self.model,
-                self._data.example,
-                forward_fn=lambda _, batch: run(batch),
-                output_transform=tracing.output_transform,
-                customized_pruners={**pruning_functions(self.model), **tracing.customized_pruners},
-                verbose=False,
-            )
+        tracing = self._scope.tracing
+        functions = {**pruning_functions(self.model), **tracing.customized_pruners}
+        run, options = (
+            Runner(self.model, self._settings.forward_fn),
+            replace(tracing, customized_pruners=functions),
+        )
+        with tentatively(self.model), editing(self.model):
+            graph = stock_graph(run, self._data.example, options)
         graph._pruning_history = self._history
         return graph
 
@@ -241,13 +246,27 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
                 cutter.cut((name, not outward), channels)
         self._history += pruning_history
 
+    def _ratio_due(self, module: nn.Module, step: int, *, heads: bool) -> float:
+        ratio = self._target.ratio
+        for pin in self._limits.pins:
+            if pin.heads == heads and (
+                pin.modules is None or any(m is module for m in pin.modules)
+            ):
+                ratio = pin.ratio
+        if ratio is None:
+            raise ArgumentError(
+                f"`{self._target.kind}` sets no ratio ahead; see the report's widths."
+            )
+        schedule = self.iterative_pruning_ratio_scheduler(ratio, self.iterative_steps)
+        return float(schedule[self.current_step if step < 0 else step])
+
     def _job(self, bench: Workbench) -> Job:
         return Job(bench, self._data, self._settings, self._scope)
 
     def _stage(self, job: Job) -> Stage:
         def share_of(ratio: float) -> float:
             schedule = self.iterative_pruning_ratio_scheduler(ratio, self.iterative_steps)
-            return float(schedule[self.current_step + 1])
+            return float(schedule[min(self.current_step + 1, self.iterative_steps)])
 
         if self._first is not None:
             return replace(self._first, share_of=share_of)
@@ -268,9 +287,8 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
             report = conclude(job, outcome, survey, exact=self._target.kind == "exact")
             announce(report)  # here, so that a warning turned into an error undoes the step
             stage, cuts = self._stage(job), history_of(outcome.swept.supports)
-        self._first, self.report = stage, report
-        self._history += cuts
-        self.current_step += 1
+        self.report = report
+        self._record(stage, cuts)
         for before, after in zip(job.layers, outcome.layers, strict=True):
             for module in (port.module for port in before.ports if before.heads):
                 if module in self.num_heads:
@@ -283,52 +301,30 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
             job = self._job(bench)
             planned = self._pursue(job)
         proposed = planned[0].swept.supports
-        dense, cutter = Snapshot(self.model), Cutter(self.model, job.layers)
+        session = Session(self.model, job.layers)
         try:
             for layer in job.layers:
                 if len(proposed.get(layer, range(layer.width))) < layer.width:
-                    yield cutter.group(layer.name, proposed[layer])
+                    yield session.group(layer, proposed[layer])
         except GeneratorExit:
             pass  # the loop was left early; what it has cut is refitted all the same
         finally:
-            dense.restore()
-        kept: dict[str, Tensor] = cutter.kept
-        if all(kept[x.name].equal(proposed.get(x, torch.arange(x.width))) for x in job.layers):
+            untouched = session.close()
+        kept = session.supports
+        if not untouched:
+            self._record(self._stage(job), history_of(kept))
+            warnings.warn(
+                "The model's weights were changed during an interactive step, so its cuts are not "
+                "refitted. Call `refit`; to train between cuts, use `iterative_steps`.",
+                MTLassoWarning,
+                stacklevel=2,
+            )
+        elif all(kept[x].equal(proposed.get(x, torch.arange(x.width))) for x in job.layers):
             self._take_step(lambda _: planned, job)
         else:
-            self._take_step(lambda job: follow(job, kept))
+            self._take_step(lambda job: follow(job, {x.name: k for x, k in kept.items()}))
 
-
-def _pins(model: nn.Module, ratios: Ratios | None, name: str) -> list[Pin]:
-    check_mappings(**{name: ratios})
-    pins = []
-    for modules, ratio in (ratios or {}).items():
-        check_number(name, ratio, "[0, 1)")
-        if not (parts := parts_of(model, modules, name)):
-            raise ArgumentError(f"`{name}` names {modules!r}, and this model has none. Remove it.")
-        pins.append(Pin(parts, ratio, heads=name.startswith("head")))
-    return pins
-
-
-def _check_steps(steps: int, target: Target) -> None:
-    check_integer("iterative_steps", steps, 1)
-    if steps > 1 and target.kind in ("tolerance", "lam_ratio", "exact"):
-        raise ArgumentError(
-            f"`iterative_steps` cannot be honoured: `{target.kind}` has no share to schedule. Use "
-            "`pruning_ratio`, `target_macs` or `target_params`."
-        )
-
-
-def _check_honoured(isomorphic: bool, head_dims: bool, heads: bool, head_pins: list[Pin]) -> None:
-    if isomorphic:
-        raise ArgumentError(
-            "`isomorphic` cannot be honoured, and is not needed: `global_pruning` compares layers "
-            "of any kind by their measured effect on the output."
-        )
-    if head_dims:
-        raise ArgumentError(
-            "`prune_head_dims` cannot be honoured: narrower heads attend differently. Pass "
-            "prune_num_heads=True to drop whole heads."
-        )
-    if not heads and any(pin.ratio > 0 for pin in head_pins):
-        raise ArgumentError("A ratio for the heads needs prune_num_heads=True.")
+    def _record(self, stage: Stage, cuts: History) -> None:
+        self._first = stage
+        self._history += cuts
+        self.current_step += 1

@@ -51,7 +51,7 @@ def replay(
     """The cuts that lead from `run.model` to `slim`: the whole history, or its last steps."""
     dense, cuts = run.model, Cuts()
     with tentatively(dense):
-        graph = _stock_graph(run, example, options)
+        graph = stock_graph(run, example, options)
         for name, outward, channels in _since_dense(history, graph, slim):
             root = dense.get_submodule(name)
             function = graph.get_pruner_of_module(root)
@@ -61,7 +61,7 @@ def replay(
     return cuts
 
 
-def _stock_graph(run: Runner, example: Any, options: TraceOptions) -> Any:
+def stock_graph(run: Runner, example: Any, options: TraceOptions) -> Any:
     """Not our `Trace`: the history has to mean what it meant to the pruner, slips included."""
     for parameter in run.model.parameters():
         parameter.requires_grad_(parameter.is_floating_point())

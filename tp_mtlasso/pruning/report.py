@@ -75,7 +75,7 @@ class PruningReport:
             [_row(layer) for layer in self.layers],
         )
         totals = Table(
-            ("", "dense", "slim", "ratio"),
+            ("", "before", "after", "ratio"),
             [
                 _total("parameters", self.params_before, self.params_after, ","),
                 _total("MACs", self.macs_before, self.macs_after, ","),

@@ -85,15 +85,18 @@ class Search:
         ladders = [widths[[i]] for i in range(len(widths))]
         for i in pool.members:
             ladders[i] = self._room.ladders[i]
-        path = route(ladders, Size.of_neurons(self.job.macs.full))
-        position = path.first(lambda widths: widths[pool.members].sum() <= pool.total)
-        if position == len(path):
+        units = np.array([layer.unit for layer in self.job.layers])
+
+        def total(widths: Widths) -> int:
+            return int((widths * units)[pool.members].sum())
+
+        path = route(ladders, Size.of_neurons(self.job.macs.full, units))
+        if total(narrowest := path[len(path) - 1]) > pool.total:
             raise InfeasibleError(
-                f"The ratio leaves {pool.total} neurons for {len(pool.members)} layers, which "
-                f"need {path[position - 1][pool.members].sum()}. Lower it, or relax "
-                "`max_pruning_ratio` or `round_to`."
+                f"The ratio leaves {pool.total} neurons for {len(pool.members)} layers, which need "
+                f"{total(narrowest)}. Lower it, or relax `max_pruning_ratio` or `round_to`."
             )
-        return path[position]
+        return path.filling(lambda widths: total(widths) <= pool.total)
 
 
 def check_budget(job: Job, ladders: list[Widths], size: Size, allowed: float) -> None:

@@ -10,6 +10,7 @@ from torch import nn
 
 from tp_mtlasso.calibration.memory import parse_limit
 from tp_mtlasso.calibration.reading import BatchFn, read_batches, read_example
+from tp_mtlasso.errors import ArgumentError
 from tp_mtlasso.lasso.selection import Method
 from tp_mtlasso.lasso.solvers import Solver
 from tp_mtlasso.model.calling import ForwardFn
@@ -68,6 +69,8 @@ class Settings:
         check_number("rank_rtol", self.rank_rtol, "(0, 1)")
         check_choice("selection", self.selection, get_args(Method))
         check_choice("solver", self.solver, get_args(Solver))
+        if self.selection == "greedy" and self.solver != "newton":
+            raise ArgumentError("`solver` cannot be honoured: selection='greedy' solves no lasso.")
         check_functions(batch_fn=self.batch_fn, forward_fn=self.forward_fn, error_fn=self.error_fn)
         for switch in ("repair", "distributed", "progress"):
             check_choice(switch, getattr(self, switch), (True, False))

@@ -20,6 +20,7 @@ from tp_mtlasso.pruning.tolerance import narrowest_within
 def pursue(job: Job, target: Target, limits: Limits, stage: Stage) -> tuple[Outcome, Survey]:
     """The slim model that meets `target`. The model itself is left as it is."""
     room = room_for(job.layers, target, limits, stage)
+    job.unmet += room.unmet
     if target.kind in ("exact", "lam_ratio"):
         return _to_the_letter(job, target, room)
     if target.kind in ("target_macs", "target_params"):

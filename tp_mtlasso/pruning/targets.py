@@ -29,6 +29,10 @@ class Target:
     kind: str  # the keyword
     value: float
 
+    @property
+    def ratio(self) -> float | None:
+        return self.value if self.kind == "pruning_ratio" else None
+
     @classmethod
     def among(cls, exact: bool, **values: float | None) -> Target:
         check_choice("exact", exact, (True, False))
@@ -77,7 +81,7 @@ class Stage:
 
 @dataclass(frozen=True)
 class Pool:
-    """Layers, by their positions, that are to keep `total` neurons among them."""
+    """Layers, by their positions, that are to keep `total` channels or heads among them."""
 
     members: list[int]
     total: int
@@ -90,6 +94,7 @@ class Room:
     ladders: list[Widths]  # descending; just one width for a layer that is settled
     original: Widths
     pools: list[Pool]
+    unmet: Sequence[str] = ()  # what was asked for and comes to nothing
 
 
 def room_for(layers: Sequence[HiddenLayer], target: Target, limits: Limits, stage: Stage) -> Room:
@@ -98,19 +103,24 @@ def room_for(layers: Sequence[HiddenLayer], target: Target, limits: Limits, stag
     pins = list(limits.pins)
     if target.kind == "pruning_ratio":
         pins = [Pin(None, target.value, heads) for heads in (False, True)] + pins
-    pools = []
+    pools, stuck, units = [], [], np.array([layer.unit for layer in layers], dtype=int)
     for pin, members in _assigned(layers, pins):
         ratio = stage.share_of(pin.ratio)
         if limits.global_pruning and len(members) > 1:
-            pools.append(Pool(members, int(original[members].sum() * (1 - ratio))))
+            pools.append(Pool(members, int((original * units)[members].sum() * (1 - ratio))))
             continue
         for i in members:
             # As Torch-Pruning rounds, but never down to nothing.
             wanted = int(original[i] * (1 - ratio))
             if pin.heads:
                 wanted = original[i] - math.ceil(ratio * original[i])
+            if wanted < layers[i].width and len(ladders[i]) == 1 and limits.round_to:
+                stuck.append(layers[i].name)
             ladders[i] = ladders[i][[min((ladders[i] > wanted).sum(), len(ladders[i]) - 1)]]
-    return Room(ladders, original, pools)
+    unmet = [f"`round_to` allows no narrower width for {', '.join(stuck)}."] if stuck else []
+    if any(pin.heads and pin.ratio for pin in limits.pins) and not any(x.heads for x in layers):
+        unmet.append("A ratio is set for the heads, but none can be pruned; see `report.skipped`.")
+    return Room(ladders, original, pools, unmet)
 
 
 def _ladder(layer: HiddenLayer, original: int, limits: Limits) -> Widths:
