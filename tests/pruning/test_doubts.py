@@ -133,3 +133,12 @@ def test_the_inherited_interface_works_or_says_what_to_use(pruner):
         pruner.pruning_ratio = 0.1
     with pytest.raises(mtl.ArgumentError, match="pruning_ratio_dict"):
         pruner.manual_prune_width(pruner.model[0], tp.prune_linear_out_channels, [0])
+
+
+def test_verify_reads_both_halves_of_a_split(tmp_path):
+    model, x = mlp(6, 8, 3), torch.randn(20, 6)
+    mtl.export_onnx(model, x[:2], tmp_path / "m.onnx")
+    other = copy.deepcopy(model)
+    other[0].weight.data[:, 0] *= -1
+    x[:10, 0] = 0  # the first half cannot tell the two apart
+    assert not mtl.verify_onnx(tmp_path / "m.onnx", other, x.split(10), tolerance=1e-4)

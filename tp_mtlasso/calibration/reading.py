@@ -19,7 +19,13 @@ from torch.utils.data import Dataset, IterableDataset
 from tp_mtlasso.errors import DataError, MTLassoWarning
 from tp_mtlasso.model.checks import is_finite
 from tp_mtlasso.model.state import widened
-from tp_mtlasso.model.trees import map_tensors, named_tensors, tensors, with_tensors
+from tp_mtlasso.model.trees import (
+    are_views_of_one,
+    map_tensors,
+    named_tensors,
+    tensors,
+    with_tensors,
+)
 
 BatchFn = Callable[[Any], Any]
 
@@ -113,7 +119,7 @@ def _is_one_batch(data: Any, example: Any, what: str) -> bool:
         return True
     if len(data) == 2 and first.ndim == 2 and floating[0] and first.shape != last.shape:
         return True
-    if isinstance(data, tuple) and len(data) == 2 and not _are_views_of_one(first, last):
+    if isinstance(data, tuple) and len(data) == 2 and not are_views_of_one(first, last):
         warnings.warn(
             f"`{what}` is a pair that could be (inputs, targets), and is read as two batches of "
             "inputs. Pass the inputs alone, or a list of batches.",
@@ -121,11 +127,6 @@ def _is_one_batch(data: Any, example: Any, what: str) -> bool:
             stacklevel=6,
         )
     return False
-
-
-def _are_views_of_one(first: Any, last: Any) -> bool:
-    bases = [item._base if isinstance(item, Tensor) else item.base for item in (first, last)]
-    return bases[0] is not None and bases[0] is bases[1]
 
 
 def _trimmed(item: Any, example: Any, model: nn.Module, where: str) -> tuple[Any, Any]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,12 +10,11 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
+from tp_mtlasso.calibration.reading import BatchFn
 from tp_mtlasso.deploy.runtime import Port
 from tp_mtlasso.deploy.signature import Signature
 from tp_mtlasso.errors import DataError
-from tp_mtlasso.model.trees import map_tensors, tensors, with_tensors
-
-BatchFn = Callable[[Any], Any]
+from tp_mtlasso.model.trees import are_views_of_one, map_tensors, tensors, with_tensors
 
 
 def batches(
@@ -55,6 +54,8 @@ def _is_one_batch(items: tuple[Any, ...] | list[Any], ports: list[Port]) -> bool
         return False
     if not isinstance(items[0], Tensor | np.ndarray):
         return isinstance(items, tuple)
+    if len(ports) == 1 and len(items) == 2 and are_views_of_one(*items):
+        return False
     if len(ports) != 1 or (isinstance(items, tuple) and len(items) <= 2):
         return True
     found = tensors(map_tensors(Tensor.detach, items))

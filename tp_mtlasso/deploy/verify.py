@@ -11,7 +11,8 @@ from typing import Any, Literal
 
 from torch import nn
 
-from tp_mtlasso.deploy.feeding import BatchFn, batches
+from tp_mtlasso.calibration.reading import BatchFn
+from tp_mtlasso.deploy.feeding import batches
 from tp_mtlasso.deploy.files import PathLike, as_path
 from tp_mtlasso.deploy.initializers import account, read_graph
 from tp_mtlasso.deploy.runtime import Runtime

@@ -58,3 +58,12 @@ def with_tensors(tree: Any, replacements: list[Tensor]) -> Any:
     """A copy of `tree` that holds `replacements`, in the order of `tensors(tree)`."""
     remaining = iter(replacements)
     return map_tensors(lambda _: next(remaining), tree)
+
+
+def are_views_of_one(*items: Any) -> bool:
+    """Whether `items` are parts of one tensor or array along its first axis, as `split` gives."""
+    bases = [
+        item._base if isinstance(item, Tensor) else getattr(item, "base", None) for item in items
+    ]
+    shared = bases[0] is not None and all(base is bases[0] for base in bases)
+    return shared and len({item.shape[1:] for item in items}) == 1
