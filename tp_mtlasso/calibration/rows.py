@@ -57,7 +57,11 @@ def rows_of(
         return site.adapter.outputs(site.module, tensor, rows)
 
     def grouped(values: Tensor) -> Tensor:
-        return values.unflatten(1, (len(features), -1)).transpose(0, 1).to(features)
+        return (
+            values.reshape(len(values), len(features), values.shape[1] // len(features))
+            .transpose(0, 1)
+            .to(features)
+        )
 
     targets = at_rows(dense.y) if kept is None else at_rows(dense.y)[:, kept]
     skip: Tensor | float = 0.0

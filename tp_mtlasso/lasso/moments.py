@@ -49,11 +49,12 @@ class Rows:
     def joined(parts: list[Rows]) -> Rows:
         if len(parts) == 1:
             return parts[0]
+        slacks = [part.slack for part in parts if part.slack is not None]
         return Rows(
             torch.cat([part.features for part in parts], 1),
             torch.cat([part.targets for part in parts], 1),
             torch.cat([part.weights for part in parts]),
-            None if parts[0].slack is None else torch.cat([part.slack for part in parts], 1),
+            torch.cat(slacks, 1) if len(slacks) == len(parts) else None,
         )
 
 

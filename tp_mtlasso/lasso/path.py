@@ -83,7 +83,7 @@ def lasso_path(
 
 def _standardised(terms: Sequence[LeastSquares], width: int) -> tuple[Problem, Tensor]:
     """The problem in single precision, with each neuron's features divided by the unit returned."""
-    unit = sum(term.gram.diagonal().view(width, -1).mean(1) for term in terms).sqrt()
+    unit = torch.stack([t.gram.diagonal().view(width, -1).mean(1) for t in terms]).sum(0).sqrt()
     generator = torch.Generator().manual_seed(0)
     scaled = []
     for term in terms:
@@ -105,10 +105,10 @@ def _refitted(problem: Problem) -> tuple[Problem, Tensor, Tensor]:
     The problem comes back with just the energy that these neurons explain, so that a duality gap
     is relative to what the choice among them can change.
     """
-    terms, weights, rises = [], [], 0
+    terms, weights, rises = [], [], []
     for term in problem.terms:
         inverse = torch.cholesky_inverse(torch.linalg.cholesky(term.gram))
         weights.append(solved := inverse @ term.cross)
         terms.append(Term(term.gram, term.cross, float((solved * term.cross).sum()), term.owner))
-        rises += block_quadratics(inverse, solved, problem.width)
-    return Problem(tuple(terms), problem.width), problem.norms(weights), rises
+        rises.append(block_quadratics(inverse, solved, problem.width))
+    return Problem(tuple(terms), problem.width), problem.norms(weights), torch.stack(rises).sum(0)
