@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from dataclasses import replace
+from itertools import product
 from typing import Any, TypeVar
 
 import torch
@@ -26,7 +27,7 @@ from tp_mtlasso.pruning.arguments import check_functions
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_LOUD = 30.0
+_LOUD, _DRAWS = 30.0, 3
 _NARROW = 16  # so few neurons may all be on one side by chance
 
 
@@ -85,17 +86,17 @@ def homogeneous_layers(run: Runner, example: Any, decayed: Decayed) -> list[Hidd
     is tried on loud noise of both signs too, and a narrow one with its neurons turned round.
     """
     checked_run(run, example)
-    probe = _stirred(example, 1)
+    probe = _stirred(example, 1, 0)
     layers = find_structure(
         run, example, probe, Scope(homogeneous_only=True, decayed=decayed)
     ).layers
-    for loud in (_stirred(example, _LOUD), _stirred(example, -_LOUD)):
-        layers = _confirmed(run, loud, layers)
+    for seed, loudness in product(range(_DRAWS), (_LOUD, -_LOUD)):
+        layers = _confirmed(run, _stirred(example, loudness, seed), layers)
     return [layer for layer in layers if layer.width > _NARROW or _bears_turning(run, probe, layer)]
 
 
-def _stirred(example: Any, loudness: float) -> Any:
-    generator = torch.Generator().manual_seed(0)
+def _stirred(example: Any, loudness: float, seed: int) -> Any:
+    generator = torch.Generator().manual_seed(seed)
 
     def stirred(tensor: Tensor) -> Tensor:
         if not tensor.is_floating_point():

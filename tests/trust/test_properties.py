@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 
 import tp_mtlasso as mtl
-from tests.trust.architectures import architectures
+from tests.trust.architectures import Architecture, Block, architectures
 from tests.trust.witness import are_equal, cost_of, error_between, macs_of, prune
 
 TARGETS = st.sampled_from(
@@ -87,6 +87,21 @@ def test_the_slim_model_runs_costs_no_more_and_is_as_reported(architecture, targ
 @given(architectures())
 def test_rebalancing_keeps_outputs_and_is_idempotent(architecture):
     check_rebalancing(architecture)
+
+
+def test_collinear_blocks_are_chosen_among_in_double_precision():
+    block = Block("chain", 0, 0, 9, "identity", bias=True, norm=False)
+    check_pruning(Architecture((block,), 1, True, 3, double=True, seed=0), {"pruning_ratio": 0.5})
+
+
+def test_a_gate_that_is_shut_on_the_example_is_not_rescaled_on_both_sides():
+    blocks = (
+        Block("chain", 2, 1, 3, "identity", bias=True, norm=False),
+        Block("chain", 2, 1, 4, "identity", bias=False, norm=False),
+        Block("chain", 1, 2, 1, "relu", bias=True, norm=False),
+        Block("gate", 0, 1, 3, "relu", bias=False, norm=False),
+    )
+    check_rebalancing(Architecture(blocks, 0, False, 1, double=True, seed=25304))
 
 
 @pytest.mark.slow

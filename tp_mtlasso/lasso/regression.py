@@ -17,8 +17,8 @@ from tp_mtlasso.lasso.moments import Form, Moments, Rows, SampleForm
 
 MOST_COLUMNS = 4096  # for a choice among more features than samples
 
-# Of a feature's variance. Below this, the rounding of the moments takes over.
-_LEAST_DAMPING = {torch.float32: 1e-5, torch.float64: 1e-10}
+# Of a feature's variance. Below this, the rounding of the moments, or of their inverse, takes over.
+_LEAST_DAMPING = {torch.float32: 1e-5, torch.float64: 1e-7}
 
 
 @dataclass(frozen=True)
