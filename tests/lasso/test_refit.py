@@ -55,7 +55,7 @@ def test_the_refit_is_where_the_damped_loss_has_no_gradient(count, has_intercept
     errors = data.features @ weights + intercept - data.targets
     loss = (data.weights @ errors.square()).sum() / data.weights.sum()
     loss += regression.damping * (regression.spread[..., None] * (weights - prior).square()).sum()
-    loss += ridge * regression.spread.mean() * (weights.square().sum() + intercept.square().sum())
+    loss += ridge * regression.ridge_unit * (weights.square().sum() + intercept.square().sum())
     loss.backward()
     assert weights.grad[:, kept].abs().max() < 1e-9
     assert (intercept.grad if has_intercept else intercept).abs().max() < 1e-9
@@ -108,3 +108,9 @@ def test_a_choice_among_very_many_features_finds_the_neurons_that_matter(monkeyp
     terms = regression_of(data, prior.flatten(1, 2)).choice(columns, columns[:0, 0])
     assert len(terms[0].gram) == 48
     assert Selector("reweighted").choose(terms, torch.ones(12), 4).kept.tolist() == [0, 3, 6, 9]
+
+
+def test_a_ridge_shrinks_the_weights_however_faint_the_features():
+    data, prior = rows(200, 10), torch.randn(1, 10, 3).double()
+    faint = replace(data, features=1e-6 * data.features, targets=data.features @ prior)
+    assert refit(regression_of(faint, prior), torch.arange(10), 2.0).weights.norm() < prior.norm()

@@ -106,6 +106,10 @@ class SampleForm:
     def variances(self) -> Tensor:
         return torch.linalg.vector_norm(self.features, dim=1).square()  # type: ignore[no-any-return]
 
+    @property
+    def cross(self) -> Tensor:
+        return self.features.mT @ self.targets
+
     def with_row(self, x: Tensor, y: Tensor) -> SampleForm:
         return SampleForm(torch.cat([self.features, x], 1), torch.cat([self.targets, y], 1))
 
@@ -116,7 +120,7 @@ class SampleForm:
         return SampleForm(self.features, self.targets[..., outputs])
 
     def as_gram(self) -> GramForm:
-        return GramForm(self.features.mT @ self.features, self.features.mT @ self.targets)
+        return GramForm(self.features.mT @ self.features, self.cross)
 
     def ridge(self, penalty: Tensor, centre: Tensor) -> Tensor:
         eased = self.features.double() / penalty[:, None]

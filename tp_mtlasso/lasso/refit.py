@@ -30,10 +30,10 @@ class Refit:
 def refit(regression: Regression, kept: Tensor, ridge: float = 0.0, *, tune: bool = True) -> Refit:
     """Least squares on the features `kept`, with the damping that suits the held-out rows.
 
-    `ridge` is a penalty on the squared weights, relative to the features' mean variance. Without
+    `ridge` is a penalty on the squared weights, in the regression's `ridge_unit`. Without
     `tune` this is one solve, at the damping that the number of samples suggests.
     """
-    fit = _Fit.of(regression, kept, ridge * float(regression.spread.mean()))
+    fit = _Fit.of(regression, kept, ridge and ridge * regression.ridge_unit)
     damping = regression.damping
     if tune and fit.held_out is not None:
         few = fit.on_outputs(slice(None, None, math.ceil(fit.prior.shape[2] / _TUNING_OUTPUTS)))

@@ -61,6 +61,12 @@ class Regression:
         crowding = self.prior.shape[1] / self.moments.count
         return max(0.1 * crowding * min(3 * crowding, 1), self.least_damping)
 
+    @cached_property
+    def ridge_unit(self) -> float:
+        """A penalty that keeps the weights below the present ones, however faint the features."""
+        pull, size = self.moments.about_zero(not self.has_intercept).cross.norm(), self.prior.norm()
+        return max(float(self.spread.mean()), float(pull / size) if size else 0.0)
+
     def choice(
         self, columns: Tensor, others: Tensor, damping: float | None = None
     ) -> list[LeastSquares]:

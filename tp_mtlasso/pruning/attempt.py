@@ -19,7 +19,7 @@ from tp_mtlasso.pruning.job import Job
 from tp_mtlasso.pruning.survey import Survey
 from tp_mtlasso.pruning.sweep import Plan, Swept, sweep
 
-_RIDGES = (1e-4, 1e-3, 1e-2, 1e-1, 1.0, 1e1, 1e2, 1e4)
+_RIDGES = (1e-5, 1e-4, 1e-3, 1e-2, 1e-1, 1.0, 1e1, 1e2, 1e4)
 _BISECTIONS = 2
 
 
