@@ -25,7 +25,7 @@ def test_a_report_plots_its_widths_and_errors(report, tmp_path):
 
 def test_without_matplotlib_the_error_says_what_to_install(report, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.pyplot", None)
-    with pytest.raises(ImportError, match=r"tp-mtlasso\[plot\]"):
+    with pytest.raises(ImportError, match="pip install matplotlib"):
         report.plot()
 
 

@@ -105,7 +105,7 @@ def _two_panels(height: float) -> tuple[Figure, Axes, Axes]:
         import matplotlib.pyplot as plt
     except ImportError as error:
         raise MissingPackageError(
-            "Plots need Matplotlib. Install it with `pip install 'tp-mtlasso[plot]'`."
+            "Plots need Matplotlib. Install it with `pip install matplotlib`."
         ) from error
     figure, (left, right) = plt.subplots(1, 2, figsize=(10, height), layout="constrained")
     for axes in (left, right):

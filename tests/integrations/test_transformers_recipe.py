@@ -63,7 +63,13 @@ def test_even_widths_open_and_generate_without_this_package(tmp_path, capsys):
 
 @pytest.mark.parametrize("kind", CONFIGS)
 def test_uneven_widths_go_through_save_and_load(kind, tmp_path, capsys):
-    prune_transformers.main([*arguments(kind, tmp_path), "--params=0.88", "--round-to=1"])
+    options = arguments(kind, tmp_path)
+    dense = transformers.AutoModelForCausalLM.from_pretrained(options[0])
+    for name, parameter in dense.named_parameters():
+        if ".1.mlp." in name:  # an idle block, which a budget takes from first
+            parameter.data *= 0.01
+    dense.save_pretrained(options[0])
+    prune_transformers.main([*options, "--params=0.88", "--round-to=1"])
     printed = capsys.readouterr().out
     slim = prune_transformers.reopened(tmp_path / "slim")
     assert "uneven" in printed and not (tmp_path / "slim" / "model.safetensors").exists()

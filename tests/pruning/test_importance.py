@@ -36,7 +36,7 @@ def test_scores_add_up_to_about_the_squared_error_after_a_refit():
         pruner = stock_pruner(model, x)
         channels = scores_of(importance, x, model[position]).argsort()[:12].tolist()
         pruner.manual_prune_width(model[position], tp.prune_linear_out_channels, channels)
-        mtl.refit(pruner, dense, x)
+        mtl.refit(pruner, dense, x, repair=False)  # the scores foresee no repair downstream
         assert 1 / 3 < error(model, dense, x) ** 2 / lowest.sum() < 3
 
 

@@ -120,7 +120,7 @@ def test_pins_caps_and_rounding_hold_under_any_target(target):
         {"target_macs": 0.1, "max_pruning_ratio": 0.5},
         {"target_params": 1e-4},
         {"pruning_ratio": 0.9, "global_pruning": True, "max_pruning_ratio": 0.5},
-        {"pruning_ratio": 0.1, "max_cost_ratio": 1e-3},
+        {"pruning_ratio": 0.0, "max_cost_ratio": 0.1},
     ],
 )
 def test_a_target_out_of_reach_raises_and_changes_nothing(keywords):

@@ -56,7 +56,7 @@ def test_bad_data_is_refused_before_any_long_work(case, keyword):
 
 
 def test_calibration_data_is_required():
-    refused(mlp(), mtl.DataError, "`calibration` must be", calibration=None)
+    refused(mlp(), mtl.DataError, "`calibration` is missing", calibration=None)
 
 
 def test_copies_of_one_sample_cannot_be_split():

@@ -37,7 +37,7 @@ def refit(regression: Regression, kept: Tensor, ridge: float = 0.0, *, tune: boo
     damping = regression.damping
     if tune and fit.held_out is not None:
         few = fit.on_outputs(slice(None, None, math.ceil(fit.prior.shape[2] / _TUNING_OUTPUTS)))
-        damping = _descend(lambda d: few.at(d).error, damping, regression.least_damping)
+        damping = _descend(lambda d: few.at(d).error, damping, regression.safe)
     best = fit.at(damping)
     if tune and regression.rectified:
         best = fit.forgiving(
@@ -133,12 +133,16 @@ class _Fit:
         return Refit(weights, intercept, math.sqrt(loss / energy) if energy else 0.0)
 
 
-def _descend(error_at: Callable[[float], float], start: float, least: float) -> float:
+def _descend(
+    error_at: Callable[[float], float], start: float, safe: Callable[[float], float]
+) -> float:
     """Step the damping up, or else down, for as long as that pays."""
     best, error = start, error_at(start)
     for step in (_DAMPING_STEP, 1 / _DAMPING_STEP):
-        while least <= best * step <= _MOST_DAMPING and (trial := error_at(best * step)) < error:
-            best, error, worthwhile = best * step, trial, trial**2 < _WORTHWHILE * error**2
+        while best != (damping := safe(best * step)) <= _MOST_DAMPING:
+            if not (trial := error_at(damping)) < error:
+                break
+            best, error, worthwhile = damping, trial, trial**2 < _WORTHWHILE * error**2
             if not worthwhile:
                 break
         if best != start:

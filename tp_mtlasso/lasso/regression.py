@@ -19,6 +19,7 @@ MOST_COLUMNS = 4096  # for a choice among more features than samples
 
 # Of a feature's variance. Below this, the rounding of the moments, or of their inverse, takes over.
 _LEAST_DAMPING = {torch.float32: 1e-5, torch.float64: 1e-7}
+_SURELY_SAFE = 1e-3
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,8 @@ class Regression:
         variances = self.moments.centred.variances()
         squares = variances + self.moments.feature_mean[:, 0].square()
         # A constant feature's variance is mere rounding, in proportion to its size.
-        variances = variances + self.least_damping * squares if self.has_intercept else squares
+        rounding = _LEAST_DAMPING[variances.dtype] * squares
+        variances = variances + rounding if self.has_intercept else squares
         # Squares any smaller, as behind a SiLU that is far off, lose their digits to underflow.
         precision = torch.finfo(variances.dtype)
         if not (sound := variances > precision.tiny / precision.eps**2).any():
@@ -52,14 +54,28 @@ class Regression:
         return (variances + variances[sound].median()) / 2
 
     @property
-    def least_damping(self) -> float:
-        return _LEAST_DAMPING[self.prior.dtype]
-
-    @property
     def damping(self) -> float:
         """A first guess, from the number of unknowns per sample."""
         crowding = self.prior.shape[1] / self.moments.count
-        return max(0.1 * crowding * min(3 * crowding, 1), self.least_damping)
+        return self.safe(0.1 * crowding * min(3 * crowding, 1))
+
+    def safe(self, damping: float) -> float:
+        """`damping`, or the least that outweighs the rounding of the moments if that is more."""
+        return damping if damping >= _SURELY_SAFE else max(damping, self._least_safe)
+
+    @cached_property
+    def _least_safe(self) -> float:
+        form = self.moments.about_zero(not self.has_intercept)
+        damping = _LEAST_DAMPING[self.prior.dtype]
+        if isinstance(form, SampleForm):
+            return 10 * damping
+        while damping < _SURELY_SAFE:
+            gram = form.gram.to(torch.float64, copy=True)
+            gram.diagonal(dim1=1, dim2=2).add_(self.spread, alpha=damping / 2)
+            if not torch.linalg.cholesky_ex(gram).info.any():
+                break
+            damping *= 4
+        return damping
 
     @cached_property
     def ridge_unit(self) -> float:

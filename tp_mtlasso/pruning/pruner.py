@@ -287,8 +287,9 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
             report = conclude(job, outcome, survey, exact=self._target.kind == "exact")
             announce(report)  # here, so that a warning turned into an error undoes the step
             stage, cuts = self._stage(job), history_of(outcome.swept.supports)
-        self.report = report
-        self._record(stage, cuts)
+        # Bookkeeping only from here on: the model is committed.
+        self._first, self.report, self.current_step = stage, report, self.current_step + 1
+        self._history += cuts
         for before, after in zip(job.layers, outcome.layers, strict=True):
             for module in (port.module for port in before.ports if before.heads):
                 if module in self.num_heads:
@@ -312,7 +313,8 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
             untouched = session.close()
         kept = session.supports
         if not untouched:
-            self._record(self._stage(job), history_of(kept))
+            self._first, self.current_step = self._stage(job), self.current_step + 1
+            self._history += history_of(kept)
             warnings.warn(
                 "The model's weights were changed during an interactive step, so its cuts are not "
                 "refitted. Call `refit`; to train between cuts, use `iterative_steps`.",
@@ -323,8 +325,3 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
             self._take_step(lambda _: planned, job)
         else:
             self._take_step(lambda job: follow(job, {x.name: k for x, k in kept.items()}))
-
-    def _record(self, stage: Stage, cuts: History) -> None:
-        self._first = stage
-        self._history += cuts
-        self.current_step += 1
