@@ -224,3 +224,15 @@ def test_turning_the_kept_neurons_beats_the_best_refit_of_their_out_weights():
     turned, _ = prune(dense, x, pruning_ratio=0.7)
     plain, _ = prune(dense, x, pruning_ratio=0.7, repair=False)
     assert error(turned, dense, unseen) < 0.85 * error(plain, dense, unseen)
+
+
+def test_an_offset_common_to_all_logits_changes_no_choice():
+    def history(offset):
+        model = trained_mlp()
+        pruner = pruner_for(
+            model, pruning_ratio=0.8, forward_fn=lambda m, x: {"logits": m(x) + offset}
+        )
+        pruner.step()
+        return pruner.pruning_history()
+
+    assert history(0.0) == history(-100.0)

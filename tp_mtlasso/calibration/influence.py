@@ -99,7 +99,9 @@ def measure_influence(
             output = checked_run(run, batch)
             compared = compared_outputs(output, Padding.of(run.model, batch))
             if scores := [tensor for tensor in compared.values() if tensor.requires_grad]:
-                directions = [centred(_direction(s.detach(), seed), output) for s in scores]
+                # Centred before too: logits with a large common offset would all get one sign.
+                signs = (_direction(centred(s.detach(), output), seed) for s in scores)
+                directions = [centred(direction, output) for direction in signs]
                 if len(scores) > 1:  # each output's error is relative to its own size
                     sizes = (
                         s.detach().norm().clamp(min=1e-30) / count_of(batch) ** 0.5 for s in scores
