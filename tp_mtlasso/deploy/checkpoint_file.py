@@ -55,7 +55,7 @@ def read_checkpoint(path: PathLike) -> Checkpoint:
         with safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
             _check_version(path, metadata.get(_VERSION_KEY))
-            values = {key: file.get_tensor(key) for key in file.offset_keys()}
+            values = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
     except FileError:
         raise
     except (SafetensorError, OSError) as error:
