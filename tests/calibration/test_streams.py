@@ -6,7 +6,7 @@ from torch import nn
 
 import tp_mtlasso as mtl
 from tests.networks import digits, error, mlp, prune, same_state, trained_resnet
-from tp_mtlasso.calibration import samples, statistics
+from tp_mtlasso.calibration import batching, statistics
 
 pytestmark = pytest.mark.filterwarnings("ignore::tp_mtlasso.MTLassoWarning")
 
@@ -38,7 +38,7 @@ def test_replaying_every_pass_gives_the_same_model(monkeypatch):
 
 
 def test_a_tight_limit_trades_time_for_memory_and_nothing_else(monkeypatch):
-    monkeypatch.setattr(samples, "_ACTIVATION", 1 << 12)
+    monkeypatch.setattr(batching, "_ACTIVATION", 1 << 12)
     x, roomy = torch.randn(4000, 8), mlp(8, 16, 16, 16, 16, 4, activation=nn.GELU)
     tight = mlp(8, 16, 16, 16, 16, 4, activation=nn.GELU)
     tight.load_state_dict(roomy.state_dict())
@@ -69,7 +69,7 @@ class Remembering(nn.Module):
 
 
 def test_a_model_that_keeps_state_between_layers_is_replayed(monkeypatch):
-    monkeypatch.setattr(samples, "_ACTIVATION", 1 << 10)
+    monkeypatch.setattr(batching, "_ACTIVATION", 1 << 10)
     plain, stateful, x = Remembering(False), Remembering(True), torch.randn(512, 8)
     stateful.load_state_dict(plain.state_dict())
     slim, _ = prune(stateful, x, pruning_ratio=0.5)

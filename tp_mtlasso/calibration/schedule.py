@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tp_mtlasso.calibration.samples import volume_of
+from tp_mtlasso.calibration.pieces import volume_of
 from tp_mtlasso.calibration.streams import Pass, Stream
 from tp_mtlasso.graph.sites import Site
 from tp_mtlasso.model.calling import Runner, device_of, only_input, outcome_of
@@ -35,29 +35,32 @@ class Schedule:
     total_bytes: float  # of all activations of one pass, for each unit of volume
 
 
-def rehearse(run: Runner, sites: Iterable[Site], probe: Any) -> Schedule:
+def rehearse(run: Runner, sites: Iterable[Site], probe: Any, output: Any) -> Schedule:
+    """`output` is the model's for `probe`."""
     sites = list(sites)
-    schedule = _rehearsed(run, sites, probe)
+    schedule = _rehearsed(run, sites, probe, output)
     # A sum that is not written with `+` or `add` goes unseen; such a site stops as any other.
     if any(site.residual and site.module not in schedule.stops for site in sites):
         plain = [s if s.module in schedule.stops else replace(s, residual=False) for s in sites]
-        schedule = _rehearsed(run, plain, probe)
+        schedule = _rehearsed(run, plain, probe, output)
     encoded = _encoder_side(run, probe, schedule.stops)
     stops = {m: replace(stop, decoded=m not in encoded) for m, stop in schedule.stops.items()}
     return replace(schedule, stops=stops)
 
 
-def _rehearsed(run: Runner, sites: list[Site], probe: Any) -> Schedule:
+def _rehearsed(run: Runner, sites: list[Site], probe: Any, output: Any) -> Schedule:
     # A model that keeps activations in its attributes may fail when passes are interleaved.
-    schedule = outcome_of(lambda: _interleaved(run, sites, probe, resumable=True))
+    schedule = outcome_of(lambda: _interleaved(run, sites, probe, output, resumable=True))
     if isinstance(schedule, Exception):
-        return _interleaved(run, sites, probe, resumable=False)
+        return _interleaved(run, sites, probe, output, resumable=False)
     return schedule
 
 
-def _interleaved(run: Runner, sites: list[Site], probe: Any, *, resumable: bool) -> Schedule:
+def _interleaved(
+    run: Runner, sites: list[Site], probe: Any, output: Any, *, resumable: bool
+) -> Schedule:
     """Run the probe in step with a different batch, and see whether it comes out the same."""
-    expected, volume = tensors(run(probe)), volume_of(probe)
+    expected, volume = tensors(output), volume_of(probe)
     rows: dict[Site, float] = {}
     live: dict[Site, float] = {}
     with tentatively(run.model), Stream(run, sites, edited=False).open() as stream:
@@ -78,13 +81,16 @@ def _interleaved(run: Runner, sites: list[Site], probe: Any, *, resumable: bool)
         finally:
             other.abandon()
             ours.abandon()
-    same = len(expected) == len(found := tensors(ours.output)) and all(
-        a.shape == b.shape and torch.allclose(a, b, rtol=1e-4, atol=1e-4 * float(a.abs().max()))
-        for a, b in zip(expected, found, strict=True)
-        if a.is_floating_point() and a.numel()
-    )
+    same = len(expected) == len(found := tensors(ours.output)) and all(map(_same, expected, found))
     stops = {site.module: Stop(site, rows[site], live[site]) for site in rows}
     return Schedule(stops, resumable and same, activations.total_bytes / volume)
+
+
+def _same(expected: Tensor, found: Tensor) -> bool:
+    if not expected.is_floating_point() or expected.equal(found):
+        return True
+    noise = 1e-4 * float(expected.abs().max())
+    return expected.shape == found.shape and torch.allclose(expected, found, 1e-4, noise)
 
 
 def _disturbed(tensor: Tensor) -> Tensor:

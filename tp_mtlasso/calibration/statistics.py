@@ -14,9 +14,10 @@ from torch import Tensor
 
 from tp_mtlasso.calibration.influence import Influence
 from tp_mtlasso.calibration.memory import Shape
+from tp_mtlasso.calibration.pieces import count_of, volume_of
 from tp_mtlasso.calibration.processes import Processes
 from tp_mtlasso.calibration.rows import Sampling, rows_of
-from tp_mtlasso.calibration.samples import Samples, count_of, volume_of
+from tp_mtlasso.calibration.samples import Samples
 from tp_mtlasso.calibration.schedule import Schedule, Stop
 from tp_mtlasso.calibration.streams import Sighting, Stream
 from tp_mtlasso.errors import DataError, ModelError

@@ -8,29 +8,65 @@ from torch import Tensor
 STRIP = 256
 
 
+def add_upper_gram(total: Tensor, matrix: Tensor) -> None:
+    """Add MᵀM to the upper triangle: torch has no symmetric product, so strips fill that."""
+    size = matrix.shape[-1]
+    # Narrower strips waste less below the diagonal, but multiply more slowly.
+    strip = min(max(size // 96 * 16, 48), STRIP) if size >= 96 else STRIP
+    for first in range(0, size, strip):
+        rows = slice(first, first + strip)
+        add = Tensor.addmm_ if total.dim() == 2 else Tensor.baddbmm_
+        add(total[..., rows, first:], matrix[..., rows].mT, matrix[..., first:])
+
+
+def mirrored(upper: Tensor) -> Tensor:
+    """The symmetric matrix with this upper triangle, in its place."""
+    for first in range(0, upper.shape[-1], STRIP):
+        rows, last = slice(first, first + STRIP), first + STRIP
+        corner = upper[..., rows, rows].triu_()
+        corner += corner.triu(1).mT
+        upper[..., last:, rows] = upper[..., rows, last:].mT
+    return upper
+
+
 def gram(matrix: Tensor) -> Tensor:
-    """MᵀM in about half the time: torch has no symmetric product, so strips fill one triangle."""
-    size = matrix.shape[1]
-    if size <= STRIP or len(matrix) < STRIP:
-        return matrix.T @ matrix
-    result = matrix.new_empty(size, size)
-    for first in range(0, size, STRIP):
-        last = first + STRIP
-        torch.mm(matrix[:, first:last].T, matrix[:, first:], out=result[first:last, first:])
-        result[last:, first:last] = result[first:last, last:].T
-    return result
+    """MᵀM in little over half the time."""
+    *groups, count, size = matrix.shape
+    if min(count, size) <= STRIP:
+        return matrix.mT @ matrix
+    add_upper_gram(result := matrix.new_zeros(*groups, size, size), matrix)
+    return mirrored(result)
 
 
 def cholesky(symmetric: Tensor) -> Tensor | None:
     """The lower factor, which overwrites its argument. None if that is not positive definite."""
-    columns = symmetric.T  # the same matrix, in the order that LAPACK works in
-    status = symmetric.new_empty((), dtype=torch.int32)
+    columns = symmetric.mT  # the same matrix, in the order that LAPACK works in
+    status = symmetric.new_empty(symmetric.shape[:-2], dtype=torch.int32)
     torch.linalg.cholesky_ex(columns, out=(columns, status))
-    return None if status else columns
+    return None if status.any() else columns
 
 
 def cholesky_solve(factor: Tensor, right: Tensor) -> Tensor:
-    """Like `torch.cholesky_solve`, which copies the factor on every call."""
-    half = torch.linalg.solve_triangular(factor, right, upper=False)
-    solved: Tensor = torch.linalg.solve_triangular(factor.T, half, upper=True)
-    return solved
+    """Like `torch.cholesky_solve`, which copies the factor and transposes `right` on every call."""
+    half = torch.linalg.solve_triangular(factor.mT, right.mT, upper=True, left=False)
+    solved: Tensor = torch.linalg.solve_triangular(factor, half, upper=False, left=False)
+    return solved.mT
+
+
+def cholesky_inverse(factor: Tensor) -> Tensor:
+    """Like `torch.cholesky_inverse`, but by matrix products, which share out better among threads.
+
+    Going up a strip at a time, with T = −L₁₁⁻ᵀL₂₁ᵀ: H₁₂ = TH₂₂ and H₁₁ = (L₁₁L₁₁ᵀ)⁻¹ + H₁₂Tᵀ.
+    """
+    if len(factor) <= 2 * STRIP:
+        return torch.cholesky_inverse(factor).T
+    inverse = factor.new_empty(factor.shape)
+    for first in reversed(range(0, len(factor), STRIP)):
+        one, two = slice(first, first + STRIP), slice(first + STRIP, None)
+        corner = factor[one, one]
+        step = torch.linalg.solve_triangular(corner.T, factor[two, one].T, upper=True).neg_()
+        torch.mm(step, inverse[two, two], out=inverse[one, two])
+        inverse[two, one] = inverse[one, two].T
+        own = torch.cholesky_inverse(corner).addmm_(inverse[one, two], step.T)
+        inverse[one, one] = (own + own.T) / 2
+    return inverse

@@ -17,6 +17,7 @@ from functools import reduce
 import torch
 from torch import Tensor
 
+from tp_mtlasso.lasso.dense import cholesky_inverse
 from tp_mtlasso.lasso.problem import submatrix
 from tp_mtlasso.lasso.regression import LeastSquares
 
@@ -189,10 +190,10 @@ def _swept(term: LeastSquares, order: Tensor, kept: int) -> Tensor:
     table = term.gram.new_empty(size, size + term.cross.shape[1])
     torch.gather(term.gram[rows], 1, rows.expand(size, -1), out=table[:, :size])
     table[:, size:] = term.cross[rows]
-    inverse = torch.cholesky_inverse(torch.linalg.cholesky(table[:edge, :edge]))
+    inverse = cholesky_inverse(torch.linalg.cholesky(table[:edge, :edge]))
     solved = inverse @ table[:edge, edge:]
     table[edge:, edge:].addmm_(table[edge:, :edge], solved, alpha=-1)
-    table[:edge, :edge] = -inverse
+    table[:edge, :edge] = inverse.neg_()
     table[:edge, edge:] = solved
     table[edge:, :edge] = solved[:, : size - edge].T
     return table

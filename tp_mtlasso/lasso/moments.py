@@ -11,8 +11,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-_HEAVY = 3e-3  # a penalty, relative to the variance of its feature
-_PANEL = 384  # columns; narrower panels save more of the symmetric half but multiply more slowly
+from tp_mtlasso.lasso import dense
+from tp_mtlasso.lasso.forms import Form, GramForm, SampleForm, take_columns
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Rows:
         return Rows(self.features.double(), self.targets.double(), self.weights.double())
 
     def on_features(self, columns: Tensor) -> Rows:
-        return replace(self, features=_columns(self.features, columns))
+        return replace(self, features=take_columns(self.features, columns))
 
     def on_outputs(self, outputs: slice | Tensor) -> Rows:
         slack = None if self.slack is None else self.slack[..., outputs]
@@ -59,82 +59,6 @@ class Rows:
 
 
 @dataclass(frozen=True)
-class GramForm:
-    """XᵀX and XᵀY, whose size does not depend on the number of samples."""
-
-    gram: Tensor
-    cross: Tensor
-
-    def variances(self) -> Tensor:
-        return self.gram.diagonal(dim1=1, dim2=2).clamp(min=0)
-
-    def with_row(self, x: Tensor, y: Tensor) -> GramForm:
-        return GramForm(self.gram.baddbmm(x.mT, x), self.cross.baddbmm(x.mT, y))
-
-    def restricted(self, columns: Tensor) -> GramForm:
-        if _is_everything(columns, self.gram.shape[1]):
-            return self
-        return GramForm(_columns(self.gram[:, columns], columns), self.cross[:, columns])
-
-    def on_outputs(self, outputs: slice) -> GramForm:
-        return GramForm(self.gram, self.cross[..., outputs])
-
-    def as_gram(self) -> GramForm:
-        return self
-
-    def solver(self, penalty: Tensor) -> Callable[[Tensor], Tensor]:
-        """A function that multiplies by (XᵀX + diag(penalty))⁻¹."""
-        # Single precision is twice as fast, and enough under a heavy penalty.
-        heavy = bool((penalty >= _HEAVY * self.variances()).all())
-        matrix = self.gram.to(self.gram.dtype if heavy else torch.float64, copy=True)
-        matrix.diagonal(dim1=1, dim2=2).add_(penalty)
-        factor = torch.linalg.cholesky(matrix)
-        return lambda right: torch.cholesky_solve(right.to(factor), factor).to(right)
-
-    def ridge(self, penalty: Tensor, centre: Tensor) -> Tensor:
-        """The B that minimises ‖Y − XB‖² + Σⱼ penaltyⱼ‖Bⱼ − centreⱼ‖²."""
-        return self.solver(penalty)(torch.addcmul(self.cross, penalty[..., None], centre))
-
-
-@dataclass(frozen=True)
-class SampleForm:
-    """X and Y themselves, for fewer samples than features: only N×N matrices are factorised."""
-
-    features: Tensor
-    targets: Tensor
-
-    def variances(self) -> Tensor:
-        return torch.linalg.vector_norm(self.features, dim=1).square()  # type: ignore[no-any-return]
-
-    @property
-    def cross(self) -> Tensor:
-        return self.features.mT @ self.targets
-
-    def with_row(self, x: Tensor, y: Tensor) -> SampleForm:
-        return SampleForm(torch.cat([self.features, x], 1), torch.cat([self.targets, y], 1))
-
-    def restricted(self, columns: Tensor) -> SampleForm:
-        return SampleForm(_columns(self.features, columns), self.targets)
-
-    def on_outputs(self, outputs: slice) -> SampleForm:
-        return SampleForm(self.features, self.targets[..., outputs])
-
-    def as_gram(self) -> GramForm:
-        return GramForm(self.features.mT @ self.features, self.cross)
-
-    def ridge(self, penalty: Tensor, centre: Tensor) -> Tensor:
-        eased = self.features.double() / penalty[:, None]
-        kernel = eased @ self.features.double().mT
-        kernel.diagonal(dim1=1, dim2=2).add_(1)
-        residual = self.targets - self.features @ centre
-        dual = torch.cholesky_solve(residual.double(), torch.linalg.cholesky(kernel))
-        return centre.baddbmm(eased.mT.to(centre), dual.to(centre))
-
-
-Form = GramForm | SampleForm
-
-
-@dataclass(frozen=True)
 class Moments:
     """Weighted averages over `count` samples: the means, and the second moments about them."""
 
@@ -143,11 +67,12 @@ class Moments:
     target_mean: Tensor  # groups × 1 × D
     count: int
 
-    def about_zero(self, share: float = 1.0) -> Form:
-        """The second moments with `share` of the means put back."""
-        if share == 0:
-            return self.centred
-        return self.centred.with_row(self.feature_mean * share**0.5, self.target_mean * share**0.5)
+    def about_zero(self, share: float = 1.0, columns: Tensor | None = None) -> Form:
+        """The second moments, of `columns` or of all, with `share` of the means put back."""
+        form, mean = self.centred, self.feature_mean
+        if columns is not None:
+            form, mean = form.restricted(columns), take_columns(mean, columns)
+        return form.with_row(mean * share**0.5, self.target_mean * share**0.5) if share else form
 
 
 class Accumulator:
@@ -186,10 +111,8 @@ class Accumulator:
     def _folded(self) -> Moments:
         assert self._origin is not None
         total = self._sums[0]
-        mean_x, mean_y, upper, cross = (part / total for part in self._sums[1:])
-        for start in range(_PANEL, upper.shape[1], _PANEL):
-            upper[:, start : start + _PANEL, :start] = upper[:, :start, start : start + _PANEL].mT
-        gram = upper.baddbmm_(mean_x.mT, mean_x, alpha=-1)
+        mean_x, mean_y, upper, cross = (part.div_(total) for part in self._sums[1:])
+        gram = dense.mirrored(upper).baddbmm_(mean_x.mT, mean_x, alpha=-1)
         form = GramForm(gram, cross.baddbmm_(mean_x.mT, mean_y, alpha=-1))
         return Moments(form, mean_x + self._origin[0], mean_y + self._origin[1], self._count)
 
@@ -212,9 +135,7 @@ class Accumulator:
         total += rows.weights.sum()
         sum_x += (root @ x)[:, None]
         sum_y += (root @ y)[:, None]
-        for start in range(0, x.shape[2], _PANEL):
-            panel = slice(start, start + _PANEL)
-            upper[:, panel, start:] += x[:, :, panel].mT @ x[:, :, start:]
+        dense.add_upper_gram(upper, x)
         cross.baddbmm_(x.mT, y)
 
     def _merge(self, other: Accumulator) -> None:
@@ -232,13 +153,3 @@ class Accumulator:
         cross = cross + sum_x.mT @ dy + dx.mT @ moved_y
         moved = (total, moved_x, moved_y, upper, cross)
         self._sums = [ours + theirs for ours, theirs in zip(self._sums, moved, strict=True)]
-
-
-def _is_everything(columns: Tensor, count: int) -> bool:
-    return len(columns) == count and bool((columns.diff() == 1).all())
-
-
-def _columns(matrices: Tensor, columns: Tensor) -> Tensor:
-    if _is_everything(columns, matrices.shape[2]):
-        return matrices
-    return matrices.gather(2, columns.expand(*matrices.shape[:2], -1))

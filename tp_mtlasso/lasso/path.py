@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from tp_mtlasso.lasso.dense import cholesky_inverse
 from tp_mtlasso.lasso.greedy import block_quadratics
 from tp_mtlasso.lasso.problem import Problem, Term
 from tp_mtlasso.lasso.regression import LeastSquares
@@ -107,7 +108,7 @@ def _refitted(problem: Problem) -> tuple[Problem, Tensor, Tensor]:
     """
     terms, weights, rises = [], [], []
     for term in problem.terms:
-        inverse = torch.cholesky_inverse(torch.linalg.cholesky(term.gram))
+        inverse = cholesky_inverse(torch.linalg.cholesky(term.gram))
         weights.append(solved := inverse @ term.cross)
         terms.append(Term(term.gram, term.cross, float((solved * term.cross).sum()), term.owner))
         rises.append(block_quadratics(inverse, solved, problem.width))

@@ -5,20 +5,24 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from tp_mtlasso.lasso.moments import GramForm
+from tp_mtlasso.lasso.dense import gram
+from tp_mtlasso.lasso.forms import GramForm, take_rows
 from tp_mtlasso.lasso.regression import Regression
 
 
 def ranks(regression: Regression, columns: Tensor, rtol: float) -> tuple[int, int]:
     """r_Φ and r_Ψ: the ranks of the features `columns` and of what the weights make of them."""
-    form = regression.moments.about_zero().restricted(used := columns.flatten().sort().values)
-    weights = regression.prior[:, used]
+    form = regression.moments.about_zero(1, used := columns.flatten().sort().values)
+    weights = take_rows(regression.prior, used)
     if isinstance(form, GramForm):
         grams = form.gram, weights.mT @ form.gram @ weights
     else:
-        outputs = form.features @ weights
-        grams = form.features @ form.features.mT, outputs @ outputs.mT
+        grams = _smaller_gram(form.features), _smaller_gram(form.features @ weights)
     return _rank(grams[0], rtol), _rank(grams[1], rtol)
+
+
+def _smaller_gram(matrices: Tensor) -> Tensor:
+    return gram(matrices.mT if matrices.shape[1] < matrices.shape[2] else matrices)
 
 
 def _rank(grams: Tensor, rtol: float) -> int:

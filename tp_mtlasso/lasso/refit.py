@@ -9,7 +9,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from tp_mtlasso.lasso.moments import Form, Rows
+from tp_mtlasso.lasso.dense import cholesky_solve
+from tp_mtlasso.lasso.forms import Form, GramForm, take_rows
+from tp_mtlasso.lasso.moments import Rows
 from tp_mtlasso.lasso.regression import Regression
 
 _DAMPING_STEP = 5.0
@@ -34,17 +36,28 @@ def refit(regression: Regression, kept: Tensor, ridge: float = 0.0, *, tune: boo
     `tune` this is one solve, at the damping that the number of samples suggests.
     """
     fit = _Fit.of(regression, kept, ridge and ridge * regression.ridge_unit)
-    damping = regression.damping
+    damped = fit.damped(regression.damping)
     if tune and fit.held_out is not None:
         few = fit.on_outputs(slice(None, None, math.ceil(fit.prior.shape[2] / _TUNING_OUTPUTS)))
-        damping = _descend(lambda d: few.at(d).error, damping, regression.safe)
-    best = fit.at(damping)
-    if tune and regression.rectified:
+        damped = _descend(few, damped, regression.safe)
+    best = fit.solved(damped)
+    if tune and regression.rectified and isinstance(fit.form, GramForm):
         best = fit.forgiving(
-            best, damping, [rows.on_features(kept) for rows in regression.rectified]
+            best, damped, [rows.on_features(kept) for rows in regression.rectified]
         )
-    weights = torch.zeros_like(regression.prior).index_copy_(1, kept, best.weights)
-    return replace(best, weights=weights, damping=damping)
+    if len(kept) < regression.prior.shape[1]:
+        weights = regression.prior.new_zeros(regression.prior.shape)
+        best = replace(best, weights=weights.index_copy_(1, kept, best.weights))
+    return replace(best, damping=damped.damping)
+
+
+@dataclass(frozen=True)
+class _Damped:
+    """A fit's system at one damping, factorised for any outputs."""
+
+    damping: float
+    penalty: Tensor
+    factor: Tensor
 
 
 @dataclass(frozen=True)
@@ -66,8 +79,8 @@ class _Fit:
         moments, held_out = regression.moments, regression.held_out
         freedom = regression.has_intercept / (1 + ridge)  # the intercept is penalised too
         return cls(
-            moments.about_zero(1 - freedom).restricted(kept),
-            regression.prior[:, kept],
+            moments.about_zero(1 - freedom, kept).smallest(),
+            take_rows(regression.prior, kept),
             regression.spread[:, kept],
             ridge,
             moments.feature_mean[:, :, kept],
@@ -87,18 +100,21 @@ class _Fit:
             held_out=None if self.held_out is None else self.held_out.on_outputs(outputs),
         )
 
-    def at(self, damping: float) -> Refit:
+    def damped(self, damping: float) -> _Damped:
         penalty = damping * self.spread + self.ridge
-        centre = self.prior * (1 - self.ridge / penalty)[..., None] if self.ridge else self.prior
-        return self._scored(self.form.ridge(penalty, centre), self.target_mean)
+        return _Damped(damping, penalty, self.form.factor(penalty))
 
-    def forgiving(self, plain: Refit, damping: float, batches: list[Rows]) -> Refit:
+    def solved(self, damped: _Damped) -> Refit:
+        penalty = damped.penalty
+        centre = self.prior * (1 - self.ridge / penalty)[..., None] if self.ridge else self.prior
+        return self._scored(self.form.ridge(damped.factor, penalty, centre), self.target_mean)
+
+    def forgiving(self, plain: Refit, damped: _Damped, batches: list[Rows]) -> Refit:
         """Spend nothing on errors that the next ReLU hides.
 
         Each round moves the targets by the hidden part of the errors and solves again, which
         never raises the loss; Nesterov's momentum makes a few rounds enough.
         """
-        solve = self.form.as_gram().solver(damping * self.spread + self.ridge)
         total = sum(rows.weights.sum() for rows in batches)
         best = previous = plain
         for count in range(_FORGIVING_ROUNDS):
@@ -111,7 +127,8 @@ class _Fit:
                 cross.baddbmm_(rows.features.mT, hidden)
                 shift += hidden.sum(1, keepdim=True)
             cross.baddbmm_(self.feature_mean.mT, shift, alpha=-self.freedom)
-            trial = self._scored(plain.weights + solve(cross), self.target_mean + shift)
+            change = cholesky_solve(damped.factor, cross.to(damped.factor)).to(cross)
+            trial = self._scored(plain.weights + change, self.target_mean + shift)
             if trial.error >= best.error:
                 break
             previous, best = best, trial
@@ -133,18 +150,16 @@ class _Fit:
         return Refit(weights, intercept, math.sqrt(loss / energy) if energy else 0.0)
 
 
-def _descend(
-    error_at: Callable[[float], float], start: float, safe: Callable[[float], float]
-) -> float:
+def _descend(fit: _Fit, start: _Damped, safe: Callable[[float], float]) -> _Damped:
     """Step the damping up, or else down, for as long as that pays."""
-    best, error = start, error_at(start)
+    best, error = start, fit.solved(start).error
     for step in (_DAMPING_STEP, 1 / _DAMPING_STEP):
-        while best != (damping := safe(best * step)) <= _MOST_DAMPING:
-            if not (trial := error_at(damping)) < error:
+        while best.damping != (damping := safe(best.damping * step)) <= _MOST_DAMPING:
+            if not (found := fit.solved(trial := fit.damped(damping)).error) < error:
                 break
-            best, error, worthwhile = damping, trial, trial**2 < _WORTHWHILE * error**2
+            best, error, worthwhile = trial, found, found**2 < _WORTHWHILE * error**2
             if not worthwhile:
                 break
-        if best != start:
+        if best is not start:
             break
     return best

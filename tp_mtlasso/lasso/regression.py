@@ -13,7 +13,9 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from tp_mtlasso.lasso.moments import Form, Moments, Rows, SampleForm
+from tp_mtlasso.lasso import dense
+from tp_mtlasso.lasso.forms import Form, SampleForm, take_rows
+from tp_mtlasso.lasso.moments import Moments, Rows
 
 MOST_COLUMNS = 4096  # for a choice among more features than samples
 
@@ -72,7 +74,7 @@ class Regression:
         while damping < _SURELY_SAFE:
             gram = form.gram.to(torch.float64, copy=True)
             gram.diagonal(dim1=1, dim2=2).add_(self.spread, alpha=damping / 2)
-            if not torch.linalg.cholesky_ex(gram).info.any():
+            if dense.cholesky(gram) is not None:
                 break
             damping *= 4
         return damping
@@ -91,16 +93,16 @@ class Regression:
         The features `others` are sure to stay, and are eliminated.
         """
         used = torch.cat([columns.flatten(), others])
-        form = self.moments.about_zero(not self.has_intercept).restricted(used)
-        prior, spread = self.prior[:, used], self.spread[:, used]
+        form = self.moments.about_zero(not self.has_intercept, used)
+        prior, spread = take_rows(self.prior, used), self.spread[:, used]
         if isinstance(form, SampleForm) and len(used) > MOST_COLUMNS and not len(others):
             form, prior, spread = _leading_components(form, prior, spread, len(columns))
-        # Damping alone would make a dead neuron with large out-weights seem worth keeping.
-        prior = prior * (form.variances() > 0)[..., None]
-        moments, penalty = form.as_gram(), (damping or self.damping) * spread
-        gram = moments.gram.to(torch.float64, copy=True)
+        form, penalty = form.as_gram(), (damping or self.damping) * spread
+        gram = form.gram.to(torch.float64, copy=True)
         gram.diagonal(dim1=1, dim2=2).add_(penalty)
-        cross = torch.addcmul(moments.cross, penalty[..., None], prior) * self.importance.sqrt()
+        # Damping alone would make a dead neuron with large out-weights seem worth keeping.
+        pull = (penalty * (form.variances() > 0))[..., None]
+        cross = torch.addcmul(form.cross, pull, prior).double().mul_(self.importance.sqrt())
         if len(others):
             own = columns.numel()
             factor = torch.linalg.cholesky(gram[:, own:, own:])

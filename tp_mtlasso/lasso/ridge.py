@@ -34,7 +34,7 @@ class Ridge:
         """(RRᵀ) ∘ M on the active and then the `entering` rows, with each Rₖ over its length."""
         n, order = len(self.active), torch.cat([self.active, entering])
         result = dense.gram(self.pull[order].div_(lengths[self.term.owner[order], None]).T)
-        inverse = torch.cholesky_inverse(self.factor).T
+        inverse = dense.cholesky_inverse(self.factor)
         if len(entering):
             rows = self.term.gram.index_select(0, entering)
             coupling = _columns(rows, self.active)

@@ -6,7 +6,8 @@ import math
 import warnings
 from dataclasses import replace
 
-from tp_mtlasso.calibration.samples import count_of, leading
+from tp_mtlasso.calibration.pieces import count_of
+from tp_mtlasso.calibration.samples import leading
 from tp_mtlasso.errors import ModelError, MTLassoWarning
 from tp_mtlasso.graph.layer import HiddenLayer
 from tp_mtlasso.pruning.attempt import Outcome

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from tp_mtlasso.calibration.samples import count_of
+from tp_mtlasso.calibration.pieces import count_of
 from tp_mtlasso.graph.structure import unseen_readers
 from tp_mtlasso.model.outputs import side_outputs
 from tp_mtlasso.pruning.attempt import Outcome

@@ -11,8 +11,8 @@ import numpy as np
 from torch import Tensor, nn
 from torch.utils.data import Dataset, IterableDataset
 
+from tp_mtlasso.calibration.pieces import count_of
 from tp_mtlasso.calibration.reading import own_randomness
-from tp_mtlasso.calibration.samples import count_of
 from tp_mtlasso.errors import DataError
 from tp_mtlasso.model.calling import Runner, device_of
 from tp_mtlasso.model.checks import checked_run

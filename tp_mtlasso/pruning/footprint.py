@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from tp_mtlasso.calibration.memory import readable
-from tp_mtlasso.calibration.samples import volume_of
+from tp_mtlasso.calibration.pieces import volume_of
 from tp_mtlasso.calibration.statistics import Calibration
 from tp_mtlasso.errors import MemoryLimitError
 from tp_mtlasso.graph.layer import HiddenLayer

@@ -14,9 +14,10 @@ from tqdm.auto import tqdm
 from tp_mtlasso.calibration.influence import measure_influence
 from tp_mtlasso.calibration.memory import default_limit, parse_limit
 from tp_mtlasso.calibration.norms import Spread, measure_spreads
+from tp_mtlasso.calibration.pieces import count_of
 from tp_mtlasso.calibration.processes import Processes
 from tp_mtlasso.calibration.referee import Referee
-from tp_mtlasso.calibration.samples import arrange, count_of, leading
+from tp_mtlasso.calibration.samples import arrange, leading
 from tp_mtlasso.calibration.schedule import rehearse
 from tp_mtlasso.calibration.statistics import Calibration, Teacher
 from tp_mtlasso.errors import ArgumentError
@@ -63,10 +64,13 @@ class Job:
         self.samples = arrange(
             self.run, data.batches, data.validation, settings.seed, self.processes
         )
-        self.side_outputs = self._unmeasured_outputs()
+        probed = checked_run(self.run, self.samples.probe)
+        self.side_outputs = self._unmeasured_outputs(probed)
         self.unmet: list[str] = []
         self.structure = find_structure(self.run, data.example, self.samples.probe, scope)
-        self.schedule = rehearse(self.run, self.structure.sites.values(), self.samples.probe)
+        self.schedule = rehearse(
+            self.run, self.structure.sites.values(), self.samples.probe, probed
+        )
         self.layers, self.skipped = self._reached_layers()
         self.macs = count_macs(self.structure.trace, self.layers, count_of(data.example))
         self.parameters = count_parameters(self.model, self.layers)
@@ -147,9 +151,8 @@ class Job:
             self.original.restore()
             return checked_run(self.teacher.run, batch)
 
-    def _unmeasured_outputs(self) -> list[str]:
+    def _unmeasured_outputs(self, output: Any) -> list[str]:
         """Their names. This also tries `error_fn`, which should fail now and not after the work."""
-        output = self.run(self.samples.probe)
         if self.settings.error_fn is None:
             return list(side_outputs(output))
         error = OutputError(self.settings.error_fn)

@@ -72,7 +72,7 @@ def _problem(job: Job, layer: HiddenLayer, ranks: Ranks) -> Problem:
             ranks.note(layer, ports[site.module], regression, job.settings.rank_rtol)
             columns = ports[site.module].columns
             owner = torch.arange(layer.width).repeat_interleave(columns.shape[1]).to(columns)
-            grams = regression.moments.about_zero().restricted(columns.flatten()).as_gram().gram
+            grams = regression.moments.about_zero(1, columns.flatten()).as_gram().gram
             for gram, weights in zip(grams, regression.prior[:, columns.flatten()], strict=True):
                 cross = gram @ weights
                 terms.append(Term(gram, cross, float((weights * cross).sum()), owner))

@@ -9,7 +9,7 @@ from typing import Any, Unpack
 import torch_pruning as tp
 from torch import nn
 
-from tp_mtlasso.calibration.samples import count_of
+from tp_mtlasso.calibration.pieces import count_of
 from tp_mtlasso.calibration.statistics import Teacher
 from tp_mtlasso.errors import ArgumentError, ModelError
 from tp_mtlasso.graph.adapters import adapter_of
