@@ -6,7 +6,7 @@ from torch import nn
 
 import tp_mtlasso as mtl
 from tests.networks import digits, error, mlp, prune, same_state, trained_resnet
-from tp_mtlasso.calibration import batching, statistics
+from tp_mtlasso.calibration import batching, passes
 
 pytestmark = pytest.mark.filterwarnings("ignore::tp_mtlasso.MTLassoWarning")
 
@@ -33,7 +33,7 @@ def test_the_work_is_linear_in_depth_and_in_the_data():
 def test_replaying_every_pass_gives_the_same_model(monkeypatch):
     dense, x = trained_resnet(), digits(spatial=True)[0][:300]
     waited, _ = prune(dense, x, pruning_ratio=0.5)
-    monkeypatch.setattr(statistics.Collector, "_waiting", lambda *_: set())
+    monkeypatch.setattr(passes.Passes, "_with_room", lambda *_: set())
     assert same_state(prune(dense, x, pruning_ratio=0.5)[0], waited)
 
 
@@ -42,7 +42,7 @@ def test_a_tight_limit_trades_time_for_memory_and_nothing_else(monkeypatch):
     x, roomy = torch.randn(4000, 8), mlp(8, 16, 16, 16, 16, 4, activation=nn.GELU)
     tight = mlp(8, 16, 16, 16, 16, 4, activation=nn.GELU)
     tight.load_state_dict(roomy.state_dict())
-    assert work(tight, x, memory_limit="2 MB") > 1.2 * work(roomy, x)
+    assert work(tight, x, memory_limit="2.5 MB") > 1.2 * work(roomy, x)
     assert same_state(tight, roomy)
 
 

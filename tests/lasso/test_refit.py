@@ -5,7 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tp_mtlasso.lasso.moments import Accumulator, GramForm, Rows, SampleForm
+from tp_mtlasso.lasso.forms import GramForm, SampleForm
+from tp_mtlasso.lasso.moments import Accumulator, Rows
 from tp_mtlasso.lasso.rank import ranks
 from tp_mtlasso.lasso.refit import refit
 from tp_mtlasso.lasso.regression import Regression

@@ -21,7 +21,7 @@ from tp_mtlasso.calibration.processes import Processes
 from tp_mtlasso.graph.sites import Site
 from tp_mtlasso.model.calling import Runner
 from tp_mtlasso.model.checks import checked_run
-from tp_mtlasso.model.outputs import centred, compared_outputs
+from tp_mtlasso.model.outputs import cache_sized, centred, compared_outputs
 from tp_mtlasso.model.padding import Padding
 from tp_mtlasso.model.state import tentatively
 
@@ -36,6 +36,14 @@ class Influence:
 
     channels: Tensor | None = None  # comparable between sites
     positions: dict[int, Tensor] = field(default_factory=dict)  # by the number of their batch
+
+    @classmethod
+    def shared(cls, influences: Sequence[Influence]) -> Influence:
+        """The mean weight of each position, among sites that read the same ones."""
+        known = [influence.positions for influence in influences if influence.positions]
+        numbers = {number: None for positions in known for number in positions}
+        stacks = {n: [positions[n] for positions in known if n in positions] for n in numbers}
+        return cls(None, {number: torch.stack(stack).mean(0) for number, stack in stacks.items()})
 
     def of_batch(self, number: int, samples: int, count: int) -> Tensor | None:
         """The weights of a batch's `count` positions, which are one on average.
@@ -87,35 +95,36 @@ def measure_influence(
     run: Runner, sites: Sequence[Site], batches: Iterable[Any], seed: int, processes: Processes
 ) -> dict[str, Influence]:
     """The influence of each site, by name."""
-    tallies = [_Tally(site) for site in sites]
-    anchor = torch.zeros((), requires_grad=True)
-    scored = 0
+    tallies, scored = [_Tally(site) for site in sites], 0
     for number, batch in enumerate(batches):
-        with tentatively(run.model), torch.enable_grad():
-            for tally in tallies:
-                tally.site.module.register_forward_hook(
-                    partial(tally.tap, number, count_of(batch), anchor)
-                )
-            output = checked_run(run, batch)
-            compared = compared_outputs(output, Padding.of(run.model, batch))
-            if scores := [tensor for tensor in compared.values() if tensor.requires_grad]:
-                # Centred before too: logits with a large common offset would all get one sign.
-                signs = (_direction(centred(s.detach(), output), seed) for s in scores)
-                directions = [centred(direction, output) for direction in signs]
-                if len(scores) > 1:  # each output's error is relative to its own size
-                    sizes = (
-                        s.detach().norm().clamp(min=1e-30) / count_of(batch) ** 0.5 for s in scores
-                    )
-                    directions = [d / size for d, size in zip(directions, sizes, strict=True)]
-                torch.autograd.grad(scores, anchor, directions, allow_unused=True)
-        first = next(iter(compared.values()))
-        scored += first.shape[:-1].numel() if first.dim() in (2, 3) else count_of(batch)
-        if scored >= _ENOUGH_OUTPUTS:
+        if (scored := scored + _send_back(run, tallies, number, batch, seed)) >= _ENOUGH_OUTPUTS:
             break
     return {tally.site.name: tally.influence(processes) for tally in tallies}
 
 
-def _direction(output: Tensor, seed: int) -> Tensor:
-    """Signs that look random but follow from the output, and so not from the batch it is in."""
-    phase = output.abs().clamp_(min=1e-30).log_().mul_(64).add_(seed % 1024)
-    return phase.sin_().mul_(4).clamp_(-1, 1).mul_(output.sign())
+def _send_back(run: Runner, tallies: list[_Tally], number: int, batch: Any, seed: int) -> int:
+    """One batch's backward pass. Returns the number of its outputs."""
+    anchor, samples = torch.zeros((), requires_grad=True), count_of(batch)
+    with tentatively(run.model), torch.enable_grad():
+        for tally in tallies:
+            tally.site.module.register_forward_hook(partial(tally.tap, number, samples, anchor))
+        output = checked_run(run, batch)
+        compared = compared_outputs(output, Padding.of(run.model, batch))
+        if scores := [tensor for tensor in compared.values() if tensor.requires_grad]:
+            directions = [_direction(score.detach(), output, seed) for score in scores]
+            if len(scores) > 1:  # each output's error is relative to its own size
+                for direction, score in zip(directions, scores, strict=True):
+                    direction /= score.detach().norm().clamp(min=1e-30) / samples**0.5
+            torch.autograd.grad(scores, anchor, directions, allow_unused=True)
+    first = next(iter(compared.values()))
+    return first.shape[:-1].numel() if first.dim() in (2, 3) else samples
+
+
+def _direction(score: Tensor, output: Any, seed: int) -> Tensor:
+    """Signs that look random but follow from `score`, and so not from the batch that it is in."""
+    direction = score.new_empty(score.shape)
+    for values, signs in zip(cache_sized(score), cache_sized(direction), strict=True):
+        values = centred(values, output)  # logits with a large offset would all get one sign
+        phase = values.abs().clamp_(min=1e-30).log_().mul_(64).add_(seed % 1024)
+        signs.copy_(centred(phase.sin_().mul_(4).clamp_(-1, 1).mul_(values.sign()), output))
+    return direction

@@ -1,19 +1,19 @@
-"""What the work will need, and how much of the rest can go to keeping passes alive."""
+"""The limit on memory, and keeping the process within it."""
 
 from __future__ import annotations
 
+import ctypes
 import re
-from dataclasses import dataclass
+import sys
 
 import psutil
 import torch
 
 from tp_mtlasso.errors import ArgumentError
-from tp_mtlasso.lasso.regression import MOST_COLUMNS
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
-_KEPT_NUMBERS = 1 << 25
 _SHARE_OF_FREE = 0.6
+_TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
 
 def parse_limit(limit: float | str | None) -> int | None:
@@ -41,27 +41,17 @@ def readable(size: float) -> str:
     return f"{size / _UNITS[unit]:.3g} {unit.upper()}B"
 
 
-@dataclass(frozen=True)
-class Shape:
-    """The sizes of one site's regression."""
+class Allowance:
+    """The memory that the work may add to the process from now on."""
 
-    groups: int
-    features: int
-    outputs: int
-    rows: int
+    def __init__(self, size: float) -> None:
+        self._process = psutil.Process()
+        self._ceiling = self._process.memory_info().rss + size
 
-    @property
-    def most_kept_rows(self) -> int:
-        """How many rows may be kept beside their moments, for a refit that heeds the next ReLU."""
-        return _KEPT_NUMBERS // (self.groups * (self.features + 2 * self.outputs))
+    def make_room(self, size: float) -> None:
+        """Before `size` bytes are taken, give freed memory back if the total would be too much.
 
-    def working_bytes(self, *, choosing: bool = True, exact: bool = False) -> int:
-        """The peak of gathering and refitting it and, if `choosing`, of choosing its inputs."""
-        side = min(self.features, self.rows)  # of the matrix that the refit factorises
-        data = side * (self.features + self.outputs)
-        kept = self.rows * (self.features + 2 * self.outputs) * (self.rows <= self.most_kept_rows)
-        refit = 8 * kept + 16 * data + 24 * side**2 + 24 * self.features * self.outputs
-        columns = min(self.features, max(MOST_COLUMNS, side)) if choosing else 0
-        if exact:
-            return self.groups * (16 * data + 96 * self.features * (self.features + self.outputs))
-        return self.groups * max(refit, 8 * data + 36 * columns * (columns + self.outputs))
+        glibc keeps freed activations for reuse, but takes large matrices straight from the system.
+        """
+        if _TRIM is not None and self._process.memory_info().rss + size > self._ceiling:
+            _TRIM(0)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from tp_mtlasso.calibration.batching import Batching, batching_for
@@ -15,6 +16,7 @@ from tp_mtlasso.calibration.pieces import (
     pieces_of,
     shared_positions,
     varied,
+    volume_of,
 )
 from tp_mtlasso.calibration.processes import Processes
 from tp_mtlasso.errors import DataError
@@ -31,10 +33,24 @@ class Samples:
     validation: list[Any]  # empty if none were set aside
     probe: Any  # a few real samples, for experiments
 
+    def __getitem__(self, number: int) -> Any:
+        """A batch by its number. Those set aside come after the others."""
+        fitted = len(self.fit)
+        return self.fit[number] if number < fitted else self.validation[number - fitted]
+
     @property
     def measured(self) -> list[Any]:
         """The batches on which the output error is taken."""
         return self.validation or self.fit
+
+    @cached_property
+    def volumes(self) -> tuple[int, int]:
+        """Of all the samples to fit, and of all those set aside."""
+        return sum(map(volume_of, self.fit)), sum(map(volume_of, self.validation))
+
+    @cached_property
+    def largest_volume(self) -> int:
+        return max(map(volume_of, self.fit + self.validation))
 
 
 def leading(batches: list[Any], count: int) -> list[Any]:

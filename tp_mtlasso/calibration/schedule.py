@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tp_mtlasso.calibration.activations import Ledger
 from tp_mtlasso.calibration.pieces import volume_of
-from tp_mtlasso.calibration.streams import Pass, Stream
+from tp_mtlasso.calibration.streams import Pass, Sighting, Stream
 from tp_mtlasso.graph.sites import Site
 from tp_mtlasso.model.calling import Runner, device_of, only_input, outcome_of
 from tp_mtlasso.model.state import tentatively
@@ -25,6 +26,7 @@ class Stop:
     site: Site
     rows: float
     live_bytes: float  # held by a pass that waits here
+    source: nn.Module  # the first of the consecutive sites that read the very same tensor
     decoded: bool = True  # whether its positions are a decoder's, in a model that has one
 
 
@@ -32,7 +34,6 @@ class Stop:
 class Schedule:
     stops: dict[nn.Module, Stop]  # in the order in which they come
     resumable: bool  # whether passes can be interleaved without disturbing each other
-    total_bytes: float  # of all activations of one pass, for each unit of volume
 
 
 def rehearse(run: Runner, sites: Iterable[Site], probe: Any, output: Any) -> Schedule:
@@ -63,16 +64,18 @@ def _interleaved(
     expected, volume = tensors(output), volume_of(probe)
     rows: dict[Site, float] = {}
     live: dict[Site, float] = {}
+    sources = _Sources()
     with tentatively(run.model), Stream(run, sites, edited=False).open() as stream:
         ours, other = Pass(stream, probe), Pass(stream, map_tensors(_disturbed, probe))
-        activations = _Activations(run.model, ours)
+        ledger = Ledger(run.model, lambda: Pass.getcurrent() is ours)
         try:
             while (sighting := ours.advance(None)) is not None:
                 site = sighting.site
                 assert sighting.y is not None
                 count = site.adapter.positions(site.module, sighting.y).numel()
                 rows[site] = rows.get(site, 0) + count / volume
-                live[site] = activations.live_bytes() / volume
+                live[site] = ledger.held_by(ours.gr_frame) / volume
+                sources.note(sighting)
                 # Modes such as autocast belong to the thread, and would leak from a waiting pass.
                 leaking = torch.is_autocast_enabled(device_of(run.model).type)
                 resumable = resumable and not leaking
@@ -82,8 +85,22 @@ def _interleaved(
             other.abandon()
             ours.abandon()
     same = len(expected) == len(found := tensors(ours.output)) and all(map(_same, expected, found))
-    stops = {site.module: Stop(site, rows[site], live[site]) for site in rows}
-    return Schedule(stops, resumable and same, activations.total_bytes / volume)
+    stops = {site.module: Stop(site, rows[site], live[site], sources.of[site]) for site in rows}
+    return Schedule(stops, resumable and same)
+
+
+class _Sources:
+    """Which sites read the tensor that the site before them read, as attention's q, k and v do."""
+
+    def __init__(self) -> None:
+        self.of: dict[Site, nn.Module] = {}
+        self._last: tuple[weakref.ref[Tensor], int, nn.Module] | None = None
+
+    def note(self, sighting: Sighting) -> None:
+        x = sighting.x
+        if self._last is None or self._last[0]() is not x or self._last[1] != x._version:
+            self._last = weakref.ref(x), x._version, sighting.site.module
+        self.of[sighting.site] = self._last[2]
 
 
 def _same(expected: Tensor, found: Tensor) -> bool:
@@ -99,31 +116,6 @@ def _disturbed(tensor: Tensor) -> Tensor:
         if tensor.is_floating_point()
         else tensor.flip(list(range(tensor.dim())))
     )
-
-
-class _Activations:
-    """The memory of the tensors that go into and out of modules during one pass."""
-
-    def __init__(self, model: nn.Module, watched: Pass) -> None:
-        self._watched = watched
-        self._storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
-        self.total_bytes = 0
-        for module in model.modules():
-            module.register_forward_pre_hook(lambda _, args: self._note(args))
-            module.register_forward_hook(lambda _, __, output: self._note(output), prepend=True)
-
-    def _note(self, values: Any) -> None:
-        if Pass.getcurrent() is self._watched:
-            for tensor in tensors(values):
-                if (
-                    not tensor.is_sparse
-                    and (storage := tensor.untyped_storage()) not in self._storages
-                ):
-                    self._storages.add(storage)
-                    self.total_bytes += storage.nbytes()
-
-    def live_bytes(self) -> int:
-        return sum(storage.nbytes() for storage in self._storages)
 
 
 def _encoder_side(run: Runner, probe: Any, modules: Iterable[nn.Module]) -> set[nn.Module]:

@@ -90,7 +90,9 @@ class OutputError:
             if name not in ours or ours[name].shape != reference.shape:
                 self._apart[name] = math.inf
                 continue
-            for found, expected in zip(_pieces(ours[name]), _pieces(reference), strict=True):
+            for found, expected in zip(
+                cache_sized(ours[name]), cache_sized(reference), strict=True
+            ):
                 self._apart[name] += _energy(centred(found.to(expected.device) - expected, dense))
                 self._size[name] += _energy(centred(expected, dense))
 
@@ -109,7 +111,7 @@ class OutputError:
         return worst if self._error_fn is not None else math.sqrt(worst)
 
 
-def _pieces(tensor: Tensor) -> tuple[Tensor, ...]:
+def cache_sized(tensor: Tensor) -> tuple[Tensor, ...]:
     """Rows that fit a cache, since a language model's logits are too large to copy cheaply."""
     if tensor.dim() < 2:
         return (tensor,)

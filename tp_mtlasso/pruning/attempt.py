@@ -48,7 +48,9 @@ def attempt(job: Job, plan: Plan, survey: Survey) -> Outcome:
     """Carry out `plan`. The model itself is left as it is."""
     outcome = _carried_out(job, plan, survey)
     if outcome.cost > cost_limit(job):
-        outcome = _capped(job, replace(plan, choices=outcome.swept.choices), survey, outcome)
+        plan = replace(plan, choices=outcome.swept.choices)
+        del outcome  # which holds a copy of the weights
+        outcome = _capped(job, plan, survey)
     return judged(job, outcome)
 
 
@@ -89,26 +91,29 @@ def _carried_out(job: Job, plan: Plan, survey: Survey) -> Outcome:
         return Outcome(Snapshot(job.model), layers, swept, job.cost())
 
 
-def _capped(job: Job, plan: Plan, survey: Survey, free: Outcome) -> Outcome:
+def _capped(job: Job, plan: Plan, survey: Survey) -> Outcome:
     """The refit with about the least penalty on the kept weights that brings the cost down."""
-    low, outcome = _RIDGES[0] / 10, free
+    costs = []
+
+    def within_cap(ridge: float) -> Outcome | None:
+        outcome = _carried_out(job, replace(plan, ridge=ridge), survey)
+        costs.append(outcome.cost)
+        return outcome if outcome.cost <= cost_limit(job) else None
+
+    low = _RIDGES[0] / 10
     for high in _RIDGES:
-        if (outcome := _carried_out(job, replace(plan, ridge=high), survey)).cost <= cost_limit(
-            job
-        ):
+        if (outcome := within_cap(high)) is not None:
             break
         low = high
     else:
         raise InfeasibleError(
-            f"No refit at these widths costs less than {outcome.cost / job.cost_before:.3g} of the "
+            f"No refit at these widths costs less than {min(costs) / job.cost_before:.3g} of the "
             f"dense model, and `max_cost_ratio` is {job.settings.max_cost_ratio}. Raise it, pass "
             "None, or prune more."
         )
     for _ in range(_BISECTIONS):
         middle = math.sqrt(low * high)
-        if (trial := _carried_out(job, replace(plan, ridge=middle), survey)).cost <= cost_limit(
-            job
-        ):
+        if (trial := within_cap(middle)) is not None:
             high, outcome = middle, trial
         else:
             low = middle

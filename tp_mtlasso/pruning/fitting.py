@@ -28,9 +28,9 @@ def readings(layers: Iterable[HiddenLayer]) -> dict[nn.Module, Readings]:
 
 
 def pose(collector: Collector, site: Site, frozen: Collection[Tensor]) -> Regression:
-    moves_bias = _moves_bias(site, frozen)
-    has_intercept = moves_bias or site.norm is not None
-    return collector.regression(site, has_intercept=has_intercept, less_bias=not moves_bias)
+    moves = moves_bias(site, frozen)
+    has_intercept = moves or site.norm is not None
+    return collector.regression(site, has_intercept=has_intercept, less_bias=not moves)
 
 
 def kept_columns(regression: Regression, read: Readings, supports: Supports) -> Tensor:
@@ -47,10 +47,10 @@ def write(site: Site, refit: Refit, frozen: Collection[Tensor]) -> None:
     if site.norm is not None and site.norm.running_mean is not None:
         # Not in β: in train mode the norm takes off the batch's mean, and β would be left over.
         assign(site.norm.running_mean, site.norm.running_mean - refit.intercept.flatten())
-    elif _moves_bias(site, frozen) and (bias := site.adapter.bias(site.module)) is not None:
+    elif moves_bias(site, frozen) and (bias := site.adapter.bias(site.module)) is not None:
         assign(bias, refit.intercept.flatten())
 
 
-def _moves_bias(site: Site, frozen: Collection[Tensor]) -> bool:
+def moves_bias(site: Site, frozen: Collection[Tensor]) -> bool:
     bias = site.adapter.bias(site.module)
     return site.norm is None and bias is not None and bias not in frozen

@@ -2,25 +2,63 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
+from torch import nn
+
+from tp_mtlasso.calibration.activations import Activations
 from tp_mtlasso.calibration.memory import readable
 from tp_mtlasso.calibration.pieces import volume_of
-from tp_mtlasso.calibration.statistics import Calibration
+from tp_mtlasso.calibration.samples import Samples
+from tp_mtlasso.calibration.setting import Calibration
 from tp_mtlasso.errors import MemoryLimitError
+from tp_mtlasso.graph.adapters import find_adapter
 from tp_mtlasso.graph.layer import HiddenLayer
 from tp_mtlasso.graph.sites import Site
 from tp_mtlasso.lasso.regression import MOST_COLUMNS
+from tp_mtlasso.model.state import Workbench
 from tp_mtlasso.model.trees import tensors
 
 _OUTPUT_SHARE = 1 / 8  # of the limit, for remembering the dense outputs
 _WEIGHT_COPIES = 3  # rebalanced, refitted, and the best so far or the one being cut
+_TRIAL_COPIES = 2  # of all parameters: masked, and cut
+_BALANCE_COPIES = 4  # of the largest weight, whose squares are held in double precision
+
+
+@dataclass(frozen=True)
+class Overhead:
+    """The memory that the model takes before any layer is solved."""
+
+    held: float  # throughout: widened weights, the trace of the example, and the batches
+    passing: float  # by the trials and by rebalancing
+
+    @classmethod
+    def of(
+        cls, bench: Workbench, activations: Activations, example: Any, samples: Samples
+    ) -> Overhead:
+        sizes = {name: parameter.nbytes for name, parameter in bench.model.named_parameters()}
+        widened = sum(size for name, size in sizes.items() if name in bench.dtypes)
+        data = sum(tensor.nbytes for tensor in tensors(samples.fit + samples.validation))
+        weights = _TRIAL_COPIES * sum(sizes.values()) + _BALANCE_COPIES * _largest_weight(
+            bench.model
+        )
+        return cls(
+            widened + activations.backward * volume_of(example) + data,
+            weights + activations.backward * volume_of(samples.probe),
+        )
+
+    @property
+    def peak(self) -> float:
+        return self.held + self.passing
 
 
 @dataclass(frozen=True)
 class Footprint:
     limit: int
+    overhead: Overhead
     calibration: Calibration
     layers: Sequence[HiddenLayer]
 
@@ -30,22 +68,25 @@ class Footprint:
 
     @property
     def for_sweeps(self) -> int:
-        return self.limit - self.for_outputs - self._standing()
+        return int(self.limit - self.for_outputs - self._standing)
 
-    def check(self, sites: Iterable[Site], *, exact: bool = False) -> None:
+    def check(
+        self, sites: Iterable[Site], restored: Collection[Site] = (), *, exact: bool = False
+    ) -> None:
         """Refuse, before the work starts, to take on sites that would not fit."""
-        calibration, schedule = self.calibration, self.calibration.schedule
+        calibration = self.calibration
         choosing = {port.module for layer in self.layers for port in layer.consumers}
-        shapes = {s: calibration.shape(schedule.stops[s.module], exact=exact) for s in sites}
+        shapes = {s: calibration.shape(s, exact=exact, restoring=s in restored) for s in sites}
         working = {
-            site: shape.working_bytes(choosing=site.module in choosing, exact=exact)
+            site: shape.working_bytes(choosing=site.module in choosing)
+            + calibration.gathering_bytes(site, shape)
             for site, shape in shapes.items()
         }
         if (site := max(working, key=working.__getitem__, default=None)) is None:
             return
-        one_pass = 2 * schedule.total_bytes * max(map(volume_of, calibration.samples.fit))
-        needed = (max(working[site], one_pass) + self._standing()) / (1 - _OUTPUT_SHARE)
-        if (needed := max(calibration.processes.gather(needed))) > self.limit:
+        most = max(working[site], calibration.weighing_bytes)
+        needed = max(calibration.processes.gather((most + self._standing) / (1 - _OUTPUT_SHARE)))
+        if needed > self.limit:
             shape = shapes[site]
             raise MemoryLimitError(
                 f"With {site.name!r} ({shape.features:,} inputs, {shape.outputs:,} outputs, "
@@ -54,16 +95,30 @@ class Footprint:
                 "samples, or put the layer that feeds it in `ignored_layers` and pass repair=False."
             )
 
-    def _standing(self) -> int:
-        """What is held throughout: weights, batches, their influence, and the survey's terms."""
-        samples, stops = self.calibration.samples, self.calibration.schedule.stops
-        batches = samples.fit + samples.validation
+    @cached_property
+    def _standing(self) -> float:
+        """What is held throughout: the overhead, weights, influence, and the survey's terms."""
+        calibration, stops = self.calibration, self.calibration.schedule.stops
         weights = sum(stop.site.adapter.weight(module).nbytes for module, stop in stops.items())
-        positions = sum(stop.rows for stop in stops.values()) * sum(map(volume_of, batches))
-        total = _WEIGHT_COPIES * weights + sum(t.nbytes for t in tensors(batches)) + 4 * positions
+        positions = sum(stop.rows for stop in stops.values()) * sum(calibration.samples.volumes)
+        total = self.overhead.held + _WEIGHT_COPIES * weights + 4 * positions
         for layer in self.layers:
             for port in layer.consumers if len(layer.consumers) > 1 else ():
-                shape = self.calibration.shape(stops[port.module])
+                shape = calibration.shape(stops[port.module].site)
                 columns = min(port.columns.numel(), max(shape.rows, MOST_COLUMNS))
-                total += 8 * shape.groups * columns * (columns + shape.outputs)
-        return int(total)
+                total += 12 * shape.groups * columns * (columns + shape.outputs)
+        return total
+
+
+def check_overhead(needed: float, limit: int) -> None:
+    if needed > limit:
+        raise MemoryLimitError(
+            f"Tracing this model and trying cuts on it needs about {readable(1.01 * needed)}, "
+            f"before any layer is solved, and `memory_limit` is {readable(limit)}. Raise the "
+            "limit, or pass fewer samples in `example_inputs` and `calibration`."
+        )
+
+
+def _largest_weight(model: nn.Module) -> int:
+    adapters = ((module, find_adapter(module)) for module in model.modules())
+    return max((a.weight(module).nbytes for module, a in adapters if a is not None), default=0)

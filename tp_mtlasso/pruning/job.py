@@ -11,15 +11,16 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from tp_mtlasso.calibration.activations import watched_run
 from tp_mtlasso.calibration.influence import measure_influence
-from tp_mtlasso.calibration.memory import default_limit, parse_limit
+from tp_mtlasso.calibration.memory import Allowance, default_limit, parse_limit
 from tp_mtlasso.calibration.norms import Spread, measure_spreads
 from tp_mtlasso.calibration.pieces import count_of
 from tp_mtlasso.calibration.processes import Processes
 from tp_mtlasso.calibration.referee import Referee
 from tp_mtlasso.calibration.samples import arrange, leading
 from tp_mtlasso.calibration.schedule import rehearse
-from tp_mtlasso.calibration.statistics import Calibration, Teacher
+from tp_mtlasso.calibration.setting import Calibration, Teacher
 from tp_mtlasso.errors import ArgumentError
 from tp_mtlasso.graph.balance import balance, neuron_norms
 from tp_mtlasso.graph.layer import HiddenLayer
@@ -33,7 +34,8 @@ from tp_mtlasso.model.cost import decayed_parameters, weight_decay_cost
 from tp_mtlasso.model.outputs import OutputError, side_outputs
 from tp_mtlasso.model.padding import Padding
 from tp_mtlasso.model.state import Snapshot, Values, Workbench, tentatively
-from tp_mtlasso.pruning.footprint import Footprint
+from tp_mtlasso.pruning.footprint import Footprint, Overhead, check_overhead
+from tp_mtlasso.pruning.restoring import restorable
 from tp_mtlasso.pruning.settings import Data, Settings
 
 T = TypeVar("T")
@@ -61,16 +63,19 @@ class Job:
         self.run = Runner(self.model, settings.forward_fn)
         self.selector = Selector(settings.selection, settings.solver)
         self.processes = Processes.current(settings.distributed)
-        self.samples = arrange(
+        limit = self._memory_limit()
+        allowance = Allowance(limit)
+        self.samples = samples = arrange(
             self.run, data.batches, data.validation, settings.seed, self.processes
         )
-        probed = checked_run(self.run, self.samples.probe)
+        probed, activations = watched_run(self.run, samples.probe)
         self.side_outputs = self._unmeasured_outputs(probed)
+        overhead = Overhead.of(bench, activations, data.example, samples)
+        check_overhead(max(self.processes.gather(overhead.peak)), limit)
+
         self.unmet: list[str] = []
-        self.structure = find_structure(self.run, data.example, self.samples.probe, scope)
-        self.schedule = rehearse(
-            self.run, self.structure.sites.values(), self.samples.probe, probed
-        )
+        self.structure = find_structure(self.run, data.example, samples.probe, scope)
+        self.schedule = rehearse(self.run, self.structure.sites.values(), samples.probe, probed)
         self.layers, self.skipped = self._reached_layers()
         self.macs = count_macs(self.structure.trace, self.layers, count_of(data.example))
         self.parameters = count_parameters(self.model, self.layers)
@@ -83,9 +88,9 @@ class Job:
         self.start = Snapshot(self.model)
         self.teacher = teacher or Teacher(self.run, Values(self.model))
         calibration = Calibration(
-            self.run, self.samples, self.schedule, self.processes, settings.seed
+            self.run, samples, self.schedule, activations, self.processes, allowance, settings.seed
         )
-        self.footprint = Footprint(self._memory_limit(), calibration, self.layers)
+        self.footprint = Footprint(limit, overhead, calibration, self.layers)
         self.calibration = replace(calibration, memory=self.footprint.for_sweeps)
         self.referee = Referee(
             self.run,
@@ -112,6 +117,11 @@ class Job:
         """The sites of `modules`, in the order in which a sweep comes to them."""
         return [stop.site for module, stop in self.schedule.stops.items() if module in modules]
 
+    def restorable(self, sites: list[Site], starved: Collection[Any]) -> dict[Site, list[Site]]:
+        """None if the dense model is another, since its weights are then not those of `sites`."""
+        alike = self.teacher.run is self.run
+        return restorable(sites if alike else [], starved, self.schedule, self.bench.frozen)
+
     def progress(self, items: Collection[T], what: str) -> Iterator[T]:
         """A bar on a terminal or in a notebook, once the work has taken two seconds."""
         hidden = None if self.settings.progress else True
@@ -121,12 +131,17 @@ class Job:
     @cached_property
     def weighted(self) -> Calibration:
         """The calibration, with its samples and channels weighed by their influence."""
-        batches = self.progress(self.samples.fit + self.samples.validation, "Weighing")
+
+        def batches() -> Iterator[Any]:
+            for batch in self.progress(self.samples.fit + self.samples.validation, "Weighing"):
+                self.calibration.allowance.make_room(self.calibration.weighing_bytes)
+                yield batch
+
         sites = self.sites(self.structure.sites)
         with tentatively(self.model):
             self.start.restore()
             influence = measure_influence(
-                self.run, sites, batches, self.settings.seed, self.processes
+                self.run, sites, batches(), self.settings.seed, self.processes
             )
         return replace(self.calibration, influence=influence)
 

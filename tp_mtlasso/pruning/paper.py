@@ -12,6 +12,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from tp_mtlasso.calibration.statistics import collecting
 from tp_mtlasso.errors import InfeasibleError, MTLassoWarning
 from tp_mtlasso.graph.adapters import adapter_of
 from tp_mtlasso.graph.layer import HiddenLayer
@@ -66,7 +67,7 @@ def _problem(job: Job, layer: HiddenLayer, ranks: Ranks) -> Problem:
     """Φ and Ψ = VΦ for each consumer, in the order of the sweep, and for each of its groups."""
     ports = {port.module: port for port in layer.consumers}
     sites, terms = job.sites(ports), []
-    with job.calibration.collector(sites, None, exact=True) as collector:
+    with collecting(job.calibration, sites, None, exact=True) as collector:
         for site in sites:
             regression = collector.regression(site, has_intercept=False, less_bias=True)
             ranks.note(layer, ports[site.module], regression, job.settings.rank_rtol)

@@ -10,7 +10,7 @@ import torch_pruning as tp
 from torch import nn
 
 from tp_mtlasso.calibration.pieces import count_of
-from tp_mtlasso.calibration.statistics import Teacher
+from tp_mtlasso.calibration.setting import Teacher
 from tp_mtlasso.errors import ArgumentError, ModelError
 from tp_mtlasso.graph.adapters import adapter_of
 from tp_mtlasso.graph.balance import balance
@@ -32,7 +32,7 @@ from tp_mtlasso.pruning.replay import Cuts, replay, tracing_options
 from tp_mtlasso.pruning.report import LayerReport, PruningReport
 from tp_mtlasso.pruning.settings import SETTINGS, Keywords, Settings
 from tp_mtlasso.pruning.survey import Survey
-from tp_mtlasso.pruning.sweep import Plan
+from tp_mtlasso.pruning.sweep import Plan, refitted_sites
 
 _REFUSED = dict.fromkeys(("selection", "solver", "rank_rtol"), "`refit` chooses no neurons")
 
@@ -75,7 +75,7 @@ def refit(
 
         starved = {model.get_submodule(name) for name in cuts.starved}
         starved &= job.structure.trace.module2node.keys()
-        job.footprint.check(job.sites(starved))
+        job.footprint.check(refitted_sites(job, starved))
         outcome = attempt(job, Plan(starved=starved), Survey())
         report = conclude(job, outcome, Survey())
         report = _about_the_cuts(report, job, cuts, outcome)

@@ -26,7 +26,8 @@ class Search:
         pairs = zip(job.layers, room.ladders, strict=True)
         narrowable = [layer for layer, ladder in pairs if ladder[-1] < layer.width]
         consumers = {port.module for layer in narrowable for port in layer.consumers}
-        job.footprint.check(refitted_sites(job, consumers))
+        sites = refitted_sites(job, consumers)
+        job.footprint.check(sites, job.restorable(sites, consumers))
         undecided = any(len(ladder) > 1 for ladder in room.ladders)
         self.survey: Survey = survey(job, narrowable, curves=undecided)
         curves = self.survey.curves

@@ -8,12 +8,13 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
 from tp_mtlasso.calibration.samples import leading
+from tp_mtlasso.calibration.statistics import collecting
 from tp_mtlasso.graph.layer import HiddenLayer, Port, complement
 from tp_mtlasso.graph.sites import Site
 from tp_mtlasso.lasso.refit import refit
@@ -56,7 +57,7 @@ def survey(job: Job, layers: Collection[HiddenLayer], *, curves: bool) -> Survey
     if not sites:
         return found
     seen: dict[HiddenLayer, list[tuple[Site, Port, Regression]]] = defaultdict(list)
-    with job.weighted.collector(sites, None) as collector:
+    with collecting(job.weighted, sites, None) as collector:
         for site in job.progress(sites, "Surveying"):
             regression = pose(collector, site, job.bench.frozen)
             for layer, port in read[site.module]:
@@ -64,11 +65,12 @@ def survey(job: Job, layers: Collection[HiddenLayer], *, curves: bool) -> Survey
                 others = complement(port.columns, regression.prior.shape[1])
                 found.terms.setdefault(layer, []).extend(regression.choice(port.columns, others))
                 if curves:
-                    seen[layer].append((site, port, regression))
+                    seen[layer].append((site, port, replace(regression, held_out=None)))
                 if len(seen[layer]) == len(layer.consumers):
                     found.curves[layer] = _curve(job, layer, found.terms[layer], seen.pop(layer))
                 if len(layer.consumers) == 1:
                     del found.terms[layer]  # the sweep will choose on better inputs
+            del regression  # before the next is gathered
     return found
 
 

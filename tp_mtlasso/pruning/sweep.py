@@ -14,6 +14,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from tp_mtlasso.calibration.statistics import Collector, collecting
 from tp_mtlasso.graph.layer import HiddenLayer, Supports, removed_channels
 from tp_mtlasso.graph.sites import Site, downstream
 from tp_mtlasso.lasso.refit import Refit, refit
@@ -21,6 +22,7 @@ from tp_mtlasso.lasso.regression import LeastSquares, Regression
 from tp_mtlasso.lasso.selection import Choice
 from tp_mtlasso.pruning.fitting import Readings, kept_columns, pose, readings, write
 from tp_mtlasso.pruning.job import Job
+from tp_mtlasso.pruning.restoring import restore
 from tp_mtlasso.pruning.survey import Survey
 from tp_mtlasso.pruning.turning import turn_neurons
 
@@ -68,26 +70,43 @@ def sweep(job: Job, plan: Plan, survey: Survey) -> Swept:
     starved = {*read, *plan.starved}
     if not (sites := refitted_sites(job, starved)):
         return swept
-    with job.weighted.collector(sites, job.teacher) as collector:
+    shared = job.restorable(sites, starved)
+    with collecting(job.weighted, sites, job.teacher) as collector:
         for site in job.progress(sites, "Refitting"):
-            regression = _heeding(pose(collector, site, job.bench.frozen), site, swept.supports)
-            for layer, port in read[site.module]:
-                survey.ranks.note(layer, port, regression, job.settings.rank_rtol)
-            solve = partial(_solve, job, plan, regression, read[site.module], swept.supports)
-            choices, fitted = solve(regression.damping)
-            if choices and fitted.damping < _FAR_LESS * regression.damping:
-                # The damping was too cautious, and then favours copies of strong neurons over
-                # weak neurons that nothing else can stand in for.
-                again = solve(fitted.damping)
-                choices, fitted = min((choices, fitted), again, key=lambda pair: pair[1].error)
-            write(site, fitted, job.bench.frozen)
-            swept.choices.update(choices)
-            swept.errors[site.name] = fitted.error
+            if site not in shared:
+                _refit_site(job, plan, survey, collector, site, read[site.module], swept)
+            elif site is shared[site][0]:
+                error = restore(collector, shared[site], plan.ridge, job.bench.frozen)
+                swept.errors |= {member.name: error for member in shared[site]}
     if not plan.ridge:  # the turn knows no penalty
         for name, share in turn_neurons(job, starved, sites, swept.supports).items():
             swept.errors[name] *= math.sqrt(share)
             swept.turned |= share < 1
     return swept
+
+
+def _refit_site(
+    job: Job,
+    plan: Plan,
+    survey: Survey,
+    collector: Collector,
+    site: Site,
+    read: Readings,
+    swept: Swept,
+) -> None:
+    regression = _heeding(pose(collector, site, job.bench.frozen), site, swept.supports)
+    for layer, port in read:
+        survey.ranks.note(layer, port, regression, job.settings.rank_rtol)
+    solve = partial(_solve, job, plan, regression, read, swept.supports)
+    choices, fitted = solve(regression.damping)
+    if choices and fitted.damping < _FAR_LESS * regression.damping:
+        # The damping was too cautious, and then favours copies of strong neurons over weak
+        # neurons that nothing else can stand in for.
+        again = solve(fitted.damping)
+        choices, fitted = min((choices, fitted), again, key=lambda pair: pair[1].error)
+    write(site, fitted, job.bench.frozen)
+    swept.choices.update(choices)
+    swept.errors[site.name] = fitted.error
 
 
 def _solve(
@@ -100,6 +119,7 @@ def _solve(
             kept = kept_columns(regression, read, supports)
             terms = regression.choice(port.columns, kept[~torch.isin(kept, port.columns)], damping)
             choices[layer] = _choose(job, layer, terms, plan.widths[layer])
+            del terms  # to make room for the refit
             supports[layer] = choices[layer].kept
     return choices, refit(regression, kept_columns(regression, read, supports), plan.ridge)
 

@@ -43,6 +43,7 @@ def _close_in(
             passing, found = guess, outcome
         else:
             failing = guess
+        del outcome  # which holds a copy of the weights
         if found is not None:
             narrower = size(path[failing]) if failing < len(path) else 0
             close = narrower > (1 - _RESOLUTION) * size(path[passing])

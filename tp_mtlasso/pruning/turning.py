@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tp_mtlasso.calibration.statistics import collecting
 from tp_mtlasso.graph.layer import HiddenLayer, Supports, complement, removed_channels
 from tp_mtlasso.graph.sites import Site, downstream
 from tp_mtlasso.lasso.moments import Rows
@@ -38,7 +39,7 @@ def turn_neurons(
         gone = removed[site.name, inputs][1] if (site.name, inputs) in removed else torch.zeros(0)
         return complement(gone.long(), count).to(site.adapter.weight(site.module).device)
 
-    with job.weighted.collector(list(pairs), replace(job.teacher, sites=taught)) as collector:
+    with collecting(job.weighted, list(pairs), replace(job.teacher, sites=taught)) as collector:
         for site, (first, second) in pairs.items():
             index = kept(first, inputs=True), kept(second, inputs=True), kept(second, inputs=False)
             if not all(rows := collector.all_rows(site)):
@@ -84,10 +85,8 @@ def _as_pair(job: Job, layer: HiddenLayer) -> tuple[Site, Site] | None:
     first, second = stops[0].site, stops[1].site
     if not (first.rectified and _is_plain(job, first) and _is_plain(job, second)):
         return None
-    shape = job.calibration.shape(stops[0])
-    suits = (
-        shape.features <= MOST_COLUMNS and 2 * shape.features <= shape.rows <= shape.most_kept_rows
-    )
+    shape = job.calibration.shape(first)
+    suits = shape.keeps_rows and shape.features <= min(MOST_COLUMNS, shape.rows / 2)
     return (
         (first, second) if all(job.processes.gather(suits)) and _is_just_relu(job, layer) else None
     )

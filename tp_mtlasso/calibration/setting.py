@@ -1,0 +1,77 @@
+"""What every sweep over the calibration data shares: samples, schedule, weights and memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from tp_mtlasso.calibration.activations import Activations
+from tp_mtlasso.calibration.influence import Influence
+from tp_mtlasso.calibration.memory import Allowance
+from tp_mtlasso.calibration.processes import Processes
+from tp_mtlasso.calibration.samples import Samples
+from tp_mtlasso.calibration.schedule import Schedule
+from tp_mtlasso.calibration.shapes import HELD_OUT_ROWS, Shape
+from tp_mtlasso.graph.sites import Site
+from tp_mtlasso.model.calling import Runner
+from tp_mtlasso.model.state import Values
+
+
+@dataclass(frozen=True)
+class Teacher:
+    """The dense model: one of its own, or the slim one with its earlier values."""
+
+    run: Runner
+    values: Values
+    kept_outputs: Mapping[str, Tensor] = field(default_factory=dict)  # where the slim has fewer
+    sites: Mapping[Site, Site] = field(default_factory=dict)  # in a model of its own
+
+    def counterpart(self, site: Site) -> Site:
+        return self.sites.get(site, site)
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """All that is needed to pose a site's regression."""
+
+    run: Runner
+    samples: Samples
+    schedule: Schedule
+    activations: Activations
+    processes: Processes
+    allowance: Allowance
+    seed: int
+    memory: int = 0  # for waiting passes and for the site in hand
+    influence: Mapping[str, Influence] = field(default_factory=dict)
+
+    def shape(self, site: Site, *, exact: bool = False, restoring: bool = False) -> Shape:
+        """With `restoring`, the targets are the site's inputs and not its outputs."""
+        groups, *taps, outputs = site.adapter.arranged(
+            site.module, site.adapter.weight(site.module)
+        ).shape
+        features, density = math.prod(taps), self.schedule.stops[site.module].rows
+        fit, aside = (math.ceil(density * volume) for volume in self.samples.volumes)
+        count = self.processes.count
+        held_out = min(aside, HELD_OUT_ROWS) * count
+        return Shape(
+            groups, features, features if restoring else outputs, fit * count, held_out, exact
+        )
+
+    def gathering_bytes(self, site: Site, shape: Shape) -> float:
+        """For one batch: a dense and a slim pass under way, and the rows that they give."""
+        volume = self.samples.largest_volume
+        rows = min(self.schedule.stops[site.module].rows * volume, shape.rows + shape.held_out)
+        numbers = rows * shape.groups * (shape.features + 2 * shape.outputs)
+        return 2 * self.activations.forward * volume + (16 if shape.exact else 8) * numbers
+
+    @property
+    def weighing_bytes(self) -> float:
+        return self.activations.backward * self.samples.largest_volume
+
+    def fewest_held_out_rows(self) -> int:
+        """At any site: the number of validation samples, unless every layer sees positions."""
+        rows = min(stop.rows for stop in self.schedule.stops.values())
+        return int(self.processes.sum(round(rows * self.samples.volumes[1])))
