@@ -20,10 +20,11 @@ from tp_mtlasso.model.trees import tensors
 
 @dataclass(frozen=True)
 class Activations:
-    """The bytes that a pass takes at its peak, for each unit of its batch's volume."""
+    """The bytes that a pass takes, for each unit of its batch's volume."""
 
-    forward: float
+    forward: float  # at its peak
     backward: float  # with autograd, which keeps what the forward pass has made
+    graph: float  # what autograd still holds once the outputs are gone
 
 
 def watched_run(run: Runner, batch: Any) -> tuple[Any, Activations]:
@@ -34,7 +35,9 @@ def watched_run(run: Runner, batch: Any) -> tuple[Any, Activations]:
     # Hooks miss what comes and goes within a module, and outputs are copied to be compared.
     forward = ledger.peak_bytes + 2 * ledger.largest_bytes
     backward = 1.5 * ledger.total_bytes + 3 * ledger.largest_bytes
-    return output, Activations(forward / volume_of(batch), backward / volume_of(batch))
+    graph = ledger.total_bytes - sum(tensor.nbytes for tensor in tensors(output))
+    sizes = (max(size, 0) / volume_of(batch) for size in (forward, backward, graph))
+    return output, Activations(*sizes)
 
 
 class Ledger:

@@ -25,7 +25,8 @@ from tp_mtlasso.model.outputs import cache_sized, centred, compared_outputs
 from tp_mtlasso.model.padding import Padding
 from tp_mtlasso.model.state import tentatively
 
-_ENOUGH_OUTPUTS = 2048  # samples, or tokens for a model that scores each
+_ENOUGH_SAMPLES = 2048
+_ENOUGH_TOKENS = 1024  # for a model that scores each, since then all of them send a signal back
 _FLOOR = 0.1  # of the mean, since one direction gives only a rough estimate at each position
 _CHANNEL_FLOOR = 0.01  # a channel that is idle here may not be elsewhere
 
@@ -95,15 +96,15 @@ def measure_influence(
     run: Runner, sites: Sequence[Site], batches: Iterable[Any], seed: int, processes: Processes
 ) -> dict[str, Influence]:
     """The influence of each site, by name."""
-    tallies, scored = [_Tally(site) for site in sites], 0
+    tallies, done = [_Tally(site) for site in sites], 0.0
     for number, batch in enumerate(batches):
-        if (scored := scored + _send_back(run, tallies, number, batch, seed)) >= _ENOUGH_OUTPUTS:
+        if (done := done + _send_back(run, tallies, number, batch, seed)) >= 1:
             break
     return {tally.site.name: tally.influence(processes) for tally in tallies}
 
 
-def _send_back(run: Runner, tallies: list[_Tally], number: int, batch: Any, seed: int) -> int:
-    """One batch's backward pass. Returns the number of its outputs."""
+def _send_back(run: Runner, tallies: list[_Tally], number: int, batch: Any, seed: int) -> float:
+    """One batch's backward pass. Returns what share of enough it is."""
     anchor, samples = torch.zeros((), requires_grad=True), count_of(batch)
     with tentatively(run.model), torch.enable_grad():
         for tally in tallies:
@@ -117,7 +118,8 @@ def _send_back(run: Runner, tallies: list[_Tally], number: int, batch: Any, seed
                     direction /= score.detach().norm().clamp(min=1e-30) / samples**0.5
             torch.autograd.grad(scores, anchor, directions, allow_unused=True)
     first = next(iter(compared.values()))
-    return first.shape[:-1].numel() if first.dim() in (2, 3) else samples
+    scored = first.shape[:-1].numel() if first.dim() in (2, 3) else samples
+    return scored / (_ENOUGH_TOKENS if scored > samples else _ENOUGH_SAMPLES)
 
 
 def _direction(score: Tensor, output: Any, seed: int) -> Tensor:

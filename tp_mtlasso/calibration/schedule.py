@@ -39,10 +39,11 @@ class Schedule:
 def rehearse(run: Runner, sites: Iterable[Site], probe: Any, output: Any) -> Schedule:
     """`output` is the model's for `probe`."""
     sites = list(sites)
-    schedule = _rehearsed(run, sites, probe, output)
+    schedule = outcome_of(lambda: _rehearsed(run, sites, probe, output))
     # A sum that is not written with `+` or `add` goes unseen; such a site stops as any other.
-    if any(site.residual and site.module not in schedule.stops for site in sites):
-        plain = [s if s.module in schedule.stops else replace(s, residual=False) for s in sites]
+    met = () if isinstance(schedule, Exception) else schedule.stops
+    if isinstance(schedule, Exception) or any(s.residual and s.module not in met for s in sites):
+        plain = [site if site.module in met else replace(site, residual=False) for site in sites]
         schedule = _rehearsed(run, plain, probe, output)
     encoded = _encoder_side(run, probe, schedule.stops)
     stops = {m: replace(stop, decoded=m not in encoded) for m, stop in schedule.stops.items()}

@@ -61,11 +61,12 @@ class Calibration:
         )
 
     def gathering_bytes(self, site: Site, shape: Shape) -> float:
-        """For one batch: a dense and a slim pass under way, and the rows that they give."""
-        volume = self.samples.largest_volume
-        rows = min(self.schedule.stops[site.module].rows * volume, shape.rows + shape.held_out)
+        """For one batch: a pass under way, its twin at the site, and the rows that they give."""
+        volume, stop = self.samples.largest_volume, self.schedule.stops[site.module]
+        rows = min(stop.rows * volume, shape.rows + shape.held_out)
         numbers = rows * shape.groups * (shape.features + 2 * shape.outputs)
-        return 2 * self.activations.forward * volume + (16 if shape.exact else 8) * numbers
+        passes = (self.activations.forward + stop.live_bytes) * volume
+        return passes + (16 if shape.exact else 8) * numbers
 
     @property
     def weighing_bytes(self) -> float:

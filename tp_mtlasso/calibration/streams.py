@@ -9,20 +9,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 
-import torch
 from greenlet import getcurrent, greenlet
 from torch import Tensor, nn
 
+from tp_mtlasso.calibration.branches import Branch
 from tp_mtlasso.graph.sites import Site
 from tp_mtlasso.model.calling import Runner, only_input
 from tp_mtlasso.model.checks import checked_run
-from tp_mtlasso.model.trees import map_tensors
-
-_SUMS = {torch.add, Tensor.add, Tensor.add_, Tensor.__add__, Tensor.__iadd__, Tensor.__radd__}
 
 
 @dataclass(frozen=True)
@@ -43,7 +40,6 @@ class Pass(greenlet):
         self.stream, self.batch = stream, batch
         self.wanted: Site | None = None  # None stops at every site
         self.output: Any = None
-        self.branches: dict[Site, tuple[Sighting, Callable[[], Tensor]]] = {}
 
     def run(self) -> None:
         self.output = checked_run(self.stream.run, self.batch)
@@ -54,17 +50,14 @@ class Pass(greenlet):
         sighting: Sighting | None = None if self.dead else self.switch()
         return sighting
 
-    def stop_at(self, sighting: Sighting) -> bool:
-        if self.wanted not in (None, sighting.site):
-            return False
-        assert self.parent is not None
-        self.parent.switch(sighting)
-        return True
+    def stop_at(self, sighting: Sighting) -> None:
+        if self.wanted in (None, sighting.site):
+            assert self.parent is not None
+            self.parent.switch(sighting)
 
     def abandon(self) -> None:
         """Unwind the pass now, which frees its activations and leaves any context it is in."""
         self.throw()
-        self.branches.clear()
 
 
 class Stream:
@@ -78,13 +71,7 @@ class Stream:
     def open(self) -> Iterator[Stream]:
         with ExitStack() as stack:
             for site in self._sites:
-                hook = site.module.register_forward_pre_hook
-                stack.enter_context(hook(partial(self._before, site), with_kwargs=True))
-                after = partial(self._after, site)
-                stack.enter_context(site.module.register_forward_hook(after, with_kwargs=True))
-                if site.residual:
-                    last = site.norm or site.module
-                    stack.enter_context(last.register_forward_hook(partial(self._branch, site)))
+                self._watch(site, stack)
             stack.callback(self.keep_only, ())
             yield self
 
@@ -97,9 +84,8 @@ class Stream:
             if site.calls == 1:
                 found.append(sighting)
                 break
-            y = (
-                None if sighting.y is None else sighting.y.clone()
-            )  # the pass may yet overwrite them
+            # Copies, since the pass may yet overwrite them.
+            y = None if sighting.y is None else sighting.y.clone()
             found.append(Sighting(site, sighting.x.clone(), y))
         if current.dead or not keep:
             self._passes.pop(number).abandon()
@@ -115,51 +101,47 @@ class Stream:
         current = getcurrent()
         return current if isinstance(current, Pass) and current.stream is self else None
 
-    def _before(self, site: Site, _: nn.Module, args: Any, kwargs: Any) -> None:
-        if (current := self._current()) is not None and self._edited and not site.residual:
-            current.stop_at(Sighting(site, only_input(args, kwargs)))
-
-    def _after(self, site: Site, _: nn.Module, args: Any, kwargs: Any, y: Tensor) -> None:
-        if (current := self._current()) is None:
-            return
-        sighting = Sighting(site, only_input(args, kwargs), y)
-
-        def again() -> Tensor:
-            output: Tensor = site.module.forward(*args, **kwargs)
-            return output if site.norm is None else site.norm.forward(output)
-
+    def _watch(self, site: Site, undo: ExitStack) -> None:
+        module, stop = site.module, partial(self._stop, site)
         if site.residual:
-            current.branches[site] = sighting, again
-        elif not self._edited:
-            current.stop_at(sighting)
+            _wrap(module, partial(self._put_off, site), undo)
+            if site.norm is not None:
+                _wrap(site.norm, _put_off_norm, undo)
+        elif self._edited:
+            undo.enter_context(module.register_forward_pre_hook(stop, with_kwargs=True))
+        else:
+            undo.enter_context(module.register_forward_hook(stop, with_kwargs=True))
 
-    def _branch(self, site: Site, _: nn.Module, __: Any, output: Tensor) -> Tensor | None:
+    def _stop(self, site: Site, _: nn.Module, args: Any, kwargs: Any, y: Any = None) -> None:
+        if (current := self._current()) is not None:
+            current.stop_at(Sighting(site, only_input(args, kwargs), y))
+
+    def _put_off(
+        self, site: Site, forward: Callable[..., Tensor], *args: Any, **kwargs: Any
+    ) -> Any:
         if (current := self._current()) is None:
-            return None
-        sighting, again = current.branches.pop(site)
+            return forward(*args, **kwargs)
+        x, output = only_input(args, kwargs), cache(lambda: forward(*args, **kwargs))
+        version = x._version
 
         def meet(skip: Tensor) -> Tensor:
-            stopped = current.stop_at(replace(sighting, skip=skip))
-            return again() if stopped and self._edited else output
+            if x._version == version:  # if `x` is overwritten by now, the sum is no place to stop
+                current.stop_at(Sighting(site, x, None if self._edited else output(), skip))
+            return forward(*args, **kwargs) if self._edited else output()
 
-        branch = output.as_subclass(_Branch)
-        branch.plain, branch.meet = output, meet
-        return branch
+        return Branch.of(output, meet)
 
 
-class _Branch(Tensor):
-    """A residual branch's output, which reports the tensor that it is added to."""
+def _put_off_norm(forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    x = only_input(args, kwargs)
+    return x.through(forward) if isinstance(x, Branch) else forward(*args, **kwargs)
 
-    plain: Tensor
-    meet: Callable[[Tensor], Tensor]
 
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        branch = next((arg for arg in args if isinstance(arg, cls)), None)
-        plain, kwargs = map_tensors(lambda t: t.plain if isinstance(t, cls) else t, (args, kwargs))
-        if branch is not None and func in _SUMS and len(args) == 2:
-            skip = plain[1] if args[0] is branch else plain[0]
-            output = branch.meet(skip)
-            return func(*((output, skip) if args[0] is branch else (skip, output)), **kwargs or {})
-        result = func(*plain, **kwargs or {})
-        return branch if branch is not None and result is branch.plain else result  # as in dropout
+def _wrap(module: nn.Module, wrapper: Callable[..., Any], undo: ExitStack) -> None:
+    """Call `wrapper(forward, ...)` in place of the module's `forward`, which no hook can skip."""
+    attributes = vars(module)
+    if "forward" in attributes:
+        undo.callback(attributes.update, forward=attributes["forward"])
+    else:
+        undo.callback(attributes.pop, "forward", None)
+    attributes["forward"] = partial(wrapper, module.forward)

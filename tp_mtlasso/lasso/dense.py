@@ -5,17 +5,14 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-STRIP = 256
+STRIP = 192  # narrower strips waste less below the diagonal, but multiply more slowly
 
 
 def add_upper_gram(total: Tensor, matrix: Tensor) -> None:
     """Add MᵀM to the upper triangle: torch has no symmetric product, so strips fill that."""
-    size = matrix.shape[-1]
-    # Narrower strips waste less below the diagonal, but multiply more slowly.
-    strip = min(max(size // 96 * 16, 48), STRIP) if size >= 96 else STRIP
-    for first in range(0, size, strip):
-        rows = slice(first, first + strip)
-        add = Tensor.addmm_ if total.dim() == 2 else Tensor.baddbmm_
+    add = Tensor.addmm_ if total.dim() == 2 else Tensor.baddbmm_
+    for first in range(0, matrix.shape[-1], STRIP):
+        rows = slice(first, first + STRIP)
         add(total[..., rows, first:], matrix[..., rows].mT, matrix[..., first:])
 
 

@@ -80,7 +80,8 @@ class Tableau:
         kept = int(self._inside.sum())
         count = min(max(kept // 8, 1), self._batch, len(self._inside) - kept, kept - 1)
         adding_first = True
-        for _ in range(rounds):
+        # Two large exchanges leave next to nothing for further ones to find.
+        for _ in range(rounds if count < _ROWS_AT_ONCE else min(rounds, 2)):
             if count < 1:
                 return
             before = self._inside.clone()

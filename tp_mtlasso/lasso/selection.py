@@ -42,7 +42,7 @@ class Selector:
         """The `count` neurons that explain the targets best. `in_norms` has each one's ‖wₖ‖."""
         width, polished = len(in_norms), self.method == "polished"
         aim = min(math.ceil(_MARGIN * count), (width + count) // 2) if polished else count
-        near = aim + min(aim, width - aim) // 4 if polished else count
+        near = aim + aim // 4 if polished else count  # from where drops cost less than a lasso
         shortlist = Shortlist(torch.arange(width, device=in_norms.device), in_norms)
         for shortlist in self._path(terms, in_norms, aim, count):
             if len(shortlist.neurons) <= near:

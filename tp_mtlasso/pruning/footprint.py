@@ -46,8 +46,8 @@ class Overhead:
             bench.model
         )
         return cls(
-            widened + activations.backward * volume_of(example) + data,
-            weights + activations.backward * volume_of(samples.probe),
+            widened + activations.graph * volume_of(example) + data,
+            weights + activations.backward * max(volume_of(example), volume_of(samples.probe)),
         )
 
     @property
