@@ -63,10 +63,10 @@ def main(name: str, count: int, limit: str) -> None:
         ignored_layers=ignored,
         memory_limit=limit,
     )
-    start = time.process_time()
+    start = time.perf_counter()
     peak = peak_bytes(pruner.step)
-    seconds = time.process_time() - start
-    print(f"{name}, {count} images, limit {limit}: peak {peak / 1e9:.2f} GB, {seconds:.0f} CPU s")
+    seconds = time.perf_counter() - start
+    print(f"{name}, {count} images, limit {limit}: peak {peak / 1e9:.2f} GB, {seconds:.0f} s")
 
 
 if __name__ == "__main__":
@@ -76,4 +76,7 @@ if __name__ == "__main__":
     parser.add_argument("--limit", default="4GB")
     options = parser.parse_args()
     warnings.simplefilter("ignore", mtl.MTLassoWarning)
-    main(options.model, options.images, options.limit)
+    try:
+        main(options.model, options.images, options.limit)
+    except mtl.MemoryLimitError as refusal:
+        parser.exit(1, f"{refusal}\n")

@@ -1,29 +1,35 @@
 """How the time of a step grows with depth and with data, and where it goes.
 
-The model is a residual network with random weights on 32×32 images, pruned to half of every
-width. Times are processor seconds on one thread, which other programs disturb least.
+The model is a residual network with random weights on 32×32 images, pruned to half of every width.
+A pass is the time that the dense model takes for all the calibration data, in the same run.
 """
 
 from __future__ import annotations
 
 import argparse
-import cProfile
-import pstats
+import pkgutil
 import time
 import warnings
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
 
 import tp_mtlasso as mtl
 
-# The function under which each part of the work is done, as (file, name).
+# The function under which each part of the work is done. None of them calls another.
 PARTS = {
-    "tracing": ("job.py", "__init__"),
-    "weighing": ("influence.py", "measure_influence"),
-    "statistics": ("fitting.py", "pose"),
-    "choosing": ("selection.py", "choose"),
-    "refitting": ("refit.py", "refit"),
+    "tracing": "tp_mtlasso.pruning.job.Job.__init__",
+    "weighing": "tp_mtlasso.pruning.job.measure_influence",
+    "forward": "tp_mtlasso.calibration.passes.Passes.sightings",
+    "moments": "tp_mtlasso.lasso.moments.Accumulator.add",
+    "choosing": "tp_mtlasso.lasso.selection.Selector.choose",
+    "refitting": "tp_mtlasso.pruning.sweep.refit",
 }
 
 
@@ -42,42 +48,55 @@ def network(blocks: int, width: int) -> nn.Module:
     return nn.Sequential(*stem, *(Block(width) for _ in range(blocks)), *head).eval()
 
 
-def measure(blocks: int, samples: int, width: int) -> str:
+@dataclass(frozen=True)
+class Timing:
+    seconds: float
+    passes: float
+    shares: dict[str, float]
+
+
+def seconds_of(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def measure(blocks: int, samples: int, width: int) -> Timing:
     torch.manual_seed(0)
     model, images = network(blocks, width), torch.randn(samples, 3, 32, 32)
-    start = time.process_time()
     with torch.no_grad():
-        for batch in images.split(64) * 3:
-            model(batch)
-    forward = (time.process_time() - start) / 3
+        forward = min(seconds_of(lambda: list(map(model, images.split(256)))) for _ in range(3))
+    spent: dict[str, float] = defaultdict(float)
 
-    profile, start = cProfile.Profile(time.process_time), time.process_time()
+    def clocked(part: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **keywords: Any) -> Any:
+            start = time.perf_counter()
+            result = function(*args, **keywords)
+            spent[part] += time.perf_counter() - start
+            return result
+
+        return call
+
     pruner = mtl.MultiTaskLassoPruner(model, images[:2], calibration=images, pruning_ratio=0.5)
-    profile.runcall(pruner.step)
-    seconds = time.process_time() - start
-    spent = pstats.Stats(profile).stats  # type: ignore[attr-defined]
-    shares = [
-        sum(
-            row[3]
-            for (path, _, name), row in spent.items()
-            if path.endswith(file) and name == wanted
-        )
-        / seconds
-        for file, wanted in PARTS.values()
-    ]
-    figures = "".join(f"{share:12.0%}" for share in (*shares, 1 - sum(shares)))
-    return f"{blocks:7}{samples:8}{seconds:9.1f}{seconds / forward:8.1f}{figures}"
+    with ExitStack() as patches:
+        for part, name in PARTS.items():
+            patches.enter_context(mock.patch(name, clocked(part, pkgutil.resolve_name(name))))
+        seconds = seconds_of(pruner.step)
+    shares = {part: spent[part] / seconds for part in PARTS}
+    return Timing(seconds, seconds / forward, shares | {"other": 1 - sum(shares.values())})
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--blocks", type=int, default=2)
+    parser.add_argument("--blocks", type=int, default=4)
     parser.add_argument("--samples", type=int, default=256)
-    parser.add_argument("--width", type=int, default=32)
+    parser.add_argument("--width", type=int, default=64)
     options = parser.parse_args()
-    torch.set_num_threads(1)
     warnings.simplefilter("ignore", mtl.MTLassoWarning)
     measure(1, 16, options.width)  # the first call pays for imports
-    print(" blocks samples  seconds  passes" + "".join(f"{part:>12}" for part in (*PARTS, "other")))
+    print(" blocks samples  seconds  passes" + "".join(f"{part:>10}" for part in (*PARTS, "other")))
     for deeper, more in ((1, 1), (10, 1), (1, 10)):
-        print(measure(deeper * options.blocks, more * options.samples, options.width), flush=True)
+        blocks, samples = deeper * options.blocks, more * options.samples
+        timing = measure(blocks, samples, options.width)
+        shares = "".join(f"{share:10.0%}" for share in timing.shares.values())
+        print(f"{blocks:7}{samples:8}{timing.seconds:9.1f}{timing.passes:8.1f}{shares}", flush=True)

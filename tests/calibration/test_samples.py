@@ -4,6 +4,7 @@ from torch import nn
 
 from tests.stock import noise
 from tp_mtlasso import DataError
+from tp_mtlasso.calibration import batching
 from tp_mtlasso.calibration.processes import Processes
 from tp_mtlasso.calibration.samples import arrange
 from tp_mtlasso.model.calling import Runner, evaluating
@@ -49,9 +50,13 @@ def test_with_nothing_set_aside_the_fitted_samples_are_measured():
 
 
 @pytest.mark.parametrize("size", [1, 2, 8])
-def test_batches_stay_whole_if_the_first_axis_is_not_of_samples(size):
+@pytest.mark.parametrize(
+    "forward",
+    [lambda x: x.cumsum(0), lambda x: x.flip(0).cumsum(0).flip(0), lambda x: x / len(x)],
+)
+def test_batches_stay_whole_if_the_first_axis_is_not_of_samples(size, forward):
     batches = X.split(size)
-    samples = arranged(batches, forward=lambda x: x.cumsum(0))
+    samples = arranged(batches, forward=forward)
     found = samples.fit + samples.validation
     assert sorted(batch.tolist() for batch in found) == sorted(batch.tolist() for batch in batches)
 
@@ -77,3 +82,19 @@ def test_a_shared_tensor_stays_whole_in_a_batch_of_its_own_length():
 def test_batches_with_other_plain_arguments_are_not_joined():
     samples = arranged([(X[:20], 1), (X[20:], 2)], 0.0, forward=lambda b: b[0] * b[1])
     assert {gain: rows([x]) for x, gain in samples.fit} == {1: rows([X[:20]]), 2: rows([X[20:]])}
+
+
+@pytest.mark.parametrize(("flatten", "channels_last"), [("reshape", True), ("view", False)])
+def test_images_go_channels_last_only_if_the_model_takes_that(flatten, channels_last):
+    images = noise(8, 3, 4, 4)
+    with evaluating(model := nn.Conv2d(3, 2, 1)):
+        run = Runner(model, lambda conv, x: getattr(conv(x), flatten)(len(x), -1))
+        samples = arrange(run, [images], 0.0, 0, Processes())
+    assert rows(samples.fit) == rows([images])
+    assert all(batch.is_contiguous() != channels_last for batch in samples.fit)
+
+
+@pytest.mark.parametrize(("forward", "count"), [(torch.tanh, 1), (torch.squeeze, 2)])
+def test_a_large_sample_is_probed_alone_if_the_model_takes_that(forward, count, monkeypatch):
+    monkeypatch.setattr(batching, "_ACTIVATION", 2)
+    assert len(arranged([X], forward=forward).probe) == count

@@ -18,9 +18,9 @@ def test_the_ablation_compares_different_choices_at_equal_widths(example):
 
 
 def test_the_time_benchmark_finds_every_part_of_the_work(example):
-    shares = example("benchmark_time").measure(1, 16, 8).split()[4:]
-    assert len(shares) == 6
-    assert all(int(share.rstrip("%")) > 0 for share in shares)
+    shares = example("benchmark_time").measure(1, 16, 8).shares
+    assert len(shares) == 7
+    assert all(share > 0 for share in shares.values())
 
 
 def test_the_memory_benchmark_sees_a_passing_peak(example):

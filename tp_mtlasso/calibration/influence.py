@@ -95,16 +95,19 @@ class _Tally:
 def measure_influence(
     run: Runner, sites: Sequence[Site], batches: Iterable[Any], seed: int, processes: Processes
 ) -> dict[str, Influence]:
-    """The influence of each site, by name."""
+    """The influence of each site, by name. Empty if autograd cannot go back through the model."""
     tallies, done = [_Tally(site) for site in sites], 0.0
     for number, batch in enumerate(batches):
-        if (done := done + _send_back(run, tallies, number, batch, seed)) >= 1:
+        done += _send_back(run, tallies, number, batch, seed)
+        if not done < 1:
             break
+    if math.isnan(processes.sum(done)):
+        return {}
     return {tally.site.name: tally.influence(processes) for tally in tallies}
 
 
 def _send_back(run: Runner, tallies: list[_Tally], number: int, batch: Any, seed: int) -> float:
-    """One batch's backward pass. Returns what share of enough it is."""
+    """One batch's backward pass. Returns what share of enough it is, or NaN if it fails."""
     anchor, samples = torch.zeros((), requires_grad=True), count_of(batch)
     with tentatively(run.model), torch.enable_grad():
         for tally in tallies:
@@ -116,7 +119,12 @@ def _send_back(run: Runner, tallies: list[_Tally], number: int, batch: Any, seed
             if len(scores) > 1:  # each output's error is relative to its own size
                 for direction, score in zip(directions, scores, strict=True):
                     direction /= score.detach().norm().clamp(min=1e-30) / samples**0.5
-            torch.autograd.grad(scores, anchor, directions, allow_unused=True)
+            try:
+                torch.autograd.grad(scores, anchor, directions, allow_unused=True)
+            except torch.OutOfMemoryError:
+                raise
+            except RuntimeError:  # an activation was overwritten, or an operation has no derivative
+                return math.nan
     first = next(iter(compared.values()))
     scored = first.shape[:-1].numel() if first.dim() in (2, 3) else samples
     return scored / (_ENOUGH_TOKENS if scored > samples else _ENOUGH_SAMPLES)

@@ -143,6 +143,11 @@ class Job:
             influence = measure_influence(
                 self.run, sites, batches(), self.settings.seed, self.processes
             )
+        if not influence:
+            self.unmet.append(
+                "The model's backward pass fails, as it does after some in-place operations, so "
+                "all samples and channels count alike. The output error holds, but could be lower."
+            )
         return replace(self.calibration, influence=influence)
 
     @cached_property

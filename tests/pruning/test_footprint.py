@@ -1,0 +1,140 @@
+"""`memory_limit` against the real peak of a process, at the least limit that is accepted."""
+
+import contextlib
+import ctypes
+import re
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+
+import tp_mtlasso as mtl
+from tests.networks import mlp, same_state
+from tp_mtlasso.calibration.memory import parse_limit
+from tp_mtlasso.pruning import footprint
+
+HALF = {"pruning_ratio": 0.5}
+
+
+def llama(count, length, dtype=torch.float32, **config):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 128, "intermediate_size": 384, "vocab_size": 100}
+    config = LlamaConfig(num_hidden_layers=2, num_attention_heads=8, **sizes | config)
+    return LlamaForCausalLM(config).to(dtype), torch.randint(100, (count, length)), HALF
+
+
+def resnet(count, size, target):
+    from torchvision.models.resnet import Bottleneck, ResNet
+
+    model = ResNet(Bottleneck, [1, 1, 1, 1])
+    model.layer3, model.layer4, model.fc = nn.Identity(), nn.Identity(), nn.Linear(512, 10)
+    return model, torch.randn(count, 3, size, size), target
+
+
+def flattening():
+    model = nn.Sequential(nn.Conv2d(3, 256, 8, 8), nn.ReLU(), nn.Flatten(), *mlp(256 * 49, 1024))
+    return model, torch.randn(100, 3, 56, 56), HALF
+
+
+def large_images():
+    model = nn.Sequential(nn.Conv2d(3, 32, 3), nn.ReLU(), nn.Conv2d(32, 3, 3))
+    return model, torch.randn(6, 3, 640, 640), HALF
+
+
+CASES = {
+    "wide": lambda: (mlp(64, 2000, 2000, 10), torch.randn(4000, 64), HALF),
+    "deep": lambda: (mlp(*[700] * 20, activation=nn.LeakyReLU), torch.randn(200, 700), HALF),
+    "flatten": flattening,
+    "residual": lambda: resnet(120, 128, HALF),
+    "large images": large_images,
+    "large vocabulary": lambda: llama(8, 512, vocab_size=32_000),
+    "eager attention": lambda: llama(12, 768, attn_implementation="eager"),
+    "half precision": lambda: llama(16, 16, torch.bfloat16, vocab_size=200_000),
+    "budget": lambda: resnet(48, 96, {"target_macs": 0.5}),
+    "tolerance": lambda: (mlp(*[1000] * 5), torch.randn(300, 1000), {"tolerance": 0.3}),
+    "exact": lambda: (mlp(64, 1200, 10), torch.randn(60, 64), {"exact": True}),
+    "lam_ratio": lambda: (mlp(64, 1200, 1200), torch.randn(3000, 64), {"lam_ratio": 0.01}),
+}
+
+
+def step(model, x, target, limit, examples=2):
+    mtl.MultiTaskLassoPruner(
+        model, x[:examples], calibration=x, memory_limit=limit, **target
+    ).step()
+
+
+def least_limit(model, x, target, examples=2):
+    """What a user finds who does as the refusals say."""
+    limit, check = "1 KB", footprint.Footprint.check
+
+    def checking(self, sites, *rest, exact=False):
+        check(self, sites, *rest, exact=exact)
+        if exact or not target.keys() & {"exact", "lam_ratio"}:
+            raise StopIteration
+
+    with mock.patch.object(footprint.Footprint, "check", checking):
+        with contextlib.suppress(StopIteration):
+            for _ in range(3):
+                with pytest.raises(mtl.MemoryLimitError) as refusal:
+                    step(model, x, target, limit, examples)
+                limit = re.search(r"about ([\d.e+]+ .B)", str(refusal.value))[1]
+            raise AssertionError(f"{limit} was asked for, and then refused")
+    return parse_limit(limit)
+
+
+def resident(field):
+    return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def share_of_the_limit_used(case):
+    warnings.simplefilter("ignore")
+    torch.manual_seed(0)
+    step(mlp(8, 600, 4), torch.randn(700, 8), HALF, None)  # the libraries load their own buffers
+    limit = least_limit(*(job := CASES[case]()))
+    getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
+    Path("/proc/self/clear_refs").write_text("5")  # forget the peak so far
+    before = resident("VmRSS")
+    step(*job, limit)
+    return (resident("VmHWM") - before) / limit
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("case", CASES)
+def test_the_peak_is_within_the_limit_and_not_far_below(case):
+    command = [sys.executable, "-m", "tests.pruning.test_footprint", case]
+    share = float(subprocess.check_output(command, cwd=Path(__file__).parents[2]))
+    assert 0.25 < share < 1
+
+
+def test_the_trace_of_a_large_example_counts():
+    model, x = mlp(8, *[64] * 8, 4), torch.randn(4000, 8)
+    activations = 4000 * 64 * 4 * 8
+    assert least_limit(model, x, HALF, examples=4000) > least_limit(model, x, HALF) + activations
+
+
+def test_weights_that_are_widened_count():
+    def net():
+        return nn.Sequential(nn.Embedding(100_000, 8), *mlp(8, 16, 4))
+
+    ids = torch.randint(100, (64,))
+    assert least_limit(net().half(), ids, HALF) > least_limit(net(), ids, HALF) + 0.9 * 800_000 * 4
+
+
+def test_a_model_too_large_to_try_cuts_on_is_refused_before_it_is_traced(monkeypatch):
+    monkeypatch.setattr("tp_mtlasso.pruning.job.find_structure", None)
+    model, dense = mlp(8, 1000, 1000, 4), mlp(8, 1000, 1000, 4)
+    dense.load_state_dict(model.state_dict())
+    with pytest.raises(mtl.MemoryLimitError, match=r"needs about [\d.]+ MB.*Raise"):
+        step(model, torch.randn(16, 8), HALF, "5 MB")
+    assert same_state(model, dense)
+
+
+if __name__ == "__main__":
+    print(share_of_the_limit_used(sys.argv[1]))
