@@ -1,6 +1,5 @@
 """`memory_limit` against the real peak of a process, at the least limit that is accepted."""
 
-import contextlib
 import ctypes
 import re
 import subprocess
@@ -64,9 +63,8 @@ CASES = {
 
 
 def step(model, x, target, limit, examples=2):
-    mtl.MultiTaskLassoPruner(
-        model, x[:examples], calibration=x, memory_limit=limit, **target
-    ).step()
+    keywords = {"calibration": x, "memory_limit": limit, **target}
+    mtl.MultiTaskLassoPruner(model, x[:examples], **keywords).step()
 
 
 def least_limit(model, x, target, examples=2):
@@ -79,13 +77,14 @@ def least_limit(model, x, target, examples=2):
             raise StopIteration
 
     with mock.patch.object(footprint.Footprint, "check", checking):
-        with contextlib.suppress(StopIteration):
-            for _ in range(3):
-                with pytest.raises(mtl.MemoryLimitError) as refusal:
-                    step(model, x, target, limit, examples)
-                limit = re.search(r"about ([\d.e+]+ .B)", str(refusal.value))[1]
-            raise AssertionError(f"{limit} was asked for, and then refused")
-    return parse_limit(limit)
+        for _ in range(3):  # for the trials, for the largest layer, and to succeed
+            try:
+                step(model, x, target, limit, examples)
+            except mtl.MemoryLimitError as refusal:
+                limit = re.search(r"about ([\d.e+]+ .B)", str(refusal))[1]
+            except StopIteration:
+                return parse_limit(limit)
+    raise AssertionError(f"{limit} was asked for, and then refused")
 
 
 def resident(field):
