@@ -15,8 +15,8 @@ import torch
 from torch import nn
 
 from tp_mtlasso import plots
-from tp_mtlasso.deploy.files import PathLike
 from tp_mtlasso.errors import ArgumentError, MTLassoWarning
+from tp_mtlasso.files import PathLike
 from tp_mtlasso.model.checks import check_model
 from tp_mtlasso.pruning.arguments import check_choice, check_number
 from tp_mtlasso.pruning.magnitude import MagnitudeBaseline

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from tp_mtlasso.deploy.files import PathLike, writing
 from tp_mtlasso.errors import ArgumentError, MissingPackageError
+from tp_mtlasso.files import PathLike, writing
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

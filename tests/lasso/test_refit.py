@@ -1,5 +1,8 @@
 """Moments, ranks and the refit, against the samples that they stand for."""
 
+import copy
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -18,12 +21,34 @@ def rows(count, features, outputs=3):
     return Rows(x, torch.randn(1, count, outputs).double() - 2, torch.rand(count).double() + 0.1)
 
 
+class Threads:
+    """A team of accumulators, each in a thread of its own."""
+
+    def __init__(self, count):
+        self.barrier, self.parts = threading.Barrier(count, timeout=60), {}
+
+    def chain(self, items):
+        self.parts[threading.get_ident()] = copy.deepcopy(items)
+        self.barrier.wait()
+        found = [item for _, part in sorted(self.parts.items()) for item in part]
+        self.barrier.wait()
+        return found
+
+    def add_up(self, part):
+        part.copy_(sum(self.chain([part])))
+
+
 def moments_of(*processes):
-    accumulators = [Accumulator() for _ in processes]
-    for accumulator, batches in zip(accumulators, processes, strict=True):
+    team = Threads(len(processes))
+
+    def accumulate(batches):
+        accumulator = Accumulator()
         for batch in batches:
             accumulator.add(batch)
-    return accumulators[0].moments(lambda _: accumulators)
+        return accumulator.moments(team)
+
+    with ThreadPoolExecutor(len(processes)) as pool:
+        return list(pool.map(accumulate, processes))[-1]
 
 
 def regression_of(data, prior, *, has_intercept=True, **fields):
@@ -33,7 +58,13 @@ def regression_of(data, prior, *, has_intercept=True, **fields):
 
 @pytest.mark.parametrize(
     ("counts", "form"),
-    [([[20, 30]], SampleForm), ([[600, 1, 300]], GramForm), ([[600], [], [700, 5], [9]], GramForm)],
+    [
+        ([[20, 30]], SampleForm),
+        ([[20], [], [30]], SampleForm),
+        ([[250], [250]], GramForm),
+        ([[600, 1, 300]], GramForm),
+        ([[600], [], [700, 5], [9]], GramForm),
+    ],
 )
 def test_moments_are_weighted_means_however_the_rows_arrive(counts, form):
     processes = [[rows(count, 400) for count in batches] for batches in counts]

@@ -49,8 +49,11 @@ class Passes:
         """Turn to `site`. Returns the numbers of the batches to read, and the share of each."""
         calibration, samples = self.calibration, self.calibration.samples
         stop = calibration.schedule.stops[site.module]
-        shares = _shares(stop, samples.fit, 0, shape.rows / calibration.processes.count)
-        shares |= _shares(stop, samples.validation, len(samples.fit), HELD_OUT_ROWS)
+        # Each process gives rows in proportion to its data.
+        pairs = zip(samples.volumes, calibration.volumes, strict=True)
+        fit, aside = (own / max(total, 1) for own, total in pairs)
+        shares = _shares(stop, samples.fit, 0, fit * shape.rows)
+        shares |= _shares(stop, samples.validation, len(samples.fit), aside * HELD_OUT_ROWS)
         self._busy_bytes = shape.working_bytes() + calibration.gathering_bytes(site, shape)
         self._waiting = self._with_room(stop, list(shares))
         self._live_bytes = stop.live_bytes

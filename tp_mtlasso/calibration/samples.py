@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from operator import itemgetter
 from typing import Any
 
 from tp_mtlasso.calibration.batching import Batching, batching_for
@@ -77,7 +78,7 @@ def arrange(
     if not isinstance(validation, list):
         pieces, aside = _split(pieces, validation, processes, separable=shared is not None)
     few = varied(pieces, min(batching.probe_samples, _PROBE_SAMPLES))
-    probe = joined(min(processes.gather(few), key=lambda some: some[0].digest))
+    _, probe = min(processes.gather((few[0].digest, joined(few))), key=itemgetter(0))
     return Samples(batching.batches(pieces), batching.batches(aside), probe)
 
 

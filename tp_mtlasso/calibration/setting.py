@@ -44,6 +44,7 @@ class Calibration:
     processes: Processes
     allowance: Allowance
     seed: int
+    volumes: tuple[int, int]  # of the samples to fit and of those set aside, in all processes
     memory: int = 0  # for waiting passes and for the site in hand
     influence: Mapping[str, Influence] = field(default_factory=dict)
 
@@ -53,12 +54,9 @@ class Calibration:
             site.module, site.adapter.weight(site.module)
         ).shape
         features, density = math.prod(taps), self.schedule.stops[site.module].rows
-        fit, aside = (math.ceil(density * volume) for volume in self.samples.volumes)
-        count = self.processes.count
-        held_out = min(aside, HELD_OUT_ROWS) * count
-        return Shape(
-            groups, features, features if restoring else outputs, fit * count, held_out, exact
-        )
+        fit, aside = (math.ceil(density * volume) for volume in self.volumes)
+        outputs = features if restoring else outputs
+        return Shape(groups, features, outputs, fit, min(aside, HELD_OUT_ROWS), exact)
 
     def gathering_bytes(self, site: Site, shape: Shape) -> float:
         """For one batch: a pass under way, its twin at the site, and the rows that they give."""
@@ -75,4 +73,4 @@ class Calibration:
     def fewest_held_out_rows(self) -> int:
         """At any site: the number of validation samples, unless every layer sees positions."""
         rows = min(stop.rows for stop in self.schedule.stops.values())
-        return int(self.processes.sum(round(rows * self.samples.volumes[1])))
+        return round(rows * self.volumes[1])

@@ -107,7 +107,7 @@ class Collector:
             if keeping and part.slack is not None:
                 rectified.append(part)
         held_out, rectified = map(processes.chain, (held_out, rectified))
-        if (moments := accumulator.moments(processes.gather)) is None:
+        if (moments := accumulator.moments(processes)) is None:
             raise DataError(
                 f"No calibration sample reaches {name!r}. Pass data that does, or put the layer "
                 "before it in `ignored_layers`."

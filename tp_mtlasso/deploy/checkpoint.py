@@ -24,8 +24,8 @@ from tp_mtlasso.deploy.checkpoint_layout import (
     tensor_mismatches,
     widths_of,
 )
-from tp_mtlasso.deploy.files import PathLike, as_path
 from tp_mtlasso.errors import ArgumentError, FileError, MTLassoWarning
+from tp_mtlasso.files import PathLike, as_path
 from tp_mtlasso.model.calling import ForwardFn, Runner, evaluating
 from tp_mtlasso.model.checks import check_model, checked_run
 from tp_mtlasso.model.state import Snapshot, tentatively

@@ -13,8 +13,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from tp_mtlasso.deploy.checkpoint_layout import ModuleLayout, TensorLayout
-from tp_mtlasso.deploy.files import PathLike, as_path, writing
 from tp_mtlasso.errors import FileError
+from tp_mtlasso.files import PathLike, as_path, writing
 from tp_mtlasso.model.fingerprint import fingerprint
 
 FORMAT_VERSION = 1

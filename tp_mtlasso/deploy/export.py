@@ -13,12 +13,12 @@ import torch
 from torch import Tensor, nn
 
 from tp_mtlasso.deploy.axes import BATCH, Axes, DynamicShapes, dynamic_axes, resized, sizes_of
-from tp_mtlasso.deploy.files import PathLike, as_path, writing
 from tp_mtlasso.deploy.initializers import read_graph
 from tp_mtlasso.deploy.runtime import Runtime
 from tp_mtlasso.deploy.signature import Signature, first_line
 from tp_mtlasso.deploy.tracing import trace
 from tp_mtlasso.errors import DataError, FileError, ModelError, MTLassoWarning
+from tp_mtlasso.files import PathLike, as_path, writing
 from tp_mtlasso.model.calling import ForwardFn, device_of, evaluating
 from tp_mtlasso.model.outputs import OutputError
 from tp_mtlasso.model.padding import Padding

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from time import perf_counter
 from typing import Any
 
-from tp_mtlasso.deploy.files import PathLike, as_path
 from tp_mtlasso.deploy.runtime import Runtime
+from tp_mtlasso.files import PathLike, as_path
 from tp_mtlasso.model.trees import map_tensors, named_tensors
 from tp_mtlasso.pruning.arguments import check_integer
 

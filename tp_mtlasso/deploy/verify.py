@@ -13,12 +13,12 @@ from torch import nn
 
 from tp_mtlasso.calibration.reading import BatchFn
 from tp_mtlasso.deploy.feeding import batches
-from tp_mtlasso.deploy.files import PathLike, as_path
 from tp_mtlasso.deploy.initializers import account, read_graph
 from tp_mtlasso.deploy.runtime import Runtime
 from tp_mtlasso.deploy.signature import Signature, first_line
 from tp_mtlasso.deploy.usage import unused
 from tp_mtlasso.errors import ArgumentError, DataError, FileError
+from tp_mtlasso.files import PathLike, as_path
 from tp_mtlasso.model.calling import ForwardFn, evaluating
 from tp_mtlasso.model.cost import Decayed, decayed_parameters, sum_of_squares
 from tp_mtlasso.model.outputs import ErrorFn, OutputError, side_outputs

@@ -5,14 +5,16 @@ Every tensor has a leading axis for the groups of a convolution, which are separ
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
 from tp_mtlasso.lasso import dense
 from tp_mtlasso.lasso.forms import Form, GramForm, SampleForm, take_columns
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -75,13 +77,70 @@ class Moments:
         return form.with_row(mean * share**0.5, self.target_mean * share**0.5) if share else form
 
 
+class Team(Protocol):
+    """Accumulators that each see a share of the rows."""
+
+    def chain(self, items: list[T]) -> list[T]: ...
+
+    def add_up(self, part: Tensor) -> None: ...
+
+
+@dataclass(frozen=True)
+class _Sums:
+    """Of w, wx, wy, wxxᵀ (its upper triangle) and wxyᵀ, with x and y taken from an origin."""
+
+    origin: tuple[Tensor, Tensor]
+    total: Tensor
+    x: Tensor
+    y: Tensor
+    upper: Tensor
+    cross: Tensor
+
+    @classmethod
+    def about(cls, x: Tensor, y: Tensor) -> _Sums:
+        groups, _, size = x.shape
+        squares = (x.new_zeros(groups, size, other.shape[2]) for other in (x, y))
+        return cls((x, y), x.new_zeros(1), x.new_zeros(x.shape), x.new_zeros(y.shape), *squares)
+
+    @property
+    def parts(self) -> tuple[Tensor, ...]:
+        return self.total, self.x, self.y, self.upper, self.cross
+
+    def add(self, rows: Rows) -> None:
+        root = rows.weights.sqrt()
+        x = (rows.features - self.origin[0]).mul_(root[:, None])
+        y = (rows.targets - self.origin[1]).mul_(root[:, None])
+        self.total.add_(rows.weights.sum())
+        self.x.add_((root @ x)[:, None])
+        self.y.add_((root @ y)[:, None])
+        dense.add_upper_gram(self.upper, x)
+        self.cross.baddbmm_(x.mT, y)
+
+    def moved_to(self, x: Tensor, y: Tensor) -> _Sums:
+        """The same sums from another origin, in the memory of these."""
+        if self.origin[0] is x:
+            return self
+        dx, dy = self.origin[0] - x, self.origin[1] - y
+        self.upper.baddbmm_(self.x.mT, dx)
+        self.cross.baddbmm_(self.x.mT, dy)
+        self.upper.baddbmm_(dx.mT, self.x.addcmul_(self.total, dx))
+        self.cross.baddbmm_(dx.mT, self.y.addcmul_(self.total, dy))
+        return replace(self, origin=(x, y))
+
+    def as_moments(self, count: int) -> Moments:
+        """In the memory of these sums."""
+        x, y, upper, cross = (part.div_(self.total) for part in self.parts[1:])
+        gram = dense.mirrored(upper).baddbmm_(x.mT, x, alpha=-1)
+        form = GramForm(gram, cross.baddbmm_(x.mT, y, alpha=-1))
+        return Moments(form, x + self.origin[0], y + self.origin[1], count)
+
+
 class Accumulator:
     """Keeps the rows while they are fewer than the features, and their Gram matrix after that."""
 
     def __init__(self) -> None:
         self._rows: list[Rows] = []
-        self._sums: list[Tensor] = []  # of w, wx, wy, wxxᵀ and wxyᵀ, with the origin moved
-        self._origin: tuple[Tensor, Tensor] | None = None
+        self._sums: _Sums | None = None
         self._count = 0
 
     def add(self, rows: Rows) -> None:
@@ -90,66 +149,36 @@ class Accumulator:
         if self._count > rows.features.shape[2] and sum(len(r.weights) for r in self._rows) >= 512:
             self._fold()
 
-    def moments(self, gather: Callable[[Accumulator], list[Accumulator]]) -> Moments | None:
-        """The moments of the rows, if any, of all accumulators that `gather` brings together."""
-        first, *others = gather(self)
-        for other in others:
-            first._merge(other)
-        return first._finished() if first._count else None
-
-    def _finished(self) -> Moments:
-        if self._origin is None and self._count < self._rows[0].features.shape[2]:
-            rows = Rows.joined(self._rows)
-            weights = rows.weights / rows.weights.sum()
-            mean_x, mean_y = (weights @ rows.features)[:, None], (weights @ rows.targets)[:, None]
-            root = weights.sqrt()[:, None]
-            form = SampleForm((rows.features - mean_x).mul_(root), (rows.targets - mean_y) * root)
-            return Moments(form, mean_x, mean_y, self._count)
+    def moments(self, team: Team) -> Moments | None:
+        """The moments of all the team's rows, if it has any. This uses the accumulator up."""
+        if not (shares := team.chain([(self._count, self._origin())] if self._count else [])):
+            return None
+        count, origin = sum(count for count, _ in shares), shares[0][1]
+        if count < origin[0].shape[2]:
+            return _as_samples(Rows.joined(team.chain(self._rows)))
+        self._sums = _Sums.about(*origin) if self._sums is None else self._sums.moved_to(*origin)
         self._fold()
-        return self._folded()
+        for part in self._sums.parts:
+            team.add_up(part)
+        return self._sums.as_moments(count)
 
-    def _folded(self) -> Moments:
-        assert self._origin is not None
-        total = self._sums[0]
-        mean_x, mean_y, upper, cross = (part.div_(total) for part in self._sums[1:])
-        gram = dense.mirrored(upper).baddbmm_(mean_x.mT, mean_x, alpha=-1)
-        form = GramForm(gram, cross.baddbmm_(mean_x.mT, mean_y, alpha=-1))
-        return Moments(form, mean_x + self._origin[0], mean_y + self._origin[1], self._count)
+    def _origin(self) -> tuple[Tensor, Tensor]:
+        """The mean of the first rows. Summing about it avoids cancellation when centring later."""
+        if self._sums is not None:
+            return self._sums.origin
+        (rows,) = self._rows = [Rows.joined(self._rows)]
+        return rows.features.mean(1, keepdim=True), rows.targets.mean(1, keepdim=True)
 
     def _fold(self) -> None:
-        if not self._rows:
-            return
-        rows, self._rows = Rows.joined(self._rows), []
-        x, y, root = rows.features, rows.targets, rows.weights.sqrt()
-        if self._origin is None:
-            # Summing about the first rows' mean avoids cancellation when centring later.
-            self._origin = x.mean(1, keepdim=True), y.mean(1, keepdim=True)
-            groups, inputs, outputs = len(x), x.shape[2], y.shape[2]
-            shapes = ((1, inputs), (1, outputs), (inputs, inputs), (inputs, outputs))
-            self._sums = [x.new_zeros(()), *(x.new_zeros(groups, *shape) for shape in shapes)]
-        x, y = (
-            (x - self._origin[0]).mul_(root[:, None]),
-            (y - self._origin[1]).mul_(root[:, None]),
-        )
-        total, sum_x, sum_y, upper, cross = self._sums
-        total += rows.weights.sum()
-        sum_x += (root @ x)[:, None]
-        sum_y += (root @ y)[:, None]
-        dense.add_upper_gram(upper, x)
-        cross.baddbmm_(x.mT, y)
+        if self._rows:
+            self._sums = self._sums or _Sums.about(*self._origin())
+            rows, self._rows = Rows.joined(self._rows), []
+            self._sums.add(rows)
 
-    def _merge(self, other: Accumulator) -> None:
-        self._count += other._count
-        self._rows += other._rows
-        if other._origin is None:
-            return
-        if self._origin is None:
-            self._origin, self._sums = other._origin, other._sums
-            return
-        total, sum_x, sum_y, upper, cross = other._sums
-        dx, dy = other._origin[0] - self._origin[0], other._origin[1] - self._origin[1]
-        moved_x, moved_y = sum_x + total * dx, sum_y + total * dy
-        upper = upper + sum_x.mT @ dx + dx.mT @ moved_x
-        cross = cross + sum_x.mT @ dy + dx.mT @ moved_y
-        moved = (total, moved_x, moved_y, upper, cross)
-        self._sums = [ours + theirs for ours, theirs in zip(self._sums, moved, strict=True)]
+
+def _as_samples(rows: Rows) -> Moments:
+    weights = rows.weights / rows.weights.sum()
+    mean_x, mean_y = (weights @ rows.features)[:, None], (weights @ rows.targets)[:, None]
+    root = weights.sqrt()[:, None]
+    form = SampleForm((rows.features - mean_x).mul_(root), (rows.targets - mean_y).mul_(root))
+    return Moments(form, mean_x, mean_y, len(weights))

@@ -62,7 +62,7 @@ class Job:
         self.bench, self.model, self.settings = bench, bench.model, settings
         self.run = Runner(self.model, settings.forward_fn)
         self.selector = Selector(settings.selection, settings.solver)
-        self.processes = Processes.current(settings.distributed)
+        self.processes = Processes.current(settings.distributed, device_of(self.model))
         limit = self._memory_limit()
         allowance = Allowance(limit)
         self.samples = samples = arrange(
@@ -87,8 +87,16 @@ class Job:
         self.cost_balanced = self.cost()
         self.start = Snapshot(self.model)
         self.teacher = teacher or Teacher(self.run, Values(self.model))
+        fit, aside = map(self.processes.sum, samples.volumes)
         calibration = Calibration(
-            self.run, samples, self.schedule, activations, self.processes, allowance, settings.seed
+            self.run,
+            samples,
+            self.schedule,
+            activations,
+            self.processes,
+            allowance,
+            settings.seed,
+            (fit, aside),
         )
         self.footprint = Footprint(limit, overhead, calibration, self.layers)
         self.calibration = replace(calibration, memory=self.footprint.for_sweeps)

@@ -88,7 +88,7 @@ class Regularizer:
         data, settings = self._data, self._settings
         run = Runner(self._model, settings.forward_fn)
         with tentatively(self._model), editing(self._model):
-            probe = arrange(run, data.batches, 0.0, settings.seed, Processes.current(False)).probe
+            probe = arrange(run, data.batches, 0.0, settings.seed, Processes()).probe
             layers = find_structure(run, data.example, probe, self._scope).layers
         if not layers:
             raise ModelError(

@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from tp_mtlasso.deploy.files import writing
 from tp_mtlasso.errors import ArgumentError, FileError
+from tp_mtlasso.files import writing
 
 
 @pytest.fixture
