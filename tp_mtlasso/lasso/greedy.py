@@ -107,12 +107,12 @@ class Tableau:
         eligible = eligible.clone()
         moved, changes = [self._neurons[:0]], [self._tables[0].new_empty(0)]
         while count > 0:
-            change = self._changes().masked_fill_(~eligible, torch.inf)
+            change = _changes(self._tables, len(self._inside)).masked_fill_(~eligible, torch.inf)
             batch = min(count, self._batch, len(self._inside) // 16)
             if batch > 1:
                 # The next few moves all but surely come from the best candidates now.
                 pool = change.topk(min(5 * batch // 2, int(eligible.sum())), largest=False).indices
-                chosen, change = self._within(pool)._one_by_one(batch)
+                chosen, change = _one_by_one(self._within(pool), len(pool), batch)
                 chosen = pool[chosen]
             else:
                 change, chosen = change.min(0, keepdim=True)
@@ -123,30 +123,13 @@ class Tableau:
             count -= len(chosen)
         return torch.cat(moved), torch.cat(changes)
 
-    def _one_by_one(self, count: int) -> tuple[Tensor, Tensor]:
-        start = self._inside.clone()
-        steps = []
-        for _ in range(count):
-            steps.append(
-                self._changes().masked_fill_(self._inside != start, torch.inf).min(0, True)
-            )
-            self._sweep(steps[-1].indices)
-        return torch.cat([step.indices for step in steps]), torch.cat(
-            [step.values for step in steps]
-        )
-
-    def _within(self, pool: Tensor) -> Tableau:
+    def _within(self, pool: Tensor) -> list[Tensor]:
         tables = []
         for table in self._tables:
             rows = _rows(pool, len(table) // len(self._inside))
             part = table[rows]
             tables.append(torch.cat([part[:, rows], part[:, len(table) :]], 1))
-        return Tableau(tables, self._inside[pool], pool)
-
-    def _changes(self) -> Tensor:
-        """By how much moving each neuron across would change the loss."""
-        parts = ((table[:, : len(table)], table[:, len(table) :]) for table in self._tables)
-        return -reduce(torch.add, (block_quadratics(*part, len(self._inside)) for part in parts))
+        return tables
 
     def _sweep(self, neurons: Tensor) -> None:
         if not len(neurons):
@@ -165,6 +148,34 @@ class Tableau:
             table[rows] = solved
             table[:, rows] = solved[:, : len(table)].T
         self._inside[neurons] = sign > 0
+
+
+def _changes(tables: list[Tensor], width: int) -> Tensor:
+    """By how much moving each neuron across would change the loss."""
+    parts = ((table[:, : len(table)], table[:, len(table) :]) for table in tables)
+    return reduce(torch.add, (block_quadratics(*part, width) for part in parts)).neg_()
+
+
+def _one_by_one(tables: list[Tensor], width: int, count: int) -> tuple[Tensor, Tensor]:
+    """The `count` best moves in turn, and what each changes. This uses `tables` up.
+
+    No neuron moves twice, so plain elimination does for a sweep.
+    """
+    moved = torch.zeros(width, dtype=torch.bool, device=tables[0].device)
+    order, changes = [], []
+    for _ in range(count):
+        change, best = _changes(tables, width).masked_fill_(moved, torch.inf).min(0)
+        moved[neuron := int(best)] = True
+        for table in tables:
+            block = len(table) // width
+            own = slice(neuron * block, (neuron + 1) * block)
+            rows, column = table[own], table[:, own].contiguous()
+            solved = torch.linalg.solve(column[own], rows) if block > 1 else rows / column[own]
+            column.view(width, -1).masked_fill_(moved[:, None], 0)  # their rows stay invertible
+            table.addmm_(column, solved, alpha=-1)
+        order.append(best)
+        changes.append(change)
+    return torch.stack(order), torch.stack(changes)
 
 
 def block_quadratics(square: Tensor, right: Tensor, width: int) -> Tensor:

@@ -21,6 +21,7 @@ from tp_mtlasso.calibration.referee import Referee
 from tp_mtlasso.calibration.samples import arrange, leading
 from tp_mtlasso.calibration.schedule import rehearse
 from tp_mtlasso.calibration.setting import Calibration, Teacher
+from tp_mtlasso.calibration.shortening import following, shortened
 from tp_mtlasso.errors import ArgumentError
 from tp_mtlasso.graph.balance import balance, neuron_norms
 from tp_mtlasso.graph.layer import HiddenLayer
@@ -68,13 +69,15 @@ class Job:
         self.samples = samples = arrange(
             self.run, data.batches, data.validation, settings.seed, self.processes
         )
-        probed, activations = watched_run(self.run, samples.probe)
+        with following(self.model) as route:
+            probed, activations = watched_run(self.run, samples.probe)
         self.side_outputs = self._unmeasured_outputs(probed)
         overhead = Overhead.of(bench, activations, data.example, samples)
         check_overhead(max(self.processes.gather(overhead.peak)), limit)
 
         self.unmet: list[str] = []
-        self.structure = find_structure(self.run, data.example, samples.probe, scope)
+        short = shortened(self.run, samples.probe, route)
+        self.structure = find_structure(self.run, data.example, short, scope)
         self.schedule = rehearse(self.run, self.structure.sites.values(), samples.probe, probed)
         self.layers, self.skipped = self._reached_layers()
         self.macs = count_macs(self.structure.trace, self.layers, count_of(data.example))
