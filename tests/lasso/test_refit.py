@@ -146,3 +146,14 @@ def test_a_ridge_shrinks_the_weights_however_faint_the_features():
     data, prior = rows(200, 10), torch.randn(1, 10, 3).double()
     faint = replace(data, features=1e-6 * data.features, targets=data.features @ prior)
     assert refit(regression_of(faint, prior), torch.arange(10), 2.0).weights.norm() < prior.norm()
+
+
+def test_neurons_that_are_nearly_always_silent_have_principal_components(monkeypatch):
+    monkeypatch.setattr("tp_mtlasso.lasso.regression.MOST_COLUMNS", 1024)
+    firing = torch.rand(1, 87, 1024, 49) < 0.01 * torch.rand(1024, 1)
+    features = (0.03 * torch.randn(firing.shape) * firing).flatten(2)
+    prior = torch.randn(1, 1024 * 49, 2)
+    regression = regression_of(Rows(features, features @ prior, torch.ones(87)), prior)
+    (term,) = regression.choice(torch.arange(1024 * 49).view(1024, 49), torch.arange(0))
+    assert term.gram.shape == (1024, 1024)
+    assert term.gram.isfinite().all()

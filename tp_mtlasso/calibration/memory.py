@@ -13,6 +13,7 @@ from tp_mtlasso.errors import ArgumentError
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 _SHARE_OF_FREE = 0.6
+_GROWTH = 2 * 10**9  # of the process, after which it is trimmed however far off the limit is
 _TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
 
@@ -42,16 +43,24 @@ def readable(size: float) -> str:
 
 
 class Allowance:
-    """The memory that the work may add to the process from now on."""
+    """The memory that the work may add to the process from now on.
+
+    glibc keeps freed activations for reuse, but takes large matrices straight from the system, and
+    cannot reuse the gaps between small tensors that stay. So freed memory has to be handed back.
+    """
 
     def __init__(self, size: float) -> None:
         self._process = psutil.Process()
-        self._ceiling = self._process.memory_info().rss + size
+        self._trimmed = self._resident()
+        self._ceiling = self._trimmed + size
 
     def make_room(self, size: float) -> None:
-        """Before `size` bytes are taken, give freed memory back if the total would be too much.
-
-        glibc keeps freed activations for reuse, but takes large matrices straight from the system.
-        """
-        if _TRIM is not None and self._process.memory_info().rss + size > self._ceiling:
+        """Call this before taking `size` bytes."""
+        resident = self._resident()
+        if _TRIM and (resident + size > self._ceiling or resident > self._trimmed + _GROWTH):
             _TRIM(0)
+            resident = self._trimmed = self._resident()
+        self._trimmed = min(self._trimmed, resident)
+
+    def _resident(self) -> int:
+        return self._process.memory_info().rss

@@ -118,7 +118,8 @@ def _leading_components(
     """The regression on each neuron's first principal components, in place of its whole block."""
     blocks = form.features.unflatten(2, (width, -1)).transpose(1, 2)  # groups × K × N × block
     count = min(max(MOST_COLUMNS // width, 1), blocks.shape[3])
-    axes = torch.linalg.eigh(blocks.mT @ blocks).eigenvectors[..., -count:]
+    # In single precision LAPACK can return NaN for a neuron that is nearly always silent.
+    axes = torch.linalg.eigh((blocks.mT @ blocks).double()).eigenvectors[..., -count:].to(blocks)
     return (
         SampleForm((blocks @ axes).transpose(1, 2).flatten(2), form.targets),
         (axes.mT @ prior.unflatten(1, (width, -1))).flatten(1, 2),
