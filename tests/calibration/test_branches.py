@@ -34,6 +34,21 @@ def overwriting(skip, branch, hidden):
     return skip + branch
 
 
+def as_statements(skip, branch, _):
+    branch.add_(skip)
+    return branch
+
+
+def clamped_in_large_batches(skip, branch, _):
+    return skip + (branch.clamp(-99, 99) if len(skip) > 20 else branch)
+
+
+def scaled_in_large_batches(skip, branch, _):
+    if len(skip) > 20:
+        branch.mul_(1.0)
+    return skip + branch
+
+
 def scripted():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -45,6 +60,10 @@ JOINS = {
     "dropout": lambda skip, branch, _: skip + F.dropout(branch, 0.5, training=False),
     "shape and dtype": lambda skip, branch, _: skip.view(branch.shape) + branch.to(branch.dtype),
     "in place": lambda skip, branch, _: branch.add_(skip),
+    "as statements": as_statements,
+    "contiguous": lambda skip, branch, _: skip + branch.contiguous(),
+    "clamped at times": clamped_in_large_batches,
+    "written to at times": scaled_in_large_batches,
     "by keyword": lambda skip, branch, _: torch.add(input=skip, other=branch),
     "input overwritten": overwriting,
     "scripted": scripted(),
@@ -86,3 +105,10 @@ def test_a_hook_on_a_branch_reads_real_values_and_changes_nothing():
 def test_a_model_without_a_backward_pass_is_pruned_with_a_warning():
     with pytest.warns(mtl.MTLassoWarning, match="backward pass fails"):
         prune(Residual(overwriting), torch.randn(400, 6), pruning_ratio=0.5)
+
+
+def test_a_branch_that_is_copied_in_one_layout_only_is_pruned_as_any_other():
+    dense, x = trained_resnet(), digits(spatial=True)[0][:100]
+    plain = prune(dense, x, pruning_ratio=0.5)[1].output_error
+    dense[3].bn2.register_forward_hook(lambda _, __, y: y.contiguous())
+    assert prune(dense, x, pruning_ratio=0.5)[1].output_error == pytest.approx(plain, rel=0.02)

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 import tp_mtlasso as mtl
-from tests.networks import digits, error, prune, same_state, trained_resnet, widths
+from tests.networks import digits, error, mlp, prune, same_state, trained_resnet, widths
 
 TARGETS = [{"lam_ratio": 0.1}, {"target_macs": 0.5}]
 SAMPLES = 100
@@ -24,7 +24,22 @@ def rank(folder, number):
         prune_wrapped = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
         mtl.MultiTaskLassoPruner(prune_wrapped, x, calibration=x)
     torch.save([prune(dense, x, **target) for target in TARGETS], folder / f"{number}.pt")
+    lopsided(number, folder)
     dist.destroy_process_group()
+
+
+def lopsided(number, folder):
+    """Ranks that differ in what they were given still decide alike."""
+    torch.manual_seed(number)
+    x = torch.randn(300 if number else 1, 4)
+    with pytest.raises(mtl.ModelError, match="ranks differ"):
+        prune(mlp(4, 16, 2), x)
+    torch.manual_seed(0)
+    dense = mlp(4, 16, 2)
+    with pytest.raises(mtl.MemoryLimitError):
+        prune(dense, x, memory_limit="1 KB" if number else None)
+    validation_of_one_rank = prune(dense, x, pruning_ratio=0.5, validation=0.02)[0]
+    torch.save(validation_of_one_rank, folder / f"lopsided {number}.pt")
 
 
 @pytest.mark.filterwarnings("ignore::tp_mtlasso.MTLassoWarning")
@@ -49,6 +64,9 @@ def test_all_ranks_end_with_one_model_as_good_as_a_single_process_gives(tmp_path
         alone, _ = prune(dense, x[:SAMPLES], **target)
         assert widths(slim) == widths(alone)
         assert error(slim, alone, unseen) < 1e-3
+    assert same_state(
+        *(torch.load(tmp_path / f"lopsided {n}.pt", weights_only=False) for n in "01")
+    )
 
 
 if __name__ == "__main__":

@@ -98,3 +98,15 @@ def test_images_go_channels_last_only_if_the_model_takes_that(flatten, channels_
 def test_a_large_sample_is_probed_alone_if_the_model_takes_that(forward, count, monkeypatch):
     monkeypatch.setattr(batching, "_ACTIVATION", 2)
     assert len(arranged([X], forward=forward).probe) == count
+
+
+def test_a_route_that_refuses_channels_last_gets_the_batch_as_it_came():
+    images = noise(8, 3, 4, 4)
+
+    def forward(conv, x):
+        return conv(x).view(len(x), -1) if len(x) > 3 else conv(x).flatten(1)
+
+    with evaluating(model := nn.Conv2d(3, 2, 1)):
+        (batch,) = arrange(run := Runner(model, forward), [images], 0.0, 0, Processes()).fit
+        assert not batch.is_contiguous()
+        torch.testing.assert_close(run(batch), model(batch).flatten(1))

@@ -1,5 +1,6 @@
 """`memory_limit` against the real peak of a process, at the least limit that is accepted."""
 
+import copy
 import ctypes
 import re
 import subprocess
@@ -10,11 +11,12 @@ from unittest import mock
 
 import pytest
 import torch
+import torch_pruning as tp
 from torch import nn
 
 import tp_mtlasso as mtl
 from tests.networks import mlp, same_state
-from tp_mtlasso.calibration.memory import parse_limit
+from tp_mtlasso.calibration import memory
 from tp_mtlasso.pruning import footprint
 
 HALF = {"pruning_ratio": 0.5}
@@ -46,6 +48,13 @@ def large_images():
     return model, torch.randn(6, 3, 640, 640), HALF
 
 
+class Attention(nn.Sequential):
+    """Its scores, which grow with the square of the length, pass through no module."""
+
+    def forward(self, x):
+        return super().forward((x @ x.mT).softmax(-1) @ x)
+
+
 CASES = {
     "wide": lambda: (mlp(64, 2000, 2000, 10), torch.randn(4000, 64), HALF),
     "deep": lambda: (mlp(*[700] * 20, activation=nn.LeakyReLU), torch.randn(200, 700), HALF),
@@ -62,12 +71,12 @@ CASES = {
 }
 
 
-def step(model, x, target, limit, examples=2):
+def step(model, x, target, limit, examples=None):
     keywords = {"calibration": x, "memory_limit": limit, **target}
-    mtl.MultiTaskLassoPruner(model, x[:examples], **keywords).step()
+    mtl.MultiTaskLassoPruner(model, x[:2] if examples is None else examples, **keywords).step()
 
 
-def least_limit(model, x, target, examples=2):
+def least_limit(model, x, target, examples=None):
     """What a user finds who does as the refusals say."""
     limit, check = "1 KB", footprint.Footprint.check
 
@@ -83,7 +92,7 @@ def least_limit(model, x, target, examples=2):
             except mtl.MemoryLimitError as refusal:
                 limit = re.search(r"about ([\d.e+]+ .B)", str(refusal))[1]
             except StopIteration:
-                return parse_limit(limit)
+                return memory.parse_limit(limit)
     raise AssertionError(f"{limit} was asked for, and then refused")
 
 
@@ -115,7 +124,45 @@ def test_the_peak_is_within_the_limit_and_not_far_below(case):
 def test_the_trace_of_a_large_example_counts():
     model, x = mlp(8, *[64] * 8, 4), torch.randn(4000, 8)
     activations = 4000 * 64 * 4 * 8
-    assert least_limit(model, x, HALF, examples=4000) > least_limit(model, x, HALF) + activations
+    assert least_limit(model, x, HALF, examples=x) > least_limit(model, x, HALF) + activations
+
+
+def test_what_passes_through_no_module_counts_for_the_longest_sample():
+    model, short, long = Attention(*mlp(4, 8, 2)), torch.randn(40, 4, 4), torch.randn(2, 1000, 4)
+    assert least_limit(model, [short, long], HALF, short[:2]) > 2 * 2 * 1000**2 * 4
+
+
+def test_the_size_of_every_input_counts():
+    def needed(length):
+        batches = [(torch.rand(8), torch.randn(8, size, 4)) for size in (2, 2, length)]
+        target = HALF | {"forward_fn": lambda model, batch: model(batch[1])}
+        return least_limit(mlp(4, 64, 2), batches, target, examples=batches[0])
+
+    assert needed(2000) > needed(2) + 8 * 2000 * 64 * 4
+
+
+def test_a_refit_counts_the_activations_of_the_dense_model():
+    dense, x = (
+        nn.Sequential(nn.Conv1d(1, 256, 1), nn.ReLU(), nn.Conv1d(256, 1, 1)),
+        torch.randn(4, 1, 8000),
+    )
+    slim, importance = copy.deepcopy(dense), tp.importance.GroupMagnitudeImportance()
+    pruner = tp.pruner.BasePruner(
+        slim, (x[:1],), importance, pruning_ratio=0.99, ignored_layers=[slim[-1]]
+    )
+    pruner.step()
+    with pytest.raises(mtl.MemoryLimitError):
+        mtl.refit(pruner, dense, x, memory_limit=2 * 256 * 8000 * 4)
+
+
+def test_the_default_limit_heeds_a_container_and_the_ranks_on_this_machine(tmp_path, monkeypatch):
+    (tmp_path / "memory.max").write_text("3000\n")
+    (tmp_path / "memory.stat").write_text("anon 900\nfile 500\nshmem 100\n")
+    monkeypatch.setattr(memory, "_CGROUP", tmp_path)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    assert memory.default_limit(torch.device("cpu"), processes=8) == 600
+    (tmp_path / "memory.max").write_text("max\n")
+    assert memory.default_limit(torch.device("cpu"), processes=8) > 10**6
 
 
 def test_weights_that_are_widened_count():

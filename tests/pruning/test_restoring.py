@@ -34,7 +34,7 @@ def pruned(dense, x, monkeypatch, *, alone, **keywords):
     with monkeypatch.context() as patch:
         patch.setattr(sweep, "restore", noting)
         if alone:
-            patch.setattr(job, "restorable", lambda *_: {})
+            patch.setattr(job, "restorable", lambda *_, **__: {})
         slim, _ = prune(dense, x, pruning_ratio=0.8, max_cost_ratio=None, **keywords)
     return slim, groups
 

@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from tp_mtlasso.calibration.pieces import volume_of
-from tp_mtlasso.model.calling import Runner
+from tp_mtlasso.model.calling import Runner, outcome_of
 from tp_mtlasso.model.checks import checked_run
 from tp_mtlasso.model.state import tentatively
 from tp_mtlasso.model.trees import tensors
@@ -25,19 +26,48 @@ class Activations:
     forward: float  # at its peak
     backward: float  # with autograd, which keeps what the forward pass has made
     graph: float  # what autograd still holds once the outputs are gone
+    growth: float = 1.0  # of `forward`, over what it is for the probe
+
+    def or_else(self, other: Activations) -> Activations:
+        """Enough for either pass."""
+        forward = max(self.forward, other.forward)
+        backward, graph = max(self.backward, other.backward), max(self.graph, other.graph)
+        return Activations(forward, backward, graph, self.growth * forward / max(self.forward, 1))
 
 
 def watched_run(run: Runner, batch: Any) -> tuple[Any, Activations]:
     """The model's output, and the memory that it took."""
     with tentatively(run.model):
         ledger = Ledger(run.model)
-        output = checked_run(run, batch)
-    # Hooks miss what comes and goes within a module, and outputs are copied to be compared.
+        output = outcome_of(lambda: _Operators(ledger).watch(run, batch))
+        if isinstance(output, Exception):  # not every operator can be watched
+            output = checked_run(run, batch)
+    # Kernels need scratch space, outputs are copied to be compared, and gradients come on top.
     forward = ledger.peak_bytes + 2 * ledger.largest_bytes
-    backward = 1.5 * ledger.total_bytes + 3 * ledger.largest_bytes
+    backward = ledger.total_bytes + forward
     graph = ledger.total_bytes - sum(tensor.nbytes for tensor in tensors(output))
     sizes = (max(size, 0) / volume_of(batch) for size in (forward, backward, graph))
     return output, Activations(*sizes)
+
+
+class _Operators(TorchDispatchMode):
+    """Shows a ledger what comes and goes within modules, as attention's scores do."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._ledger = ledger
+
+    def watch(self, run: Runner, batch: Any) -> Any:
+        with self:
+            return checked_run(run, batch)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._ledger.note(result := func(*args, **kwargs or {}))
+        return result
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or else the compiler is imported, which takes seconds
 
 
 class Ledger:
@@ -52,8 +82,8 @@ class Ledger:
         self._live: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self.total_bytes = self.peak_bytes = self.largest_bytes = 0
         for module in model.modules():
-            module.register_forward_pre_hook(lambda _, args: self._note(args))
-            module.register_forward_hook(lambda _, __, output: self._note(output), prepend=True)
+            module.register_forward_pre_hook(lambda _, args: self.note(args))
+            module.register_forward_hook(lambda _, __, output: self.note(output), prepend=True)
 
     def held_by(self, frame: FrameType | None) -> int:
         """By a pass that waits at `frame`: what it has shown, and its local variables too."""
@@ -64,7 +94,7 @@ class Ledger:
             frame = frame.f_back
         return sum(storage.nbytes() for storage in held - self._weights)
 
-    def _note(self, values: Any) -> None:
+    def note(self, values: Any) -> None:
         if not self._watching():
             return
         for storage in _storages(tensors(values)):

@@ -18,6 +18,7 @@ from tp_mtlasso.model.state import tentatively
 from tp_mtlasso.model.trees import tensors, with_tensors
 
 _ACTIVATION = 1 << 21  # numbers in a batch's largest activation: about what a CPU's cache holds
+_DEPTH = 64  # such activations in all, which a backward pass must keep
 
 
 @dataclass(frozen=True)
@@ -44,25 +45,25 @@ def batching_for(run: Runner, pieces: list[Piece]) -> Batching | None:
     three = [some[i % len(some)] for i in range(3)]
     if isinstance(first := outcome_of(lambda: _first_run(run, joined(three))), Exception):
         return None
-    outputs, largest = first
+    outputs, sizes = first
 
     def reproduces(picks: list[int], layout: Callable[[Any], Any] = _unchanged) -> bool:
         batch = layout(joined([three[i] for i in picks]))
-        return outcome_of(lambda: _is_part_of(outputs, picks, tensors(run(batch)))) is True
+        return outcome_of(lambda: _is_part_of(outputs, picks, tensors(run.once(batch)))) is True
 
     faster = _takes_images(run.model, pieces) and reproduces([2, 0], _channels_last)
     if not faster and not reproduces([2, 0]):
         return None
     room = _ACTIVATION * (1 if device_of(run.model).type == "cpu" else 16)
-    volume = max(room * volume_of(joined(three)) // largest, 1)
+    volume = max(room * volume_of(joined(three)) // max(*sizes, sum(sizes) // _DEPTH), 1)
     # The probe is run some twenty times. If one sample fills a batch, it has positions enough.
     sample = volume_of(some[0].batch)
     alone = sample > volume and reproduces([0])
     return Batching(volume, 1 if alone else max(volume // 8 // sample, 2), faster)
 
 
-def _first_run(run: Runner, batch: Any) -> tuple[list[Tensor], int]:
-    """The model's outputs, and the size of its largest activation."""
+def _first_run(run: Runner, batch: Any) -> tuple[list[Tensor], list[int]]:
+    """The model's outputs, and the sizes of its activations."""
     sizes = [volume_of(batch)]
     with tentatively(run.model):
         for module in run.model.modules():
@@ -70,7 +71,7 @@ def _first_run(run: Runner, batch: Any) -> tuple[list[Tensor], int]:
                 lambda _, __, y: sizes.extend(map(torch.numel, tensors(y)))
             )
         output = checked_run(run, batch)
-    return tensors(output), max(sizes)
+    return tensors(output), sizes
 
 
 def _is_part_of(outputs: list[Tensor], picks: list[int], found: list[Tensor]) -> bool:

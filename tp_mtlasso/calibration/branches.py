@@ -7,6 +7,7 @@ at the sum. Computing it any earlier would be computing it twice.
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -32,21 +33,31 @@ class Branch(Tensor):
         return branch
 
     def through(self, layer: Callable[[Tensor], Tensor]) -> Branch:
-        peek, meet = self.peek, self.meet
-        return Branch.of(lambda: layer(peek()), lambda skip: layer(meet(skip)))
+        return Branch.of(cache(lambda: layer(self.peek())), lambda skip: layer(self.meet(skip)))
+
+    def _settle(self, value: Tensor) -> Tensor:
+        """Stand for `value` from now on, with whatever is written to it."""
+        self.peek, self.meet = lambda: value, lambda _: value
+        return value
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         branch, kwargs = next((arg for arg in args if isinstance(arg, cls)), None), kwargs or {}
+        if branch is None:
+            return func(*_peeked(args), **_peeked(kwargs))
         if func in _DROPOUTS and kwargs.get("training") is False:
             return branch
-        if branch is not None and func in _SUMS and len(args) == 2:
+        if func is Tensor.contiguous:  # which copies for some batches and not for others
+            return branch.through(partial(func, **kwargs))
+        if func in _SUMS and len(args) == 2:
             skip = _peeked(args[1] if args[0] is branch else args[0])
-            output = branch.meet(skip)
+            output = branch._settle(branch.meet(skip))
             return func(*((output, skip) if args[0] is branch else (skip, output)), **kwargs)
-        plain, kwargs = _peeked((args, kwargs))
-        result = func(*plain, **kwargs)
-        return branch if args and args[0] is branch and result is plain[0] else result
+        version = (value := branch.peek())._version
+        result = func(*_peeked(args), **_peeked(kwargs))
+        if value._version != version:
+            branch._settle(value)
+        return branch if result is value else result
 
 
 def _peeked(tree: Any) -> Any:

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import ctypes
+import math
+import os
 import re
 import sys
+from pathlib import Path
 
 import psutil
 import torch
@@ -13,6 +16,7 @@ from tp_mtlasso.errors import ArgumentError
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 _SHARE_OF_FREE = 0.6
+_CGROUP = Path("/sys/fs/cgroup")
 _GROWTH = 2 * 10**9  # of the process, after which it is trimmed however far off the limit is
 _TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
@@ -32,7 +36,18 @@ def parse_limit(limit: float | str | None) -> int | None:
 def default_limit(device: torch.device, processes: int) -> int:
     if device.type == "cuda":
         return int(_SHARE_OF_FREE * torch.cuda.mem_get_info(device)[0])
-    return int(_SHARE_OF_FREE * psutil.virtual_memory().available / processes)
+    neighbours = min(int(os.environ.get("LOCAL_WORLD_SIZE", processes)), processes)
+    free = min(psutil.virtual_memory().available, _free_in_container())
+    return int(_SHARE_OF_FREE * free / neighbours)
+
+
+def _free_in_container() -> float:
+    """A container sees the whole machine's memory, and is killed at a limit of its own."""
+    try:
+        used = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
+        return int((_CGROUP / "memory.max").read_text()) - int(used["anon"]) - int(used["shmem"])
+    except (OSError, KeyError, ValueError):  # no such group, or "max"
+        return math.inf
 
 
 def readable(size: float) -> str:

@@ -56,9 +56,9 @@ def measure_spreads(run: Runner, batches: Iterable[Any], processes: Processes) -
             norm.register_forward_pre_hook(partial(note, name), with_kwargs=True)
         for batch in batches if norms else ():
             run(batch)
-    spreads = {}
-    for name in sums:
-        count, first, second = processes.sum(sums[name])
+    spreads, parts = {}, processes.gather(sums)
+    for name in (name for name in norms if any(name in part for part in parts)):
+        count, first, second = torch.stack([part[name] for part in parts if name in part]).sum(0)
         spreads[name] = Spread(first / count, (second / count - (first / count) ** 2).clamp(min=0))
     return spreads
 

@@ -88,7 +88,8 @@ class Passes:
         calibration = self.calibration
         if not calibration.schedule.resumable or stop.site.calls > 1:
             return set()
-        each = _WASTE * max(stop.live_bytes, self._live_bytes) * len(self._streams)
+        live = max(stop.live_bytes, self._live_bytes) * calibration.activations.growth
+        each = _WASTE * live * len(self._streams)
         needed = accumulate(each * volume_of(calibration.samples[number]) for number in numbers)
         room = calibration.memory - self._busy_bytes
         return {number for number, total in zip(numbers, needed, strict=True) if total <= room}

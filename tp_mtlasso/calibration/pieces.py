@@ -26,7 +26,8 @@ def count_of(batch: Any) -> int:
 
 def volume_of(batch: Any) -> int:
     """A number in proportion to the activations that `batch` causes."""
-    return max(tensors(batch)[0].numel(), 1)
+    found = tensors(batch)
+    return max(sum(tensor.numel() for tensor in found if tensor.shape[:1] == found[0].shape[:1]), 1)
 
 
 @dataclass(frozen=True)

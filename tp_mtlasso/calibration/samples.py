@@ -33,6 +33,8 @@ class Samples:
     fit: list[Any]
     validation: list[Any]  # empty if none were set aside
     probe: Any  # a few real samples, for experiments
+    largest: Any  # as few of the largest samples, or None if they are no larger
+    validated: bool  # whether any process has samples set aside
 
     def __getitem__(self, number: int) -> Any:
         """A batch by its number. Those set aside come after the others."""
@@ -42,7 +44,7 @@ class Samples:
     @property
     def measured(self) -> list[Any]:
         """The batches on which the output error is taken."""
-        return self.validation or self.fit
+        return self.validation if self.validated else self.fit
 
     @cached_property
     def volumes(self) -> tuple[int, int]:
@@ -79,7 +81,19 @@ def arrange(
         pieces, aside = _split(pieces, validation, processes, separable=shared is not None)
     few = varied(pieces, min(batching.probe_samples, _PROBE_SAMPLES))
     _, probe = min(processes.gather((few[0].digest, joined(few))), key=itemgetter(0))
-    return Samples(batching.batches(pieces), batching.batches(aside), probe)
+    alike = max(by_kind(pieces + aside), key=lambda alike: volume_of(alike[0].batch))
+    larger = _sample_volume(alike[0].batch) > _sample_volume(probe)
+    return Samples(
+        batching.batches(pieces),
+        batching.batches(aside),
+        probe,
+        joined(alike[: min(batching.probe_samples, 2)]) if larger else None,
+        any(processes.gather(bool(aside))),
+    )
+
+
+def _sample_volume(batch: Any) -> float:
+    return volume_of(batch) / count_of(batch)
 
 
 def _split(

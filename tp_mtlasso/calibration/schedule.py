@@ -34,6 +34,7 @@ class Stop:
 class Schedule:
     stops: dict[nn.Module, Stop]  # in the order in which they come
     resumable: bool  # whether passes can be interleaved without disturbing each other
+    faithful: bool  # whether the rehearsal gave the output of a plain run
 
 
 def rehearse(run: Runner, sites: Iterable[Site], probe: Any, output: Any) -> Schedule:
@@ -41,7 +42,7 @@ def rehearse(run: Runner, sites: Iterable[Site], probe: Any, output: Any) -> Sch
     sites = list(sites)
     schedule = outcome_of(lambda: _rehearsed(run, sites, probe, output))
     # A sum that is not written with `+` or `add` goes unseen; such a site stops as any other.
-    met = () if isinstance(schedule, Exception) else schedule.stops
+    met = schedule.stops if isinstance(schedule, Schedule) and schedule.faithful else {}
     if isinstance(schedule, Exception) or any(s.residual and s.module not in met for s in sites):
         plain = [site if site.module in met else replace(site, residual=False) for site in sites]
         schedule = _rehearsed(run, plain, probe, output)
@@ -51,9 +52,9 @@ def rehearse(run: Runner, sites: Iterable[Site], probe: Any, output: Any) -> Sch
 
 
 def _rehearsed(run: Runner, sites: list[Site], probe: Any, output: Any) -> Schedule:
-    # A model that keeps activations in its attributes may fail when passes are interleaved.
+    # A model that keeps activations in its attributes may go wrong when passes are interleaved.
     schedule = outcome_of(lambda: _interleaved(run, sites, probe, output, resumable=True))
-    if isinstance(schedule, Exception):
+    if isinstance(schedule, Exception) or not schedule.faithful:
         return _interleaved(run, sites, probe, output, resumable=False)
     return schedule
 
@@ -87,7 +88,7 @@ def _interleaved(
             ours.abandon()
     same = len(expected) == len(found := tensors(ours.output)) and all(map(_same, expected, found))
     stops = {site.module: Stop(site, rows[site], live[site], sources.of[site]) for site in rows}
-    return Schedule(stops, resumable and same)
+    return Schedule(stops, resumable, same)
 
 
 class _Sources:

@@ -63,7 +63,7 @@ class Calibration:
         volume, stop = self.samples.largest_volume, self.schedule.stops[site.module]
         rows = min(stop.rows * volume, shape.rows + shape.held_out)
         numbers = rows * shape.groups * (shape.features + 2 * shape.outputs)
-        passes = (self.activations.forward + stop.live_bytes) * volume
+        passes = (self.activations.forward + self.activations.growth * stop.live_bytes) * volume
         return passes + (16 if shape.exact else 8) * numbers
 
     @property

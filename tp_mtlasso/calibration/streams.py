@@ -40,6 +40,7 @@ class Pass(greenlet):
         self.stream, self.batch = stream, batch
         self.wanted: Site | None = None  # None stops at every site
         self.output: Any = None
+        self.unsummed: Callable[[], Sighting | None] | None = None  # a call of the wanted branch
 
     def run(self) -> None:
         self.output = checked_run(self.stream.run, self.batch)
@@ -78,8 +79,9 @@ class Stream:
     def sightings(self, site: Site, number: int, batch: Any, *, keep: bool) -> list[Sighting]:
         """All calls of `site` on the batch with that number."""
         resumed = number in self._passes
-        current = self._passes.setdefault(number, Pass(self, batch))
-        found = []
+        if not resumed:
+            self._passes[number] = Pass(self, batch)
+        current, found = self._passes[number], []
         while (sighting := current.advance(site)) is not None:
             if site.calls == 1:
                 found.append(sighting)
@@ -87,6 +89,9 @@ class Stream:
             # Copies, since the pass may yet overwrite them.
             y = None if sighting.y is None else sighting.y.clone()
             found.append(Sighting(site, sighting.x.clone(), y))
+        if not found and current.unsummed is not None:  # this batch took another route to the sum
+            found = list(filter(None, [current.unsummed()]))
+        current.unsummed = None
         if current.dead or not keep:
             self._passes.pop(number).abandon()
         if resumed and not found:  # on this batch the site came earlier than usual, if at all
@@ -129,6 +134,11 @@ class Stream:
                 current.stop_at(Sighting(site, x, None if self._edited else output(), skip))
             return forward(*args, **kwargs) if self._edited else output()
 
+        def alone() -> Sighting | None:
+            return Sighting(site, x, forward(*args, **kwargs)) if x._version == version else None
+
+        if current.wanted is site:
+            current.unsummed = alone
         return Branch.of(output, meet)
 
 

@@ -117,7 +117,10 @@ class _Sums:
         self.cross.baddbmm_(x.mT, y)
 
     def moved_to(self, x: Tensor, y: Tensor) -> _Sums:
-        """The same sums from another origin, in the memory of these."""
+        """The same sums from another origin, in the memory of these.
+
+        This writes below the diagonal too, where nothing reads.
+        """
         if self.origin[0] is x:
             return self
         dx, dy = self.origin[0] - x, self.origin[1] - y

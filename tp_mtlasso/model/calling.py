@@ -52,6 +52,15 @@ class Runner:
     forward_fn: ForwardFn | None = None
 
     def __call__(self, batch: Any) -> Any:
+        try:
+            return self.once(batch)
+        except RuntimeError as error:
+            # Images may be channels-last, and a route that few of them take may not allow that.
+            if "view size is not compatible" not in str(error):
+                raise
+        return self.once(map_tensors(Tensor.contiguous, batch))
+
+    def once(self, batch: Any) -> Any:
         torch.default_generator.manual_seed(0)
         if (device := device_of(self.model)).type == "cuda":
             torch.cuda.default_generators[device.index].manual_seed(0)

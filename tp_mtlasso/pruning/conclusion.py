@@ -27,7 +27,7 @@ def conclude(job: Job, outcome: Outcome, survey: Survey, *, exact: bool = False)
         )
     outcome.state.restore()
     fit_error = outcome.error
-    if job.samples.validation:
+    if job.samples.validated:
         fitted = leading(job.samples.fit, sum(map(count_of, job.samples.validation)))
         fit_error = job.referee.error(fitted)
     report = PruningReport(

@@ -33,9 +33,10 @@ def doubts(job: Job, outcome: Outcome, report: PruningReport, *, exact: bool) ->
 def _about_the_data(
     job: Job, outcome: Outcome, report: PruningReport, exact: bool
 ) -> Iterator[str]:
-    if not any(job.processes.gather(bool(job.samples.validation))):
+    if not job.samples.validated:
         return  # the user has asked for no check on other samples
     error = report.output_error
+    count = job.processes.sum(sum(map(count_of, job.samples.validation)))
     far_apart = _FAR_APART_IF_TURNED if outcome.swept.turned else _FAR_APART
     if exact and error > max(_NOTICEABLE, far_apart * report.fit_error):
         yield (
@@ -47,8 +48,7 @@ def _about_the_data(
             f"The output error is {error:.3g} on the validation samples but {report.fit_error:.3g} "
             "on the fitted ones. More calibration data would give a better model."
         )
-    elif error > _NOTICEABLE and job.calibration.fewest_held_out_rows() < _FEWEST_ROWS:
-        count = job.processes.sum(sum(map(count_of, job.samples.validation)))
+    elif error > _NOTICEABLE and max(count, job.calibration.fewest_held_out_rows()) < _FEWEST_ROWS:
         yield (
             f"The output error of {error:.3g} rests on {count} validation sample(s), and may be "
             "well below that on new inputs. More calibration data would give a better model."

@@ -42,9 +42,8 @@ class Overhead:
         sizes = {name: parameter.nbytes for name, parameter in bench.model.named_parameters()}
         widened = sum(size for name, size in sizes.items() if name in bench.dtypes)
         data = sum(tensor.nbytes for tensor in tensors(samples.fit + samples.validation))
-        weights = _TRIAL_COPIES * sum(sizes.values()) + _BALANCE_COPIES * _largest_weight(
-            bench.model
-        )
+        weights = _TRIAL_COPIES * sum(sizes.values())
+        weights += _BALANCE_COPIES * _largest_weight(bench.model)
         return cls(
             widened + activations.graph * volume_of(example) + data,
             weights + activations.backward * max(volume_of(example), volume_of(samples.probe)),
@@ -85,14 +84,24 @@ class Footprint:
         if (site := max(working, key=working.__getitem__, default=None)) is None:
             return
         most = max(working[site], calibration.weighing_bytes)
-        needed = max(calibration.processes.gather((most + self._standing) / (1 - _OUTPUT_SHARE)))
+        needed = (most + self._standing) / (1 - _OUTPUT_SHARE)
+        parts = {
+            self._standing: (
+                "copies of the weights and the data",
+                "use fewer samples in `calibration` and `example_inputs`",
+            ),
+            calibration.weighing_bytes: ("a backward pass on one batch", "use smaller samples"),
+            working[site]: (
+                f"{site.name!r} ({shapes[site]})",
+                "use fewer or smaller samples, or put the layer that feeds it in `ignored_layers` "
+                "and pass repair=False",
+            ),
+        }
+        needed, (cause, remedy) = max(calibration.processes.gather((needed, parts[max(parts)])))
         if needed > self.limit:
-            shape = shapes[site]
             raise MemoryLimitError(
-                f"With {site.name!r} ({shape.features:,} inputs, {shape.outputs:,} outputs, "
-                f"{shape.rows:,} rows of data) the work needs about {readable(1.01 * needed)}, and "
-                f"`memory_limit` is {readable(self.limit)}. Raise the limit, use fewer or smaller "
-                "samples, or put the layer that feeds it in `ignored_layers` and pass repair=False."
+                f"Above all for {cause}, the work needs about {readable(1.01 * needed)}, and "
+                f"`memory_limit` is {readable(self.limit)}. Raise the limit, or {remedy}."
             )
 
     @cached_property

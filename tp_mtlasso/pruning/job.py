@@ -22,7 +22,7 @@ from tp_mtlasso.calibration.samples import arrange, leading
 from tp_mtlasso.calibration.schedule import rehearse
 from tp_mtlasso.calibration.setting import Calibration, Teacher
 from tp_mtlasso.calibration.shortening import following, shortened
-from tp_mtlasso.errors import ArgumentError
+from tp_mtlasso.errors import ArgumentError, ModelError
 from tp_mtlasso.graph.balance import balance, neuron_norms
 from tp_mtlasso.graph.layer import HiddenLayer
 from tp_mtlasso.graph.sites import Site
@@ -32,6 +32,7 @@ from tp_mtlasso.lasso.selection import Selector
 from tp_mtlasso.model.calling import Runner, device_of
 from tp_mtlasso.model.checks import checked_run
 from tp_mtlasso.model.cost import decayed_parameters, weight_decay_cost
+from tp_mtlasso.model.fingerprint import fingerprint
 from tp_mtlasso.model.outputs import OutputError, side_outputs
 from tp_mtlasso.model.padding import Padding
 from tp_mtlasso.model.state import Snapshot, Values, Workbench, tentatively
@@ -64,13 +65,17 @@ class Job:
         self.run = Runner(self.model, settings.forward_fn)
         self.selector = Selector(settings.selection, settings.solver)
         self.processes = Processes.current(settings.distributed, device_of(self.model))
-        limit = self._memory_limit()
+        self._check_ranks_agree()
+        limit, dense = self._memory_limit(), (teacher or self).run
         allowance = Allowance(limit)
         self.samples = samples = arrange(
-            self.run, data.batches, data.validation, settings.seed, self.processes
+            dense, data.batches, data.validation, settings.seed, self.processes
         )
         with following(self.model) as route:
             probed, activations = watched_run(self.run, samples.probe)
+        if teacher is not None or samples.largest is not None:
+            largest = samples.probe if samples.largest is None else samples.largest
+            activations = activations.or_else(watched_run(dense, largest)[1])
         self.side_outputs = self._unmeasured_outputs(probed)
         overhead = Overhead.of(bench, activations, data.example, samples)
         check_overhead(max(self.processes.gather(overhead.peak)), limit)
@@ -84,7 +89,7 @@ class Job:
         self.parameters = count_parameters(self.model, self.layers)
 
         self.original = Snapshot(self.model)
-        self.cost_before = weight_decay_cost((teacher or self).run.model, decayed=settings.decayed)
+        self.cost_before = weight_decay_cost(dense.model, decayed=settings.decayed)
         if teacher is None:
             self.balance(self.layers)
         self.cost_balanced = self.cost()
@@ -128,10 +133,12 @@ class Job:
         """The sites of `modules`, in the order in which a sweep comes to them."""
         return [stop.site for module, stop in self.schedule.stops.items() if module in modules]
 
-    def restorable(self, sites: list[Site], starved: Collection[Any]) -> dict[Site, list[Site]]:
-        """None if the dense model is another, since its weights are then not those of `sites`."""
-        alike = self.teacher.run is self.run
-        return restorable(sites if alike else [], starved, self.schedule, self.bench.frozen)
+    def restorable(
+        self, sites: list[Site], starved: Collection[Any], *, penalised: bool
+    ) -> dict[Site, list[Site]]:
+        """None of them if the dense model is another, whose weights are not those of `sites`."""
+        sites = sites if self.teacher.run is self.run else []
+        return restorable(sites, starved, self.schedule, self.bench.frozen, penalised=penalised)
 
     def progress(self, items: Collection[T], what: str) -> Iterator[T]:
         """A bar on a terminal or in a notebook, once the work has taken two seconds."""
@@ -172,7 +179,16 @@ class Job:
 
     def _memory_limit(self) -> int:
         default = default_limit(device_of(self.model), self.processes.count)
-        return parse_limit(self.settings.memory_limit) or min(self.processes.gather(default))
+        return min(self.processes.gather(parse_limit(self.settings.memory_limit) or default))
+
+    def _check_ranks_agree(self) -> None:
+        if self.processes.count > 1:
+            weights = fingerprint([*self.model.named_parameters(), *self.model.named_buffers()])
+            if len(set(self.processes.gather((weights, self.settings.seed)))) > 1:
+                raise ModelError(
+                    "The ranks differ in their models or in `seed`. Load one checkpoint in all of "
+                    "them (a BatchNorm's statistics too), or pass distributed=False."
+                )
 
     def _decayed(self) -> set[Tensor]:
         return set(decayed_parameters(self.model, self.settings.decayed).values())

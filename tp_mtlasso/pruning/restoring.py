@@ -19,14 +19,21 @@ from tp_mtlasso.graph.sites import Site
 from tp_mtlasso.lasso.refit import Refit, refit
 from tp_mtlasso.pruning.fitting import kept_columns, moves_bias, write
 
+_FAR_WIDER = 8  # than its input: a head, whose own regression would take too much memory
+
 
 def restorable(
     sites: list[Site],
     starved: Collection[nn.Module],
     schedule: Schedule,
     frozen: Collection[Tensor],
+    *,
+    penalised: bool,
 ) -> dict[Site, list[Site]]:
-    """For each site that is cheaper to repair in this way, all that share its input."""
+    """For each site that is cheaper to repair in this way, all that share its input.
+
+    A penalty on the weights works better on each site's own regression, which heeds its bias.
+    """
 
     def key(site: Site) -> object:
         if site.module in starved or not _is_plain(site):
@@ -34,7 +41,7 @@ def restorable(
         return schedule.stops[site.module].source, moves_bias(site, frozen)
 
     groups = [list(group) for shared, group in groupby(sites, key) if shared is not None]
-    return {site: group for group in groups if _pays(group) for site in group}
+    return {site: group for group in groups if _pays(group, penalised) for site in group}
 
 
 def restore(
@@ -56,6 +63,7 @@ def _is_plain(site: Site) -> bool:
     return alone and type(site.adapter).features is Adapter.features
 
 
-def _pays(group: list[Site]) -> bool:
-    inputs = group[0].adapter.get_in_channels(group[0].module)
-    return len(group) > 1 or group[0].adapter.get_out_channels(group[0].module) > inputs
+def _pays(group: list[Site], penalised: bool) -> bool:
+    adapter, module = group[0].adapter, group[0].module
+    widening = adapter.get_out_channels(module) / adapter.get_in_channels(module)
+    return widening > _FAR_WIDER if penalised else widening > 1 or len(group) > 1

@@ -27,7 +27,8 @@ class Search:
         narrowable = [layer for layer, ladder in pairs if ladder[-1] < layer.width]
         consumers = {port.module for layer in narrowable for port in layer.consumers}
         sites = refitted_sites(job, consumers)
-        job.footprint.check(sites, job.restorable(sites, consumers))
+        capped = job.settings.max_cost_ratio is not None
+        job.footprint.check(sites, job.restorable(sites, consumers, penalised=capped))
         undecided = any(len(ladder) > 1 for ladder in room.ladders)
         self.survey: Survey = survey(job, narrowable, curves=undecided)
         curves = self.survey.curves

@@ -70,7 +70,7 @@ def sweep(job: Job, plan: Plan, survey: Survey) -> Swept:
     starved = {*read, *plan.starved}
     if not (sites := refitted_sites(job, starved)):
         return swept
-    shared = job.restorable(sites, starved)
+    shared = job.restorable(sites, starved, penalised=plan.ridge > 0)
     with collecting(job.weighted, sites, job.teacher) as collector:
         for site in job.progress(sites, "Refitting"):
             if site not in shared:

@@ -64,7 +64,7 @@ def _pairs(
 
     Any other has been fitted to make up for just those errors that a turn would change.
     """
-    if not job.settings.repair or not all(job.processes.gather(bool(job.samples.validation))):
+    if not job.settings.repair or not job.samples.validated:
         return []
     pairs: list[tuple[Site, Site]] = []
     unpaired = {site.module for site in refitted}
