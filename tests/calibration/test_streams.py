@@ -1,5 +1,7 @@
 """Waiting passes, replayed passes, and the memory limit that decides between them."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -74,3 +76,16 @@ def test_a_model_that_keeps_state_between_layers_is_replayed(monkeypatch):
     stateful.load_state_dict(plain.state_dict())
     slim, _ = prune(stateful, x, pruning_ratio=0.5)
     assert error(slim, prune(plain, x, pruning_ratio=0.5)[0], x) < 1e-6
+
+
+def test_a_backward_pass_that_would_not_fit_is_made_in_parts():
+    x, tight = torch.randn(2000, 8), mlp(8, *[32] * 40, 4, activation=nn.Tanh)
+    for layer in tight[::2]:
+        nn.init.orthogonal_(layer.weight)
+    roomy, sizes = copy.deepcopy(tight), []
+    tight.register_forward_hook(lambda _, __, y: sizes.append(len(y)) if y.requires_grad else None)
+    keywords = {"calibration": x, "pruning_ratio": 0.1}
+    for model, limit in ((tight, "12 MB"), (roomy, None)):
+        mtl.MultiTaskLassoPruner(model, x[:2], memory_limit=limit, **keywords).step()
+    assert 2 < max(sizes) < 1000
+    assert error(tight, roomy, x) < 1e-3

@@ -88,17 +88,27 @@ class _Tally:
         squares = gradient.square().reshape(gradient.shape[:axis].numel(), gradient.shape[axis], -1)
         self.channels = self.channels + squares.sum((0, 2)).double()
         if self.site.calls == 1:
-            by_position = squares.sum(1).cpu()
-            self.positions[number] = by_position.view(math.gcd(samples, by_position.numel()), -1)
+            found = squares.sum(1).cpu()
+            found = found.view(math.gcd(samples, found.numel()), -1)
+            earlier = self.positions.get(number, found[:0])  # of the batch's other parts
+            if earlier.shape[1] == found.shape[1]:
+                self.positions[number] = torch.cat([earlier, found])
 
 
 def measure_influence(
-    run: Runner, sites: Sequence[Site], batches: Iterable[Any], seed: int, processes: Processes
+    run: Runner,
+    sites: Sequence[Site],
+    batches: Iterable[Iterable[Any]],
+    seed: int,
+    processes: Processes,
 ) -> dict[str, Influence]:
-    """The influence of each site, by name. Empty if autograd cannot go back through the model."""
+    """The influence of each site, by name. Empty if autograd cannot go back through the model.
+
+    Each of `batches` comes as its parts.
+    """
     tallies, done = [_Tally(site) for site in sites], 0.0
-    for number, batch in enumerate(batches):
-        done += _send_back(run, tallies, number, batch, seed)
+    for number, parts in enumerate(batches):
+        done += sum(_send_back(run, tallies, number, part, seed) for part in parts)
         if not done < 1:
             break
     if math.isnan(processes.sum(done)):

@@ -23,7 +23,7 @@ from tp_mtlasso.calibration.processes import Processes
 from tp_mtlasso.errors import DataError
 from tp_mtlasso.model.calling import Runner
 from tp_mtlasso.model.checks import checked_run
-from tp_mtlasso.model.trees import tensors
+from tp_mtlasso.model.trees import tensors, with_tensors
 
 _PROBE_SAMPLES = 8
 
@@ -35,6 +35,7 @@ class Samples:
     probe: Any  # a few real samples, for experiments
     largest: Any  # as few of the largest samples, or None if they are no larger
     validated: bool  # whether any process has samples set aside
+    shared: set[int] | None  # the tensors that are not of samples; None if batches must stay whole
 
     def __getitem__(self, number: int) -> Any:
         """A batch by its number. Those set aside come after the others."""
@@ -54,6 +55,23 @@ class Samples:
     @cached_property
     def largest_volume(self) -> int:
         return max(map(volume_of, self.fit + self.validation))
+
+    def parts(self, batch: Any, volume: float) -> list[Any]:
+        """`batch` in parts of at most that volume, or as near as parts of two or three come."""
+        count, shared = count_of(batch), self.shared
+        size = max(int(volume / _sample_volume(batch)), 2)
+        if shared is None or (number := min(math.ceil(count / size), count // 2)) < 2:
+            return [batch]
+        columns = [
+            [tensor] * number if i in shared else tensor.tensor_split(number)
+            for i, tensor in enumerate(tensors(batch))
+        ]
+        return [with_tensors(batch, list(part)) for part in zip(*columns, strict=True)]
+
+    @cached_property
+    def least_volume(self) -> int:
+        """That the largest of the batches' parts can have."""
+        return max(volume_of(self.parts(batch, 0)[0]) for batch in self.fit + self.validation)
 
 
 def leading(batches: list[Any], count: int) -> list[Any]:
@@ -89,6 +107,7 @@ def arrange(
         probe,
         joined(alike[: min(batching.probe_samples, 2)]) if larger else None,
         any(processes.gather(bool(aside))),
+        shared,
     )
 
 

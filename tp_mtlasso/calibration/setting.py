@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch import Tensor
 
 from tp_mtlasso.calibration.activations import Activations
 from tp_mtlasso.calibration.influence import Influence
 from tp_mtlasso.calibration.memory import Allowance
+from tp_mtlasso.calibration.pieces import volume_of
 from tp_mtlasso.calibration.processes import Processes
 from tp_mtlasso.calibration.samples import Samples
 from tp_mtlasso.calibration.schedule import Schedule
@@ -68,7 +70,14 @@ class Calibration:
 
     @property
     def weighing_bytes(self) -> float:
-        return self.activations.backward * self.samples.largest_volume
+        """The least that a backward pass can take."""
+        return self.activations.backward * self.samples.least_volume
+
+    def for_weighing(self, batch: Any) -> Iterator[Any]:
+        """`batch` in parts whose backward passes fit."""
+        for part in self.samples.parts(batch, self.memory / max(self.activations.backward, 1)):
+            self.allowance.make_room(self.activations.backward * volume_of(part))
+            yield part
 
     def fewest_held_out_rows(self) -> int:
         """At any site: the number of validation samples, unless every layer sees positions."""

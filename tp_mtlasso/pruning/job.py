@@ -149,17 +149,13 @@ class Job:
     @cached_property
     def weighted(self) -> Calibration:
         """The calibration, with its samples and channels weighed by their influence."""
-
-        def batches() -> Iterator[Any]:
-            for batch in self.progress(self.samples.fit + self.samples.validation, "Weighing"):
-                self.calibration.allowance.make_room(self.calibration.weighing_bytes)
-                yield batch
-
+        batches = self.progress(self.samples.fit + self.samples.validation, "Weighing")
+        parts = map(self.calibration.for_weighing, batches)
         sites = self.sites(self.structure.sites)
         with tentatively(self.model):
             self.start.restore()
             influence = measure_influence(
-                self.run, sites, batches(), self.settings.seed, self.processes
+                self.run, sites, parts, self.settings.seed, self.processes
             )
         if not influence:
             self.unmet.append(
@@ -216,7 +212,9 @@ class Job:
         influence = None
         if self.side_outputs:
             sites = self.sites(self.structure.sites)
-            influence = measure_influence(self.run, sites, [self.samples.probe], 0, self.processes)
+            influence = measure_influence(
+                self.run, sites, [[self.samples.probe]], 0, self.processes
+            )
         for layer in self.structure.layers:
             if not all(port.module in self.schedule.stops for port in layer.consumers):
                 skipped[layer.name] = "the model runs it on some inputs only"
