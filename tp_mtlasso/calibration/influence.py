@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -119,7 +120,11 @@ def measure_influence(
 def _send_back(run: Runner, tallies: list[_Tally], number: int, batch: Any, seed: int) -> float:
     """One batch's backward pass. Returns what share of enough it is, or NaN if it fails."""
     anchor, samples = torch.zeros((), requires_grad=True), count_of(batch)
-    with tentatively(run.model), torch.enable_grad():
+    with tentatively(run.model), torch.enable_grad(), ExitStack() as undo:
+        if any(isinstance(module, nn.RNNBase) for module in run.model.modules()):
+            # cuDNN's recurrent layers have no backward pass in eval mode.
+            undo.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
+            torch.backends.cudnn.enabled = False
         for tally in tallies:
             tally.site.module.register_forward_hook(partial(tally.tap, number, samples, anchor))
         output = checked_run(run, batch)
