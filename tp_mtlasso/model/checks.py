@@ -28,6 +28,10 @@ def check_model(model: Any) -> None:
         # Infinities are at home in other buffers, such as attention masks.
         if is_learnt(name, tensor) and tensor.is_floating_point() and not is_finite(tensor):
             raise ModelError(f"{name!r} holds NaN or infinity. Load a sound checkpoint.")
+    if len(devices := sorted({str(parameter.device) for parameter in model.parameters()})) > 1:
+        raise ModelError(
+            f"The model is spread over {' and '.join(devices)}. Move all of it to one device."
+        )
 
 
 def checked_run(run: Runner, batch: Any) -> Any:

@@ -17,7 +17,7 @@ from tp_mtlasso.graph.balance import balance
 from tp_mtlasso.graph.sites import Site
 from tp_mtlasso.graph.size import count_macs
 from tp_mtlasso.graph.structure import Scope, find_structure
-from tp_mtlasso.model.calling import Runner, outcome_of
+from tp_mtlasso.model.calling import Runner, device_of, outcome_of
 from tp_mtlasso.model.checks import check_model, checked_run
 from tp_mtlasso.model.cost import decayed_parameters, weight_decay_cost
 from tp_mtlasso.model.outputs import compared_outputs
@@ -97,6 +97,11 @@ def _checked_model(pruner: Any, dense: nn.Module) -> nn.Module:
         raise ArgumentError(
             "`dense` is the pruner's model, or shares parameters with it. Take "
             "`dense = copy.deepcopy(model)` before `pruner.step()`."
+        )
+    if device_of(dense) != device_of(model):
+        raise ArgumentError(
+            f"`dense` is on {device_of(dense)} and the pruner's model on {device_of(model)}. "
+            f"Pass `dense.to('{device_of(model)}')`."
         )
     ours, theirs = ({(n, type(m).__name__) for n, m in x.named_modules()} for x in (model, dense))
     if ours != theirs:
