@@ -38,6 +38,8 @@ def lopsided(number, folder):
     dense = mlp(4, 16, 2)
     with pytest.raises(mtl.MemoryLimitError):
         prune(dense, x, memory_limit="1 KB" if number else None)
+    with pytest.warns(mtl.MTLassoWarning, match="came out different"):
+        prune(dense, x, pruning_ratio=0.5 if number else 0.75)
     validation_of_one_rank = prune(dense, x, pruning_ratio=0.5, validation=0.02)[0]
     torch.save(validation_of_one_rank, folder / f"lopsided {number}.pt")
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from tp_mtlasso.calibration.pieces import Piece, by_kind, joined, varied, volume_of
+from tp_mtlasso.graph.trials import rounding_tolerance
 from tp_mtlasso.model.calling import Runner, device_of, outcome_of
 from tp_mtlasso.model.checks import checked_run
 from tp_mtlasso.model.state import tentatively
@@ -45,11 +46,13 @@ def batching_for(run: Runner, pieces: list[Piece]) -> Batching | None:
     three = [some[i % len(some)] for i in range(3)]
     if isinstance(first := outcome_of(lambda: _first_run(run, joined(three))), Exception):
         return None
-    outputs, sizes = first
+    (outputs, sizes), rtol = first, max(rounding_tolerance(run.model), 1e-3)
 
     def reproduces(picks: list[int], layout: Callable[[Any], Any] = _unchanged) -> bool:
         batch = layout(joined([three[i] for i in picks]))
-        return outcome_of(lambda: _is_part_of(outputs, picks, tensors(run.once(batch)))) is True
+        return (
+            outcome_of(lambda: _is_part_of(outputs, picks, tensors(run.once(batch)), rtol)) is True
+        )
 
     faster = _takes_images(run.model, pieces) and reproduces([2, 0], _channels_last)
     if not faster and not reproduces([2, 0]):
@@ -74,18 +77,18 @@ def _first_run(run: Runner, batch: Any) -> tuple[list[Tensor], list[int]]:
     return tensors(output), sizes
 
 
-def _is_part_of(outputs: list[Tensor], picks: list[int], found: list[Tensor]) -> bool:
+def _is_part_of(outputs: list[Tensor], picks: list[int], found: list[Tensor], rtol: float) -> bool:
     """Whether `found` is the rows `picks` of the outputs for three samples."""
     return all(
-        len(whole) == 3 and _agree(part, whole[picks])
+        len(whole) == 3 and _agree(part, whole[picks], rtol)
         for whole, part in zip(outputs, found, strict=True)
         if whole.dim() and whole.is_floating_point()
     )
 
 
-def _agree(found: Tensor, copy: Tensor) -> bool:
+def _agree(found: Tensor, copy: Tensor, rtol: float) -> bool:
     """This overwrites `copy`, since a language model's logits are too large to copy again."""
-    return found.shape == copy.shape and bool(1e-3 * copy.norm() >= copy.sub_(found).norm())
+    return found.shape == copy.shape and bool(rtol * copy.norm() >= copy.sub_(found).norm())
 
 
 def _takes_images(model: nn.Module, pieces: list[Piece]) -> bool:

@@ -19,6 +19,11 @@ _FEWEST_ROWS = 16  # to validate a layer on
 
 def doubts(job: Job, outcome: Outcome, report: PruningReport, *, exact: bool) -> Iterator[str]:
     yield from job.unmet
+    if not job.ranks_agree():
+        yield (
+            "The ranks' models came out different, as they can with unequal keywords or with "
+            "kernels that round differently. Save one rank's, and load it in the others."
+        )
     if not report.layers:
         reasons = "".join(f" {name!r}: {why}." for name, why in list(report.skipped.items())[:3])
         yield "Nothing in this model can be pruned." + (reasons or " It has no hidden layer.")

@@ -65,7 +65,11 @@ class Job:
         self.run = Runner(self.model, settings.forward_fn)
         self.selector = Selector(settings.selection, settings.solver)
         self.processes = Processes.current(settings.distributed, device_of(self.model))
-        self._check_ranks_agree()
+        if not self.ranks_agree():
+            raise ModelError(
+                "The ranks differ in their models or in `seed`. Load one checkpoint in all of them "
+                "(a BatchNorm's statistics too), or pass distributed=False."
+            )
         limit, dense = self._memory_limit(), (teacher or self).run
         allowance = Allowance(limit)
         self.samples = samples = arrange(
@@ -129,6 +133,13 @@ class Job:
         norms = neuron_norms(layer, self._decayed())[0]
         return norms.clamp(min=1e-12 * float(norms.max()) or 1.0)
 
+    def ranks_agree(self) -> bool:
+        """Whether all processes have the same model, as it now stands, and the same seed."""
+        if self.processes.count == 1:
+            return True
+        weights = fingerprint([*self.model.named_parameters(), *self.model.named_buffers()])
+        return len(set(self.processes.gather((weights, self.settings.seed)))) == 1
+
     def sites(self, modules: Collection[Any]) -> list[Site]:
         """The sites of `modules`, in the order in which a sweep comes to them."""
         return [stop.site for module, stop in self.schedule.stops.items() if module in modules]
@@ -176,15 +187,6 @@ class Job:
     def _memory_limit(self) -> int:
         default = default_limit(device_of(self.model), self.processes.count)
         return min(self.processes.gather(parse_limit(self.settings.memory_limit) or default))
-
-    def _check_ranks_agree(self) -> None:
-        if self.processes.count > 1:
-            weights = fingerprint([*self.model.named_parameters(), *self.model.named_buffers()])
-            if len(set(self.processes.gather((weights, self.settings.seed)))) > 1:
-                raise ModelError(
-                    "The ranks differ in their models or in `seed`. Load one checkpoint in all of "
-                    "them (a BatchNorm's statistics too), or pass distributed=False."
-                )
 
     def _decayed(self) -> set[Tensor]:
         return set(decayed_parameters(self.model, self.settings.decayed).values())
