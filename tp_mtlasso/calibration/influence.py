@@ -135,7 +135,7 @@ def _send_back(run: Runner, tallies: list[_Tally], number: int, batch: Any, seed
                 for direction, score in zip(directions, scores, strict=True):
                     direction /= score.detach().norm().clamp(min=1e-30) / samples**0.5
             try:
-                torch.autograd.grad(sum(map(_along, scores, directions)), anchor, allow_unused=True)
+                torch.autograd.grad([*map(_along, scores, directions)], anchor, allow_unused=True)
             except torch.OutOfMemoryError:
                 raise
             except RuntimeError:  # an activation was overwritten, or an operation has no derivative
@@ -145,10 +145,10 @@ def _send_back(run: Runner, tallies: list[_Tally], number: int, batch: Any, seed
     return scored / (_ENOUGH_TOKENS if scored > samples else _ENOUGH_SAMPLES)
 
 
-def _along(score: Tensor, direction: Tensor) -> Any:
+def _along(score: Tensor, direction: Tensor) -> Tensor:
     """A number whose gradient is `direction`. Passing that to autograd would import SymPy."""
     view = score.view_as(score)
-    view.register_hook(lambda _: direction)  # type: ignore[no-untyped-call]
+    view.register_hook(lambda _: direction)
     return view.sum()
 
 
