@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from tp_mtlasso.model.trees import map_tensors
+from tp_mtlasso.model.trees import map_tensors, tensors
 
 T = TypeVar("T")
 Inputs = tuple[Any, ...] | dict[str, Any]
@@ -56,7 +56,8 @@ class Runner:
             return self.once(batch)
         except RuntimeError as error:
             # Images may be channels-last, and a route that few of them take may not allow that.
-            if "view size is not compatible" not in str(error):
+            plain = all(tensor.is_contiguous() for tensor in tensors(batch))
+            if plain or "view size is not compatible" not in str(error):
                 raise
         return self.once(map_tensors(Tensor.contiguous, batch))
 

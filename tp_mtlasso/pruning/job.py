@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from tp_mtlasso.calibration.activations import watched_run
+from tp_mtlasso.calibration.activations import Activations, watched_run
 from tp_mtlasso.calibration.influence import measure_influence
 from tp_mtlasso.calibration.memory import Allowance, default_limit, parse_limit
 from tp_mtlasso.calibration.norms import Spread, measure_spreads
@@ -21,7 +21,7 @@ from tp_mtlasso.calibration.referee import Referee
 from tp_mtlasso.calibration.samples import arrange, leading
 from tp_mtlasso.calibration.schedule import rehearse
 from tp_mtlasso.calibration.setting import Calibration, Teacher
-from tp_mtlasso.calibration.shortening import following, shortened
+from tp_mtlasso.calibration.shortening import Route, following, shortened
 from tp_mtlasso.errors import ArgumentError, ModelError
 from tp_mtlasso.graph.balance import balance, neuron_norms
 from tp_mtlasso.graph.layer import HiddenLayer
@@ -65,26 +65,17 @@ class Job:
         self.run = Runner(self.model, settings.forward_fn)
         self.selector = Selector(settings.selection, settings.solver)
         self.processes = Processes.current(settings.distributed, device_of(self.model))
-        if not self.ranks_agree():
-            raise ModelError(
-                "The ranks differ in their models or in `seed`. Load one checkpoint in all of them "
-                "(a BatchNorm's statistics too), or pass distributed=False."
-            )
-        limit, dense = self._memory_limit(), (teacher or self).run
+        self.unmet: list[str] = []
+        limit, dense = self._agreed_limit(), (teacher or self).run
         allowance = Allowance(limit)
         self.samples = samples = arrange(
             dense, data.batches, data.validation, settings.seed, self.processes
         )
-        with following(self.model) as route:
-            probed, activations = watched_run(self.run, samples.probe)
-        if teacher is not None or samples.largest is not None:
-            largest = samples.probe if samples.largest is None else samples.largest
-            activations = activations.or_else(watched_run(dense, largest)[1])
+        probed, route, activations = self._probed(dense)
         self.side_outputs = self._unmeasured_outputs(probed)
         overhead = Overhead.of(bench, activations, data.example, samples)
         check_overhead(max(self.processes.gather(overhead.peak)), limit)
 
-        self.unmet: list[str] = []
         short = shortened(self.run, samples.probe, route)
         self.structure = find_structure(self.run, data.example, short, scope)
         self.schedule = rehearse(self.run, self.structure.sites.values(), samples.probe, probed)
@@ -184,9 +175,25 @@ class Job:
     def spreads(self, run: Runner) -> dict[str, Spread]:
         return measure_spreads(run, leading(self.samples.fit, _NORM_SAMPLES), self.processes)
 
-    def _memory_limit(self) -> int:
+    def _agreed_limit(self) -> int:
+        """The least memory limit among the ranks, once they are known to start alike."""
+        if not self.ranks_agree():
+            raise ModelError(
+                "The ranks differ in their models or in `seed`. Load one checkpoint in all of them "
+                "(a BatchNorm's statistics too), or pass distributed=False."
+            )
         default = default_limit(device_of(self.model), self.processes.count)
         return min(self.processes.gather(parse_limit(self.settings.memory_limit) or default))
+
+    def _probed(self, dense: Runner) -> tuple[Any, Route, Activations]:
+        """The probe's output and route, and the memory of a pass of either model on any batch."""
+        probe, largest = self.samples.probe, self.samples.largest
+        with following(self.model) as route:
+            output, activations = watched_run(self.run, probe)
+        if dense is not self.run or largest is not None:
+            _, other = watched_run(dense, probe if largest is None else largest)
+            activations = activations.or_else(other)
+        return output, route, activations
 
     def _decayed(self) -> set[Tensor]:
         return set(decayed_parameters(self.model, self.settings.decayed).values())
