@@ -111,6 +111,10 @@ class Footprint:
         weights = sum(stop.site.adapter.weight(module).nbytes for module, stop in stops.items())
         positions = sum(stop.rows for stop in stops.values()) * sum(calibration.samples.volumes)
         total = self.overhead.held + _WEIGHT_COPIES * weights + 4 * positions
+        # Rebalancing holds a square in double precision for each weight between two layers.
+        leaving = {p.module: p.size for x in self.layers if x.homogeneous for p in x.consumers}
+        entering = [port for layer in self.layers for port in layer.source_ports]
+        total += 8 * sum(port.size * leaving.get(port.module, 0) for port in entering)
         for layer in self.layers:
             for port in layer.consumers if len(layer.consumers) > 1 else ():
                 shape = calibration.shape(stops[port.module].site)
