@@ -1,6 +1,7 @@
 """Waiting passes, replayed passes, and the memory limit that decides between them."""
 
 import copy
+from itertools import pairwise
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from torch import nn
 
 import tp_mtlasso as mtl
 from tests.networks import digits, error, mlp, prune, same_state, trained_resnet
-from tp_mtlasso.calibration import batching, passes
+from tp_mtlasso.calibration import batching, passes, shapes
 
 pytestmark = pytest.mark.filterwarnings("ignore::tp_mtlasso.MTLassoWarning")
 
@@ -32,10 +33,34 @@ def test_the_work_is_linear_in_depth_and_in_the_data():
     assert work(net(3), x, **keywords) < 12 * base
 
 
+def test_a_batch_that_only_some_layers_read_waits_through_the_others(monkeypatch):
+    monkeypatch.setattr(batching, "_ACTIVATION", 1 << 12)
+    monkeypatch.setattr(shapes, "_LEAST_ROWS", 1)
+
+    def pruned(blocks):
+        """A wide layer wants more rows than a narrow one, and so reads more of the batches."""
+        torch.manual_seed(0)
+        widths, counts = [2, *[16, 2] * blocks], []
+        model = nn.Sequential()
+        for sizes in pairwise(widths):
+            model.extend([nn.Conv1d(*sizes, 1), nn.Tanh()])
+        model[0].register_forward_hook(lambda _, __, y: counts.append(len(y) * (len(y) > 8)))
+        x = torch.randn(400, 2, 16)
+        mtl.MultiTaskLassoPruner(
+            model, x[:2], calibration=x, pruning_ratio=0.25, max_cost_ratio=None
+        ).step()
+        return model, sum(counts)
+
+    (model, starts), (_, fewest) = pruned(6), pruned(2)
+    assert starts == fewest
+    monkeypatch.setattr(passes.Passes, "_with_room", lambda *_: {})
+    assert same_state(pruned(6)[0], model)
+
+
 def test_replaying_every_pass_gives_the_same_model(monkeypatch):
     dense, x = trained_resnet(), digits(spatial=True)[0][:300]
     waited, _ = prune(dense, x, pruning_ratio=0.5)
-    monkeypatch.setattr(passes.Passes, "_with_room", lambda *_: set())
+    monkeypatch.setattr(passes.Passes, "_with_room", lambda *_: {})
     assert same_state(prune(dense, x, pruning_ratio=0.5)[0], waited)
 
 

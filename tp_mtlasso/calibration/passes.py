@@ -41,8 +41,7 @@ class Passes:
     teacher: Teacher | None
     _slim: Stream
     _dense: Stream | None
-    _waiting: set[int] = field(default_factory=set)  # the numbers of their batches
-    _live_bytes: float = 0.0  # of a pass at the last site, for each unit of volume
+    _waiting: dict[int, float] = field(default_factory=dict)  # bytes, by the batch's number
     _busy_bytes: float = 0.0  # what the site in hand takes
 
     def plan(self, site: Site, shape: Shape) -> dict[int, float]:
@@ -56,7 +55,6 @@ class Passes:
         shares |= _shares(stop, samples.validation, len(samples.fit), aside * HELD_OUT_ROWS)
         self._busy_bytes = shape.working_bytes() + calibration.gathering_bytes(site, shape)
         self._waiting = self._with_room(stop, list(shares))
-        self._live_bytes = stop.live_bytes
         for stream in self._streams:
             stream.keep_only(self._waiting)
         return shares
@@ -83,16 +81,18 @@ class Passes:
     def _streams(self) -> list[Stream]:
         return [self._slim] if self._dense is None else [self._slim, self._dense]
 
-    def _with_room(self, stop: Stop, numbers: list[int]) -> set[int]:
-        """The batches whose passes can be kept."""
-        calibration = self.calibration
+    def _with_room(self, stop: Stop, numbers: list[int]) -> dict[int, float]:
+        """The batches whose passes can be kept once `numbers` are read, and what each will hold."""
+        calibration, now = self.calibration, self._waiting
         if not calibration.schedule.resumable or stop.site.calls > 1:
-            return set()
-        live = max(stop.live_bytes, self._live_bytes) * calibration.activations.growth
-        each = _WASTE * live * len(self._streams)
-        needed = accumulate(each * volume_of(calibration.samples[number]) for number in numbers)
+            return {}
+        each = _WASTE * stop.live_bytes * calibration.activations.growth * len(self._streams)
+        sizes = {number: each * volume_of(calibration.samples[number]) for number in numbers}
+        # The others stay where they are, since a later site may want more rows than this one.
+        sizes |= {number: size for number, size in now.items() if number not in sizes}
+        needed = accumulate(max(size, now.get(number, 0)) for number, size in sizes.items())
         room = calibration.memory - self._busy_bytes
-        return {number for number, total in zip(numbers, needed, strict=True) if total <= room}
+        return {n: sizes[n] for n, total in zip(sizes, needed, strict=True) if total <= room}
 
 
 def _shares(stop: Stop, batches: list[Any], first: int, rows: float) -> dict[int, float]:
