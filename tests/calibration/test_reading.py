@@ -91,6 +91,31 @@ def test_a_mask_that_the_example_lacks_is_kept(dtype):
     assert batch["attention_mask"].bool().equal(IDS > 3)
 
 
+def test_torchs_own_kind_of_mask_is_kept_too():
+    model, mask = (
+        nn.TransformerEncoderLayer(3, 1),
+        torch.zeros(8, 1).masked_fill(X[:, :1] > 0, -torch.inf),
+    )
+    data = [{"src": X[:, None], "src_key_padding_mask": mask}]
+    [batch] = read_batches(data, model, X[:1, None], None, "calibration", 0)
+    assert batch["src_key_padding_mask"].equal(mask)
+
+
+PADDED = (torch.arange(IDS.shape[1]) <= torch.arange(8)[:, None]).long()
+SORTED_LABELS = (torch.arange(8) > 3).long()
+
+
+@pytest.mark.parametrize("dataset", [False, True])
+def test_a_mask_that_has_no_name_is_not_dropped_in_silence(dataset):
+    def data(*columns):
+        return torch.utils.data.TensorDataset(*columns) if dataset else [columns]
+
+    with pytest.warns(MTLassoWarning, match="padding mask.*'attention_mask'"):
+        read(data(IDS, PADDED, SORTED_LABELS), IDS)
+    assert read(data(IDS, PADDED, SORTED_LABELS), (IDS, PADDED))[0][1][0].equal(PADDED[0])
+    assert torch.cat(read(data(IDS, IDS, SORTED_LABELS), IDS)).equal(IDS)
+
+
 def test_an_additive_mask_may_be_infinite():
     mask = torch.zeros(8, 3).masked_fill(X > 0, -torch.inf)
     assert read((X, mask), (X, mask))[0][1].equal(mask)

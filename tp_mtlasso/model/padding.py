@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,20 @@ import torch
 from torch import Tensor, nn
 
 from tp_mtlasso.model.calling import named_arguments
+
+
+def mask_names(model: nn.Module) -> list[str]:
+    """The arguments of `forward` that mark padding."""
+    names = inspect.signature(model.forward).parameters
+    return [name for name in names if name.endswith(("attention_mask", "key_padding_mask"))]
+
+
+def could_mask(value: Tensor, tokens: Tensor) -> bool:
+    """Whether `value` holds a zero or a one for each token, and changes once at most in a row."""
+    if tokens.is_floating_point() or not tokens.dim() or value.shape != tokens.shape:
+        return False
+    changes = value[..., 1:] != value[..., :-1]
+    return bool(((value == 0) | (value == 1)).all() and changes.any() and changes.sum(-1).max() < 2)
 
 
 @dataclass(frozen=True)
