@@ -15,7 +15,7 @@ from tp_mtlasso.lasso.constraints import (
     block_norms,
     column_lengths,
 )
-from tp_mtlasso.lasso.dense import gram
+from tp_mtlasso.lasso.dense import cholesky, gram
 from tp_mtlasso.lasso.duality import inner
 from tp_mtlasso.lasso.problem import Fit, block_sum
 
@@ -81,13 +81,23 @@ def _independent(
         felt = overlaps.diagonal() > 0
         support, overlaps = support[felt], overlaps[felt][:, felt]
         sizes = overlaps.diagonal().sqrt()
-        strengths, directions = torch.linalg.eigh(overlaps / sizes / sizes[:, None])
-        null = directions[:, strengths < rtol**2 * strengths[-1:]]
+        null = _null_space(overlaps / sizes / sizes[:, None], rtol**2)
         factors = torch.zeros_like(penalty)
         factors[support] = _slide(sizes, (penalty * norms)[support] / sizes, null) / sizes
         weights = _scaled(constraints, weights, factors)
         if not null.shape[1]:
             return weights
+
+
+def _null_space(overlaps: Tensor, rtol: float) -> Tensor:
+    """Usually there is none, which a Cholesky factor shows at a tenth of the cost."""
+    shifted = overlaps.clone()
+    shifted.diagonal().sub_(rtol * overlaps.norm())  # which no eigenvalue exceeds
+    if cholesky(shifted) is not None:
+        return overlaps[:, :0]
+    strengths, directions = torch.linalg.eigh(overlaps)
+    null: Tensor = directions[:, strengths < rtol * strengths[-1:]]
+    return null
 
 
 def _slide(sizes: Tensor, prices: Tensor, null: Tensor) -> Tensor:

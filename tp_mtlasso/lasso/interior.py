@@ -26,7 +26,7 @@ class Feasible:
     """B(η), which meets the constraints at every η > 0."""
 
     eta: Tensor
-    bases: tuple[Tensor, ...]  # orthonormal bases of √η·Xᵀ
+    bases: tuple[Tensor, ...]  # Qᵀ, whose rows are an orthonormal basis of those of X·√η
     weights: tuple[Tensor, ...]
     norms: Tensor
 
@@ -34,19 +34,19 @@ class Feasible:
 def least_norm(constraints: Sequence[Constraint], eta: Tensor) -> Feasible:
     bases, weights = [], []
     for equations in constraints:
-        root = eta[equations.owner, None].sqrt()
-        basis, triangle = _graded_qr(root * equations.features.T)
-        solved = torch.linalg.solve_triangular(triangle.T, equations.targets, upper=False)
+        root = eta[equations.owner].sqrt()
+        triangle, basis = _graded_lq(equations.features * root)
+        solved = torch.linalg.solve_triangular(triangle, equations.targets, upper=False)
         bases.append(basis)
-        weights.append(root * (basis @ solved))
+        weights.append((solved.T @ basis).mul_(root).T)
     return Feasible(eta, tuple(bases), tuple(weights), block_norms(constraints, weights, len(eta)))
 
 
-def _graded_qr(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """QR that keeps the accuracy of tiny rows, as Householder's does if the large come first."""
-    order = matrix.norm(dim=1).argsort(descending=True)
-    basis, triangle = torch.linalg.qr(matrix[order])
-    return basis[order.argsort()], triangle
+def _graded_lq(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """LQ that keeps the accuracy of tiny columns, as Householder's does if the large come first."""
+    order = matrix.square().sum(0).argsort(descending=True)
+    basis, triangle = torch.linalg.qr(matrix.gather(1, order.expand_as(matrix)).T)
+    return triangle.T, torch.empty_like(matrix).scatter_(1, order.expand_as(matrix), basis.T)
 
 
 def interior_point(
@@ -55,7 +55,7 @@ def interior_point(
     """Feasible weights, and a lower bound on the optimal cost that is close to theirs."""
     guess = least_norm(constraints, penalty**-2)
     if all(c.features.any(0).sum() == len(c.features) for c in constraints):
-        return guess.weights, float(penalty @ guess.norms)  # there is nothing to choose
+        return _in_rows(guess), float(penalty @ guess.norms)  # there is nothing to choose
     costs = penalty * guess.norms
     point = least_norm(constraints, (costs + costs.mean()) / penalty**2)
     slack, bound = penalty**2 / 2, 0.0
@@ -68,7 +68,11 @@ def interior_point(
         if moved is None:
             break
         point, slack = least_norm(constraints, moved[0]), moved[1]
-    return point.weights, bound
+    return _in_rows(point), bound
+
+
+def _in_rows(point: Feasible) -> tuple[Tensor, ...]:
+    return tuple(weights.contiguous() for weights in point.weights)
 
 
 class _System:
@@ -79,13 +83,14 @@ class _System:
     """
 
     def __init__(self, constraints: Sequence[Constraint], point: Feasible, barrier: Tensor) -> None:
+        # Qᵀ and Wᵀ: with the long axis last, their thin products take a third of the time.
         self.parts = [
-            (c.owner, basis, weights / point.eta[c.owner, None].sqrt())
+            (c.owner, basis, weights.T / point.eta[c.owner].sqrt())
             for c, basis, weights in zip(constraints, point.bases, point.weights, strict=True)
         ]
         leverage = torch.zeros_like(barrier)
         for owner, q, _ in self.parts:
-            leverage.index_add_(0, owner, q.square().sum(1))
+            leverage.index_add_(0, owner, q.square().sum(0))
         curvature = leverage * point.norms**2 / point.eta  # no less than the Hessian's diagonal
         self.barrier, self.diagonal = barrier, barrier + curvature
         self.is_strong = curvature > FAINT * barrier
@@ -95,7 +100,7 @@ class _System:
         block = torch.diag(self.barrier[self.strong])
         for owner, q, w in self.parts:
             rows = self.is_strong[owner].nonzero().flatten()
-            square = gram(q[rows].T).mul_(gram(w[rows].T))
+            square = gram(q.index_select(1, rows)).mul_(gram(w.index_select(1, rows)))
             block += block_sum(square, torch.searchsorted(self.strong, owner[rows]), len(block))
         return block
 
@@ -111,7 +116,7 @@ class _System:
     def _times(self, change: Tensor) -> Tensor:
         product = self.barrier * change
         for owner, q, w in self.parts:
-            product.index_add_(0, owner, (q @ (q.T @ (w * change[owner, None]))).mul_(w).sum(1))
+            product.index_add_(0, owner, ((w * change[owner]) @ q.T @ q).mul_(w).sum(0))
         return product
 
 
