@@ -26,7 +26,7 @@ import tp_mtlasso as mtl
 PARTS = {
     "tracing": "tp_mtlasso.pruning.job.Job.__init__",
     "weighing": "tp_mtlasso.pruning.job.measure_influence",
-    "forward": "tp_mtlasso.calibration.passes.Passes.sightings",
+    "forward": "tp_mtlasso.calibration.passes.Passes.calls",
     "moments": "tp_mtlasso.lasso.moments.Accumulator.add",
     "choosing": "tp_mtlasso.lasso.selection.Selector.choose",
     "refitting": "tp_mtlasso.pruning.sweep.refit",

@@ -1,7 +1,9 @@
 """Waiting passes, replayed passes, and the memory limit that decides between them."""
 
 import copy
+import math
 from itertools import pairwise
+from unittest import mock
 
 import pytest
 import torch
@@ -9,7 +11,7 @@ from torch import nn
 
 import tp_mtlasso as mtl
 from tests.networks import digits, error, mlp, prune, same_state, trained_resnet
-from tp_mtlasso.calibration import batching, passes, shapes
+from tp_mtlasso.calibration import batching, passes, shapes, streams, tutor, waiting
 
 pytestmark = pytest.mark.filterwarnings("ignore::tp_mtlasso.MTLassoWarning")
 
@@ -70,6 +72,29 @@ def test_a_tight_limit_trades_time_for_memory_and_nothing_else(monkeypatch):
     tight = mlp(8, 16, 16, 16, 16, 4, activation=nn.GELU)
     tight.load_state_dict(roomy.state_dict())
     assert work(tight, x, memory_limit="2.5 MB") > 1.2 * work(roomy, x)
+    assert same_state(tight, roomy)
+
+
+@pytest.mark.parametrize("share", [0.03, 0.1, 0.3])
+def test_any_room_gives_the_same_model_and_notes_spare_the_dense_pass(share, monkeypatch):
+    monkeypatch.setattr(batching, "_ACTIVATION", 1 << 14)
+    monkeypatch.setattr(shapes, "_LEAST_ROWS", 256)
+    monkeypatch.setattr(shapes, "_ROWS_PER_FEATURE", 8)
+    dense, x, most = trained_resnet(), digits(spatial=True)[0][:300], []
+
+    def pruned(room):
+        def granting(uses, sizes, held, _):
+            most.append(2 * sum(sizes.values()))
+            return waiting.granted(uses, sizes, held, room)
+
+        monkeypatch.setattr(passes, "granted", granting)
+        with mock.patch.object(streams, "checked_run", wraps=streams.checked_run) as run:
+            return prune(dense, x, pruning_ratio=0.5)[0], run.call_count
+
+    roomy, fewest = pruned(math.inf)
+    tight, starts = pruned(room := share * max(most))
+    monkeypatch.setattr(tutor.Tutor, "_ahead", lambda *_: {})
+    assert fewest < starts < pruned(room)[1]
     assert same_state(tight, roomy)
 
 

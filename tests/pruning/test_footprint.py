@@ -60,6 +60,8 @@ CASES = {
     "deep": lambda: (mlp(*[700] * 20, activation=nn.LeakyReLU), torch.randn(200, 700), HALF),
     "flatten": flattening,
     "residual": lambda: resnet(120, 128, HALF),
+    "waiting images": lambda: resnet(800, 128, HALF),
+    "waiting text": lambda: llama(640, 256),
     "large images": large_images,
     "large vocabulary": lambda: llama(8, 512, vocab_size=32_000),
     "eager attention": lambda: llama(12, 768, attn_implementation="eager"),
@@ -105,6 +107,8 @@ def share_of_the_limit_used(case):
     torch.manual_seed(0)
     step(mlp(8, 600, 4), torch.randn(700, 8), HALF, None)  # the libraries load their own buffers
     limit = least_limit(*(job := CASES[case]()))
+    if case.startswith("waiting"):  # room for some of the passes, which then fill it
+        limit += 10**9
     getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
     Path("/proc/self/clear_refs").write_text("5")  # forget the peak so far
     before = resident("VmRSS")

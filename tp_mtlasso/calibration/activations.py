@@ -38,7 +38,7 @@ class Activations:
 def watched_run(run: Runner, batch: Any) -> tuple[Any, Activations]:
     """The model's output, and the memory that it took."""
     with tentatively(run.model):
-        ledger = Ledger(run.model)
+        ledger = Ledger(run.model, batch)
         output = outcome_of(lambda: _Operators(ledger).watch(run, batch))
         if isinstance(output, Exception):  # not every operator can be watched
             output = checked_run(run, batch)
@@ -73,12 +73,14 @@ class _Operators(TorchDispatchMode):
 class Ledger:
     """The memory of the tensors that go into and out of a model's modules, while `watching`.
 
-    Its hooks are for the caller to undo.
+    The weights and the batch are there anyway. Its hooks are for the caller to undo.
     """
 
-    def __init__(self, model: nn.Module, watching: Callable[[], bool] = lambda: True) -> None:
+    def __init__(
+        self, model: nn.Module, batch: Any, watching: Callable[[], bool] = lambda: True
+    ) -> None:
         self._watching = watching
-        self._weights = set(_storages([*model.parameters(), *model.buffers()]))
+        self._given = set(_storages([*model.parameters(), *model.buffers(), *tensors(batch)]))
         self._live: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self.total_bytes = self.peak_bytes = self.largest_bytes = 0
         for module in model.modules():
@@ -92,13 +94,13 @@ class Ledger:
             for value in frame.f_locals.values():
                 held.update(_storages(value if isinstance(value, tuple | list) else [value]))
             frame = frame.f_back
-        return sum(storage.nbytes() for storage in held - self._weights)
+        return sum(storage.nbytes() for storage in held - self._given)
 
     def note(self, values: Any) -> None:
         if not self._watching():
             return
         for storage in _storages(tensors(values)):
-            if storage not in self._live and storage not in self._weights:
+            if storage not in self._live and storage not in self._given:
                 self._live.add(storage)
                 self.total_bytes += storage.nbytes()
                 self.largest_bytes = max(self.largest_bytes, storage.nbytes())

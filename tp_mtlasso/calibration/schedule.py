@@ -69,7 +69,7 @@ def _interleaved(
     sources = _Sources()
     with tentatively(run.model), Stream(run, sites, edited=False).open() as stream:
         ours, other = Pass(stream, probe), Pass(stream, map_tensors(_disturbed, probe))
-        ledger = Ledger(run.model, lambda: Pass.getcurrent() is ours)
+        ledger = Ledger(run.model, probe, lambda: Pass.getcurrent() is ours)
         try:
             while (sighting := ours.advance(None)) is not None:
                 site = sighting.site

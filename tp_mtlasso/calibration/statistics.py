@@ -2,50 +2,53 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from tp_mtlasso.calibration.influence import Influence
+from tp_mtlasso.calibration.lessons import Reading
 from tp_mtlasso.calibration.passes import Passes, open_passes
 from tp_mtlasso.calibration.pieces import count_of
-from tp_mtlasso.calibration.rows import Sampling, rows_of
+from tp_mtlasso.calibration.rows import rows_of
 from tp_mtlasso.calibration.setting import Calibration, Teacher
-from tp_mtlasso.calibration.shapes import Shape
-from tp_mtlasso.calibration.streams import Sighting
 from tp_mtlasso.errors import DataError, ModelError
 from tp_mtlasso.graph.sites import Site
 from tp_mtlasso.lasso.moments import Accumulator, Moments, Rows
 from tp_mtlasso.lasso.regression import Regression
 from tp_mtlasso.model.checks import is_finite
-from tp_mtlasso.model.padding import Padding
 
 
 @contextmanager
 def collecting(
-    calibration: Calibration, sites: list[Site], teacher: Teacher | None, *, exact: bool = False
+    calibration: Calibration,
+    sites: list[Site],
+    teacher: Teacher | None,
+    *,
+    exact: bool = False,
+    restoring: Collection[Site] = (),
 ) -> Iterator[Collector]:
     """Without a `teacher`, each site's targets are its own outputs.
 
-    `exact` takes every position, unweighted and in double precision.
+    `exact` takes every position, unweighted and in double precision. The sites in `restoring` are
+    those whose `restoration` will be asked for.
     """
-    with open_passes(calibration, sites, teacher) as passes:
-        yield Collector(calibration, passes, exact)
+    agenda = {site: Reading(calibration, site, exact, site in restoring) for site in sites}
+    with open_passes(calibration, list(agenda.values()), teacher) as passes:
+        yield Collector(calibration, passes, agenda)
 
 
 @dataclass(frozen=True)
 class _Request:
     """The rows that are wanted of one site."""
 
-    site: Site
-    shape: Shape
+    reading: Reading
     influence: Influence
     less_bias: bool = False
     taught_only: bool = False
-    restoring: bool = False
 
 
 @dataclass(frozen=True)
@@ -54,12 +57,11 @@ class Collector:
 
     calibration: Calibration
     passes: Passes
-    exact: bool
+    agenda: Mapping[Site, Reading]
 
     def regression(self, site: Site, *, has_intercept: bool, less_bias: bool) -> Regression:
         """With `less_bias`, the site's bias stays as it is and is taken off the targets."""
-        shape = self.calibration.shape(site, exact=self.exact)
-        request = _Request(site, shape, self._influence(site), less_bias)
+        request = _Request(self.agenda[site], self._influence(site), less_bias)
         moments, held_out, rectified = self._gathered(request)
         prior = site.adapter.matrix(site.module).to(moments.feature_mean)
         importance = self.importance(site).double().view(len(prior), 1, -1)
@@ -67,19 +69,19 @@ class Collector:
 
     def restoration(self, sites: Sequence[Site], *, has_intercept: bool) -> Regression:
         """The regression of the input that `sites` share in the dense model on that in the slim."""
-        shape = self.calibration.shape(sites[0], restoring=True)
+        reading = self.agenda[sites[0]]
+        assert reading.restoring
         influence = Influence.shared([self._influence(site) for site in sites])
-        moments, held_out, _ = self._gathered(_Request(sites[0], shape, influence, restoring=True))
+        moments, held_out, _ = self._gathered(_Request(reading, influence))
         like = moments.feature_mean
-        prior = torch.eye(shape.features, dtype=like.dtype, device=like.device)[None]
+        prior = torch.eye(reading.shape.features, dtype=like.dtype, device=like.device)[None]
         parts = [site.adapter.matrix(site.module).square() @ self._shares(site) for site in sites]
         importance = torch.stack(parts).double().sum(0)[:, None]
         return Regression(moments, prior, has_intercept, importance, held_out)
 
     def all_rows(self, site: Site) -> tuple[list[Rows], list[Rows]]:
         """The rows to fit and those held out, themselves, for a fit that moments cannot serve."""
-        shape = self.calibration.shape(site)
-        request = _Request(site, shape, self._influence(site), taught_only=True)
+        request = _Request(self.agenda[site], self._influence(site), taught_only=True)
         parts = self.calibration.processes.chain(list(self._parts(request)))
         return [p for fitted, p in parts if fitted], [p for fitted, p in parts if not fitted]
 
@@ -96,8 +98,8 @@ class Collector:
 
     def _gathered(self, request: _Request) -> tuple[Moments, Rows | None, list[Rows]]:
         """The moments, the held-out rows, and the fitted rows if they are worth keeping."""
-        processes, name = self.calibration.processes, request.site.name
-        keeping = self.passes.teacher is not None and request.shape.keeps_rows
+        processes, name = self.calibration.processes, request.reading.site.name
+        keeping = self.passes.tutor is not None and request.reading.shape.keeps_rows
         accumulator, held_out, rectified = Accumulator(), [], []
         for fitted, part in self._parts(request):
             if not fitted:
@@ -121,30 +123,19 @@ class Collector:
 
     def _parts(self, request: _Request) -> Iterator[tuple[bool, Rows]]:
         """The site's rows, a batch at a time, and whether they are to be fitted."""
-        for number, share in self.passes.plan(request.site, request.shape).items():
-            for part in self._of_batch(request, number, share):
+        self.passes.turn_to(reading := request.reading)
+        for number in reading.shares:
+            for part in self._of_batch(request, number):
                 fitted = number < len(self.calibration.samples.fit)
-                yield fitted, part.double() if self.exact else part
-        self.calibration.allowance.make_room(request.shape.working_bytes())
+                yield fitted, part.double() if reading.exact else part
+        self.calibration.allowance.make_room(reading.shape.working_bytes())
 
-    def _of_batch(self, request: _Request, number: int, share: float) -> list[Rows]:
-        pairs = self.passes.sightings(request.site, number, taught_only=request.taught_only)
-        parts = (self._rows(request, number, share, *pair) for pair in pairs)
-        return [part for part in parts if len(part.weights)]
-
-    def _rows(
-        self, request: _Request, number: int, share: float, slim: Sighting, dense: Sighting
-    ) -> Rows:
-        site, calibration, teacher = request.site, self.calibration, self.passes.teacher
-        if request.restoring:
-            dense = replace(dense, y=dense.x)
-        assert dense.y is not None
-        batch, positions = calibration.samples[number], site.adapter.positions(site.module, dense.y)
-        decoded = calibration.schedule.stops[site.module].decoded
-        real = Padding.of(calibration.run.model, batch).real(positions, decoded=decoded)
-        weights = request.influence.of_batch(number, count_of(batch), positions.numel())
-        kept = None
-        if teacher is not None and dense.site is not site:
-            kept = teacher.kept_outputs.get(site.name)
-        sampling = Sampling(share, calibration.seed + number, real, weights)
-        return rows_of(slim, dense, sampling, kept, less_bias=request.less_bias)
+    def _of_batch(self, request: _Request, number: int) -> list[Rows]:
+        samples, parts = count_of(self.calibration.samples[number]), []
+        for slim, lesson in self.passes.calls(
+            request.reading, number, taught_only=request.taught_only
+        ):
+            if len(lesson.rows):
+                influence = request.influence.of_batch(number, samples, lesson.positions.numel())
+                parts.append(rows_of(slim, lesson, influence, less_bias=request.less_bias))
+        return parts

@@ -76,8 +76,8 @@ class Stream:
             stack.callback(self.keep_only, ())
             yield self
 
-    def sightings(self, site: Site, number: int, batch: Any, *, keep: bool) -> list[Sighting]:
-        """All calls of `site` on the batch with that number."""
+    def sightings(self, site: Site, number: int, batch: Any) -> list[Sighting]:
+        """All calls of `site` on the batch with that number, whose pass then waits if it can."""
         resumed = number in self._passes
         if not resumed:
             self._passes[number] = Pass(self, batch)
@@ -92,15 +92,19 @@ class Stream:
         if not found and current.unsummed is not None:  # this batch took another route to the sum
             found = list(filter(None, [current.unsummed()]))
         current.unsummed = None
-        if current.dead or not keep:
-            self._passes.pop(number).abandon()
+        if current.dead:
+            self.drop(number)
         if resumed and not found:  # on this batch the site came earlier than usual, if at all
-            return self.sightings(site, number, batch, keep=keep)
+            return self.sightings(site, number, batch)
         return found
+
+    def drop(self, number: int) -> None:
+        if number in self._passes:
+            self._passes.pop(number).abandon()
 
     def keep_only(self, numbers: Iterable[int]) -> None:
         for number in self._passes.keys() - set(numbers):
-            self._passes.pop(number).abandon()
+            self.drop(number)
 
     def _current(self) -> Pass | None:
         current = getcurrent()

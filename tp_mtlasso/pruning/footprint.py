@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -22,7 +23,7 @@ from tp_mtlasso.lasso.regression import MOST_COLUMNS
 from tp_mtlasso.model.state import Workbench
 from tp_mtlasso.model.trees import tensors
 
-_OUTPUT_SHARE = 1 / 8  # of the limit, for remembering the dense outputs
+_OUTPUT_SHARE = 1 / 8  # of the limit at most, for remembering the dense outputs
 _WEIGHT_COPIES = 3  # rebalanced, refitted, and the best so far or the one being cut
 _TRIAL_COPIES = 2  # of all parameters: masked, and cut
 _BALANCE_COPIES = 4  # of the largest weight, whose squares are held in double precision
@@ -60,10 +61,13 @@ class Footprint:
     overhead: Overhead
     calibration: Calibration
     layers: Sequence[HiddenLayer]
+    probed_bytes: int  # of the model's output for the probe
 
     @property
     def for_outputs(self) -> int:
-        return int(_OUTPUT_SHARE * self.limit)
+        samples = self.calibration.samples
+        each = 2 * self.probed_bytes / volume_of(samples.probe)  # other samples may give more
+        return math.ceil(min(_OUTPUT_SHARE * self.limit, each * sum(samples.volumes)))
 
     @property
     def for_sweeps(self) -> int:

@@ -36,6 +36,7 @@ from tp_mtlasso.model.fingerprint import fingerprint
 from tp_mtlasso.model.outputs import OutputError, side_outputs
 from tp_mtlasso.model.padding import Padding
 from tp_mtlasso.model.state import Snapshot, Values, Workbench, tentatively
+from tp_mtlasso.model.trees import tensors
 from tp_mtlasso.pruning.footprint import Footprint, Overhead, check_overhead
 from tp_mtlasso.pruning.restoring import restorable
 from tp_mtlasso.pruning.settings import Data, Settings
@@ -101,7 +102,8 @@ class Job:
             settings.seed,
             (fit, aside),
         )
-        self.footprint = Footprint(limit, overhead, calibration, self.layers)
+        probed_bytes = sum(tensor.nbytes for tensor in tensors(probed))
+        self.footprint = Footprint(limit, overhead, calibration, self.layers, probed_bytes)
         self.calibration = replace(calibration, memory=self.footprint.for_sweeps)
         self.referee = Referee(
             self.run,

@@ -71,11 +71,12 @@ def sweep(job: Job, plan: Plan, survey: Survey) -> Swept:
     if not (sites := refitted_sites(job, starved)):
         return swept
     shared = job.restorable(sites, starved, penalised=plan.ridge > 0)
-    with collecting(job.weighted, sites, job.teacher) as collector:
-        for site in job.progress(sites, "Refitting"):
+    posed = [site for site in sites if site not in shared or site is shared[site][0]]
+    with collecting(job.weighted, posed, job.teacher, restoring=shared) as collector:
+        for site in job.progress(posed, "Refitting"):
             if site not in shared:
                 _refit_site(job, plan, survey, collector, site, read[site.module], swept)
-            elif site is shared[site][0]:
+            else:
                 error = restore(collector, shared[site], plan.ridge, job.bench.frozen)
                 swept.errors |= {member.name: error for member in shared[site]}
     if not plan.ridge:  # the turn knows no penalty
