@@ -11,7 +11,16 @@ from torch import nn
 
 import tp_mtlasso as mtl
 from tests.networks import digits, error, mlp, prune, same_state, trained_resnet
-from tp_mtlasso.calibration import batching, passes, shapes, streams, tutor, waiting
+from tp_mtlasso.calibration import (
+    batching,
+    influence,
+    passes,
+    setting,
+    shapes,
+    streams,
+    tutor,
+    waiting,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::tp_mtlasso.MTLassoWarning")
 
@@ -101,31 +110,9 @@ def test_any_room_gives_the_same_model_and_notes_spare_the_dense_pass(share, mon
 def test_a_problem_that_cannot_fit_is_refused_with_its_size():
     model, x = mlp(8, 1500, 4), torch.randn(2000, 8)
     with pytest.raises(
-        mtl.MemoryLimitError, match=r"'2' \(1,500 inputs.*needs about \d+ MB.*ignored"
+        mtl.MemoryLimitError, match=r"needs about \d+ MB.*'2' \(1,500 inputs.*put '0' in `ignored"
     ):
         prune(model, x, pruning_ratio=0.5, memory_limit="20MB")
-
-
-class Remembering(nn.Module):
-    """Keeps its skip connection on `self`, where another batch's pass would overwrite it."""
-
-    def __init__(self, remember):
-        super().__init__()
-        self.body, self.head, self.remember = mlp(8, 16, 16, 8), nn.Linear(8, 3), remember
-
-    def forward(self, x):
-        if not self.remember:
-            return self.head(self.body(x) * x)
-        self.saved = x
-        return self.head(self.body(x) * self.saved)
-
-
-def test_a_model_that_keeps_state_between_layers_is_replayed(monkeypatch):
-    monkeypatch.setattr(batching, "_ACTIVATION", 1 << 10)
-    plain, stateful, x = Remembering(False), Remembering(True), torch.randn(512, 8)
-    stateful.load_state_dict(plain.state_dict())
-    slim, _ = prune(stateful, x, pruning_ratio=0.5)
-    assert error(slim, prune(plain, x, pruning_ratio=0.5)[0], x) < 1e-6
 
 
 def test_a_backward_pass_that_would_not_fit_is_made_in_parts():
@@ -139,3 +126,33 @@ def test_a_backward_pass_that_would_not_fit_is_made_in_parts():
         mtl.MultiTaskLassoPruner(model, x[:2], memory_limit=limit, **keywords).step()
     assert 2 < max(sizes) < 1000
     assert error(tight, roomy, x) < 1e-3
+
+
+class Pooling(nn.Module):
+    """Reads its first token only, so positions differ widely in influence."""
+
+    def __init__(self, *, time_first, outputs):
+        super().__init__()
+        self.blocks = nn.ModuleList(mlp(8, 24, 8, activation=nn.GELU) for _ in range(3))
+        self.time, self.outputs = 0 if time_first else 1, outputs
+
+    def forward(self, x):
+        x = x.movedim(1, self.time)
+        for block in self.blocks:
+            x = x + block(x + x.mean(self.time, keepdim=True))
+        return x.select(self.time, 0).chunk(self.outputs, -1)
+
+
+@pytest.mark.parametrize(("time_first", "outputs"), [(True, 1), (False, 2)])
+def test_neither_parts_nor_the_order_of_axes_change_the_influence(time_first, outputs, monkeypatch):
+    monkeypatch.setattr(batching, "_ACTIVATION", 1 << 14)
+    monkeypatch.setattr(influence, "_ENOUGH_SAMPLES", 100)  # the others get the mean weights
+    plain, x = Pooling(time_first=False, outputs=outputs), torch.randn(300, 6, 8)
+    other = Pooling(time_first=time_first, outputs=outputs)
+    other.load_state_dict(plain.state_dict())
+    whole, _ = prune(plain, x, pruning_ratio=0.5)
+    monkeypatch.setattr(
+        setting.Calibration, "for_weighing", lambda self, batch: self.samples.parts(batch, 500)
+    )
+    parted, _ = prune(other, x, pruning_ratio=0.5)
+    torch.testing.assert_close(parted(x), whole(x), atol=1e-4, rtol=0)

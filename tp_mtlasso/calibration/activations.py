@@ -87,9 +87,9 @@ class Ledger:
             module.register_forward_pre_hook(lambda _, args: self.note(args))
             module.register_forward_hook(lambda _, __, output: self.note(output), prepend=True)
 
-    def held_by(self, frame: FrameType | None) -> int:
+    def held_by(self, frame: FrameType | None, belongings: Any) -> int:
         """By a pass that waits at `frame`: what it has shown, and its local variables too."""
-        held = set(self._live)
+        held = {*self._live, *_storages(tensors(belongings))}
         while frame is not None:
             for value in frame.f_locals.values():
                 held.update(_storages(value if isinstance(value, tuple | list) else [value]))

@@ -8,7 +8,7 @@ scale of the next norm, the gate of the next ReLU, and tokens that nothing reads
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
@@ -34,7 +34,10 @@ _CHANNEL_FLOOR = 0.01  # a channel that is idle here may not be elsewhere
 
 @dataclass(frozen=True)
 class Influence:
-    """The weights of one site's outputs. Where no gradient arrives there are none."""
+    """The weights of one site's outputs. Where no gradient arrives there are none.
+
+    Those of a batch's positions have three axes, with its samples along the middle one.
+    """
 
     channels: Tensor | None = None  # comparable between sites
     positions: dict[int, Tensor] = field(default_factory=dict)  # by the number of their batch
@@ -54,8 +57,15 @@ class Influence:
         """
         if number in self.positions:
             return self.positions[number].flatten()
-        alike = [w for w in self.positions.values() if w.shape[1] * samples == count]
-        return torch.cat(alike).mean(0).repeat(samples) if alike else None
+        alike = [w for w in self.positions.values() if w[:, 0].numel() * samples == count]
+        if not alike:
+            return None
+        return _joined(alike).mean(1, keepdim=True).repeat(1, samples, 1).flatten()
+
+
+def _joined(weights: list[Tensor]) -> Tensor:
+    """Along the samples, leaving out any that have other positions than the first."""
+    return torch.cat([w for w in weights if w.shape[::2] == weights[0].shape[::2]], 1)
 
 
 class _Tally:
@@ -64,7 +74,7 @@ class _Tally:
     def __init__(self, site: Site) -> None:
         self.site = site
         self.channels: Tensor | float = 0.0
-        self.positions: dict[int, Tensor] = {}
+        self.parts: list[tuple[int, int, Tensor]] = []  # the batch's number, samples and squares
 
     def tap(
         self, number: int, samples: int, anchor: Tensor, _: nn.Module, __: Any, y: Tensor
@@ -74,12 +84,12 @@ class _Tally:
         return y
 
     def influence(self, processes: Processes) -> Influence:
-        channels = processes.sum(self.channels)
-        count = processes.sum(sum(squares.numel() for squares in self.positions.values()))
+        channels, positions = processes.sum(self.channels), self._positions()
+        count = processes.sum(sum(squares.numel() for squares in positions.values()))
         if not isinstance(channels, Tensor) or not 0 < channels.sum() < torch.inf:
             return Influence()
         mean = float(channels.sum()) / max(count, 1)
-        weights = {n: (squares / mean + _FLOOR).sqrt() for n, squares in self.positions.items()}
+        weights = {n: (squares / mean + _FLOOR).sqrt() for n, squares in positions.items()}
         level = processes.sum(sum(float(w.sum()) for w in weights.values())) / max(count, 1)
         weights = {number: values / level for number, values in weights.items()}
         return Influence(channels + _CHANNEL_FLOOR * channels.mean(), weights)
@@ -89,27 +99,36 @@ class _Tally:
         squares = gradient.square().reshape(gradient.shape[:axis].numel(), gradient.shape[axis], -1)
         self.channels = self.channels + squares.sum((0, 2)).double()
         if self.site.calls == 1:
-            found = squares.sum(1).cpu()
-            found = found.view(math.gcd(samples, found.numel()), -1)
-            earlier = self.positions.get(number, found[:0])  # of the batch's other parts
-            if earlier.shape[1] == found.shape[1]:
-                self.positions[number] = torch.cat([earlier, found])
+            shape = gradient.shape[:axis] + gradient.shape[axis + 1 :]
+            self.parts.append((number, samples, squares.sum(1).cpu().view(shape)))
+
+    def _positions(self) -> dict[int, Tensor]:
+        """By batch. This uses the parts up."""
+        parts, self.parts = self.parts, []
+        # A sequence may come first, as in (time, samples, channels).
+        second = all(squares.shape[1:2] == (samples,) for _, samples, squares in parts)
+        second &= not all(squares.shape[:1] == (samples,) for _, samples, squares in parts)
+        batches: dict[int, list[Tensor]] = {}
+        for number, samples, squares in parts:
+            sizes = squares.shape[:2] if second else (1, math.gcd(samples, squares.numel()))
+            batches.setdefault(number, []).append(squares.view(*sizes, -1))
+        return {number: _joined(batch) for number, batch in batches.items()}
 
 
 def measure_influence(
     run: Runner,
     sites: Sequence[Site],
-    batches: Iterable[Iterable[Any]],
+    batches: Iterable[Any],
     seed: int,
     processes: Processes,
+    parts_of: Callable[[Any], Iterable[Any]] = lambda batch: [batch],
 ) -> dict[str, Influence]:
-    """The influence of each site, by name. Empty if autograd cannot go back through the model.
-
-    Each of `batches` comes as its parts.
-    """
+    """The influence of each site, by name. Empty if autograd cannot go back through the model."""
     tallies, done = [_Tally(site) for site in sites], 0.0
-    for number, parts in enumerate(batches):
-        done += sum(_send_back(run, tallies, number, part, seed) for part in parts)
+    sizes: dict[str, Tensor] = {}
+    for number, batch in enumerate(batches):
+        sizes = sizes or _output_sizes(run, batch)  # of a whole batch, however it is parted
+        done += sum(_send_back(run, tallies, number, p, seed, sizes) for p in parts_of(batch))
         if not done < 1:
             break
     if math.isnan(processes.sum(done)):
@@ -117,8 +136,17 @@ def measure_influence(
     return {tally.site.name: tally.influence(processes) for tally in tallies}
 
 
-def _send_back(run: Runner, tallies: list[_Tally], number: int, batch: Any, seed: int) -> float:
-    """One batch's backward pass. Returns what share of enough it is, or NaN if it fails."""
+def _output_sizes(run: Runner, batch: Any) -> dict[str, Tensor]:
+    """Each output's root mean square over the samples."""
+    with tentatively(run.model):
+        compared = compared_outputs(checked_run(run, batch), Padding.of(run.model, batch))
+    return {n: y.norm().clamp(min=1e-30) / count_of(batch) ** 0.5 for n, y in compared.items()}
+
+
+def _send_back(
+    run: Runner, tallies: list[_Tally], number: int, batch: Any, seed: int, sizes: dict[str, Tensor]
+) -> float:
+    """One part's backward pass. Returns what share of enough it is, or NaN if it fails."""
     anchor, samples = torch.zeros((), requires_grad=True), count_of(batch)
     with tentatively(run.model), torch.enable_grad(), ExitStack() as undo:
         if any(isinstance(module, nn.RNNBase) for module in run.model.modules()):
@@ -129,13 +157,15 @@ def _send_back(run: Runner, tallies: list[_Tally], number: int, batch: Any, seed
             tally.site.module.register_forward_hook(partial(tally.tap, number, samples, anchor))
         output = checked_run(run, batch)
         compared = compared_outputs(output, Padding.of(run.model, batch))
-        if scores := [tensor for tensor in compared.values() if tensor.requires_grad]:
-            directions = [_direction(score.detach(), output, seed) for score in scores]
-            if len(scores) > 1:  # each output's error is relative to its own size
-                for direction, score in zip(directions, scores, strict=True):
-                    direction /= score.detach().norm().clamp(min=1e-30) / samples**0.5
+        if scores := {name: tensor for name, tensor in compared.items() if tensor.requires_grad}:
+            sums = []
+            for name, score in scores.items():
+                direction = _direction(score.detach(), output, seed)
+                if len(scores) > 1:  # each output's error is relative to its own size
+                    direction /= sizes.get(name, 1)
+                sums.append(_along(score, direction))
             try:
-                torch.autograd.grad([*map(_along, scores, directions)], anchor, allow_unused=True)
+                torch.autograd.grad(sums, anchor, allow_unused=True)
             except torch.OutOfMemoryError:
                 raise
             except RuntimeError:  # an activation was overwritten, or an operation has no derivative

@@ -11,12 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from tp_mtlasso.calibration.activations import Ledger
-from tp_mtlasso.calibration.pieces import volume_of
+from tp_mtlasso.calibration.pieces import count_of, volume_of
+from tp_mtlasso.calibration.samples import Samples
 from tp_mtlasso.calibration.streams import Pass, Sighting, Stream
 from tp_mtlasso.graph.sites import Site
-from tp_mtlasso.model.calling import Runner, device_of, only_input, outcome_of
+from tp_mtlasso.model.calling import Runner, global_modes, only_input, outcome_of
 from tp_mtlasso.model.state import tentatively
-from tp_mtlasso.model.trees import map_tensors, tensors
+from tp_mtlasso.model.trees import tensors, with_tensors
 
 
 @dataclass(frozen=True)
@@ -37,38 +38,39 @@ class Schedule:
     faithful: bool  # whether the rehearsal gave the output of a plain run
 
 
-def rehearse(run: Runner, sites: Iterable[Site], probe: Any, output: Any) -> Schedule:
-    """`output` is the model's for `probe`."""
+def rehearse(run: Runner, sites: Iterable[Site], samples: Samples, output: Any) -> Schedule:
+    """`output` is the model's for the probe."""
     sites = list(sites)
-    schedule = outcome_of(lambda: _rehearsed(run, sites, probe, output))
+    schedule = outcome_of(lambda: _rehearsed(run, sites, samples, output))
     # A sum that is not written with `+` or `add` goes unseen; such a site stops as any other.
     met = schedule.stops if isinstance(schedule, Schedule) and schedule.faithful else {}
     if isinstance(schedule, Exception) or any(s.residual and s.module not in met for s in sites):
         plain = [site if site.module in met else replace(site, residual=False) for site in sites]
-        schedule = _rehearsed(run, plain, probe, output)
-    encoded = _encoder_side(run, probe, schedule.stops)
+        schedule = _rehearsed(run, plain, samples, output)
+    encoded = _encoder_side(run, samples.probe, schedule.stops)
     stops = {m: replace(stop, decoded=m not in encoded) for m, stop in schedule.stops.items()}
     return replace(schedule, stops=stops)
 
 
-def _rehearsed(run: Runner, sites: list[Site], probe: Any, output: Any) -> Schedule:
-    # A model that keeps activations in its attributes may go wrong when passes are interleaved.
-    schedule = outcome_of(lambda: _interleaved(run, sites, probe, output, resumable=True))
+def _rehearsed(run: Runner, sites: list[Site], samples: Samples, output: Any) -> Schedule:
+    # Activations that a model keeps in a list or a global are shared between interleaved passes.
+    schedule = outcome_of(lambda: _interleaved(run, sites, samples, output, resumable=True))
     if isinstance(schedule, Exception) or not schedule.faithful:
-        return _interleaved(run, sites, probe, output, resumable=False)
+        return _interleaved(run, sites, samples, output, resumable=False)
     return schedule
 
 
 def _interleaved(
-    run: Runner, sites: list[Site], probe: Any, output: Any, *, resumable: bool
+    run: Runner, sites: list[Site], samples: Samples, output: Any, *, resumable: bool
 ) -> Schedule:
     """Run the probe in step with a different batch, and see whether it comes out the same."""
+    probe = samples.probe
     expected, volume = tensors(output), volume_of(probe)
     rows: dict[Site, float] = {}
     live: dict[Site, float] = {}
-    sources = _Sources()
+    sources, modes = _Sources(), global_modes(run.model)
     with tentatively(run.model), Stream(run, sites, edited=False).open() as stream:
-        ours, other = Pass(stream, probe), Pass(stream, map_tensors(_disturbed, probe))
+        ours, other = Pass(stream, probe), Pass(stream, _partner(samples))
         ledger = Ledger(run.model, probe, lambda: Pass.getcurrent() is ours)
         try:
             while (sighting := ours.advance(None)) is not None:
@@ -76,11 +78,10 @@ def _interleaved(
                 assert sighting.y is not None
                 count = site.adapter.positions(site.module, sighting.y).numel()
                 rows[site] = rows.get(site, 0) + count / volume
-                live[site] = ledger.held_by(ours.gr_frame) / volume
+                live[site] = ledger.held_by(ours.gr_frame, ours.belongings.values) / volume
                 sources.note(sighting)
                 # Modes such as autocast belong to the thread, and would leak from a waiting pass.
-                leaking = torch.is_autocast_enabled(device_of(run.model).type)
-                resumable = resumable and not leaking
+                resumable = resumable and global_modes(run.model) == modes
                 if resumable:
                     other.advance(None)
         finally:
@@ -110,6 +111,15 @@ def _same(expected: Tensor, found: Tensor) -> bool:
         return True
     noise = 1e-4 * float(expected.abs().max())
     return expected.shape == found.shape and torch.allclose(expected, found, 1e-4, noise)
+
+
+def _partner(samples: Samples) -> Any:
+    """Other values than the probe's, and more or fewer: a mask of ones has no other values."""
+    count, shared = count_of(samples.probe), samples.shared
+    picks = torch.arange(count - 1 if count > 2 else count + 1) % count
+    found = enumerate(map(_disturbed, tensors(samples.probe)))
+    resized = [t if shared is None or i in shared else t[picks] for i, t in found]
+    return with_tensors(samples.probe, resized)
 
 
 def _disturbed(tensor: Tensor) -> Tensor:

@@ -16,6 +16,7 @@ from typing import Any
 from greenlet import getcurrent, greenlet
 from torch import Tensor, nn
 
+from tp_mtlasso.calibration.belongings import Belongings, Commons
 from tp_mtlasso.calibration.branches import Branch
 from tp_mtlasso.graph.sites import Site
 from tp_mtlasso.model.calling import Runner, only_input
@@ -38,6 +39,7 @@ class Pass(greenlet):
     def __init__(self, stream: Stream, batch: Any) -> None:
         super().__init__()
         self.stream, self.batch = stream, batch
+        self.belongings = Belongings(stream.commons)
         self.wanted: Site | None = None  # None stops at every site
         self.output: Any = None
         self.unsummed: Callable[[], Sighting | None] | None = None  # a call of the wanted branch
@@ -48,7 +50,7 @@ class Pass(greenlet):
     def advance(self, wanted: Site | None) -> Sighting | None:
         """Go on to the next call of `wanted`, or to the end."""
         self.wanted = wanted
-        sighting: Sighting | None = None if self.dead else self.switch()
+        sighting: Sighting | None = None if self.dead else self.belongings.during(self.switch)
         return sighting
 
     def stop_at(self, sighting: Sighting) -> None:
@@ -58,7 +60,7 @@ class Pass(greenlet):
 
     def abandon(self) -> None:
         """Unwind the pass now, which frees its activations and leaves any context it is in."""
-        self.throw()
+        self.belongings.during(self.throw)
 
 
 class Stream:
@@ -66,6 +68,7 @@ class Stream:
 
     def __init__(self, run: Runner, sites: Iterable[Site], *, edited: bool) -> None:
         self.run, self._sites, self._edited = run, list(sites), edited
+        self.commons = Commons(run.model)
         self._passes: dict[int, Pass] = {}
 
     @contextmanager

@@ -62,9 +62,8 @@ class Runner:
         return self.once(map_tensors(Tensor.contiguous, batch))
 
     def once(self, batch: Any) -> Any:
-        torch.default_generator.manual_seed(0)
-        if (device := device_of(self.model)).type == "cuda":
-            torch.cuda.default_generators[device.index].manual_seed(0)
+        for generator in generators_of(self.model):
+            generator.manual_seed(0)
         return call(self.model, batch, self.forward_fn)
 
 
@@ -87,6 +86,29 @@ def only_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 def device_of(model: nn.Module) -> torch.device:
     return next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
+
+
+def generators_of(model: nn.Module) -> list[torch.Generator]:
+    """Those from which it draws any noise."""
+    device = device_of(model)
+    on_gpu = [torch.cuda.default_generators[device.index]] if device.type == "cuda" else []
+    return [torch.default_generator, *on_gpu]
+
+
+def global_modes(model: nn.Module) -> tuple[object, ...]:
+    """The settings that a `with` block in its forward pass may change for all other code too."""
+    cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
+    return (
+        torch.is_autocast_enabled(device_of(model).type),
+        torch.is_grad_enabled(),
+        torch.get_default_dtype(),
+        torch.get_default_device(),
+        torch.are_deterministic_algorithms_enabled(),
+        (cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled()),
+        (cuda.math_sdp_enabled(), cuda.cudnn_sdp_enabled()),
+        (cudnn.enabled, cudnn.benchmark, cudnn.deterministic, torch.backends.mkldnn.enabled),
+        (cuda.matmul.fp32_precision, cudnn.conv.fp32_precision),  # type: ignore[attr-defined]
+    )
 
 
 @contextmanager

@@ -79,7 +79,7 @@ class Job:
 
         short = shortened(self.run, samples.probe, route)
         self.structure = find_structure(self.run, data.example, short, scope)
-        self.schedule = rehearse(self.run, self.structure.sites.values(), samples.probe, probed)
+        self.schedule = rehearse(self.run, self.structure.sites.values(), samples, probed)
         self.layers, self.skipped = self._reached_layers()
         self.macs = count_macs(self.structure.trace, self.layers, count_of(data.example))
         self.parameters = count_parameters(self.model, self.layers)
@@ -154,12 +154,11 @@ class Job:
     def weighted(self) -> Calibration:
         """The calibration, with its samples and channels weighed by their influence."""
         batches = self.progress(self.samples.fit + self.samples.validation, "Weighing")
-        parts = map(self.calibration.for_weighing, batches)
-        sites = self.sites(self.structure.sites)
+        sites, parts_of = self.sites(self.structure.sites), self.calibration.for_weighing
         with tentatively(self.model):
             self.start.restore()
             influence = measure_influence(
-                self.run, sites, parts, self.settings.seed, self.processes
+                self.run, sites, batches, self.settings.seed, self.processes, parts_of
             )
         if not influence:
             self.unmet.append(
@@ -223,9 +222,7 @@ class Job:
         influence = None
         if self.side_outputs:
             sites = self.sites(self.structure.sites)
-            influence = measure_influence(
-                self.run, sites, [[self.samples.probe]], 0, self.processes
-            )
+            influence = measure_influence(self.run, sites, [self.samples.probe], 0, self.processes)
         for layer in self.structure.layers:
             if not all(port.module in self.schedule.stops for port in layer.consumers):
                 skipped[layer.name] = "the model runs it on some inputs only"

@@ -1,0 +1,84 @@
+"""What one forward pass leaves outside its own frames, kept apart from the passes that run between.
+
+A model may note a mask or a shape on `self` for its later layers, and may draw noise. A pass that
+goes on must find its own notes there, and the random state where it left it.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable
+from itertools import chain
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+
+from tp_mtlasso.model.calling import generators_of
+
+T = TypeVar("T")
+Table = dict[Any, Any]
+
+_ABSENT = object()
+
+
+class Commons:
+    """The places that all passes of a model share."""
+
+    def __init__(self, model: nn.Module) -> None:
+        # Torch's own layers note nothing, and looking through them would double the time.
+        written = (m for m in model.modules() if not type(m).__module__.startswith("torch.nn."))
+        owners = [vars(module) for module in written]
+        nested = [value for owner in owners for value in owner.values() if type(value) is dict]
+        self.tables: list[Table] = list({id(table): table for table in owners + nested}.values())
+        self.generators = generators_of(model)
+
+
+class Belongings:
+    """One pass's changes to the commons, which are in place only while it runs."""
+
+    def __init__(self, commons: Commons) -> None:
+        self._commons = commons
+        self._entries: list[tuple[Table, Any, Any]] = []
+        self._random: list[Tensor] = []
+
+    @property
+    def values(self) -> list[Any]:
+        return [value for _, _, value in self._entries]
+
+    def during(self, turn: Callable[[], T]) -> T:
+        tables, generators = self._commons.tables, self._commons.generators
+        before = list(map(dict.copy, tables))
+        try:
+            for table, key, value in self._entries:
+                _put(table, key, value)
+            for generator, state in zip(generators, self._random, strict=False):
+                generator.set_state(state)
+            return turn()
+        finally:
+            self._random = [generator.get_state() for generator in generators]
+            self._entries = _taken_back(tables, before)
+
+
+def _taken_back(tables: list[Table], before: list[Table]) -> list[tuple[Table, Any, Any]]:
+    """Undo the changes to `tables`, and return them."""
+    same_sizes = list(map(len, tables)) == list(map(len, before))
+    if same_sizes and all(map(operator.is_, _values(tables), _values(before))):
+        return []
+    changes = []
+    for table, old in zip(tables, before, strict=True):
+        for key in old | table:
+            if (value := table.get(key, _ABSENT)) is not (earlier := old.get(key, _ABSENT)):
+                changes.append((table, key, value))
+                _put(table, key, earlier)
+    return changes
+
+
+def _values(tables: list[Table]) -> Iterable[Any]:
+    return chain.from_iterable(map(dict.values, tables))
+
+
+def _put(table: Table, key: Any, value: Any) -> None:
+    if value is _ABSENT:
+        table.pop(key, None)
+    else:
+        table[key] = value
