@@ -14,7 +14,11 @@ import torch
 
 from tp_mtlasso.errors import ArgumentError
 
-_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
+_UNITS = {
+    prefix + suffix: base**power
+    for power, prefix in enumerate("kmgt", start=1)
+    for suffix, base in (("", 1000), ("i", 1024))
+}
 _SHARE_OF_FREE = 0.6
 _CGROUP = Path("/sys/fs/cgroup")
 _GROWTH = 2 * 10**9  # of the process, after which it is trimmed however far off the limit is
@@ -23,14 +27,16 @@ _TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linu
 
 def parse_limit(limit: float | str | None) -> int | None:
     """A number of bytes, given as such or as in "4GB" or "512 MiB"."""
-    match = re.fullmatch(r"((?:\d+\.?\d*|\.\d+)(?:e\+?\d+)?) ?([kmg]i?)?b?", str(limit).lower())
     if limit is None:
         return None
-    if match is None or float(match[1]) <= 0:
+    match = re.fullmatch(r"((?:\d+\.?\d*|\.\d+)(?:e\+?\d+)?) ?([kmgt]i?)?b?", str(limit).lower())
+    size = float(match[1]) * _UNITS.get(match[2], 1) if match else 0
+    if not _UNITS["k"] <= size < math.inf:  # less was meant as a share, or as gigabytes
         raise ArgumentError(
-            f"`memory_limit` must be a number of bytes or like '4GB', not {limit!r}."
+            "`memory_limit` must be a size such as '4GB' or '512 MiB', or a number of bytes from "
+            f"1,000 up, not {limit!r}."
         )
-    return int(float(match[1]) * _UNITS[match[2] or ""])
+    return int(size)
 
 
 def default_limit(device: torch.device, processes: int) -> int:

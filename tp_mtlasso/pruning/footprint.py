@@ -80,9 +80,9 @@ class Footprint:
         calibration = self.calibration
         choosing = {port.module for layer in self.layers for port in layer.consumers}
         shapes = {s: calibration.shape(s, exact=exact, restoring=s in restored) for s in sites}
+        gathering = {s: calibration.gathering_bytes(s, shape) for s, shape in shapes.items()}
         working = {
-            site: shape.working_bytes(choosing=site.module in choosing)
-            + calibration.gathering_bytes(site, shape)
+            site: shape.working_bytes(choosing=site.module in choosing) + gathering[site]
             for site, shape in shapes.items()
         }
         if (site := max(working, key=working.__getitem__, default=None)) is None:
@@ -95,18 +95,25 @@ class Footprint:
                 "use fewer samples in `calibration` and `example_inputs`",
             ),
             calibration.weighing_bytes: ("a backward pass on one batch", "use smaller samples"),
-            working[site]: (
-                f"{site.name!r} ({shapes[site]})",
-                "use fewer or smaller samples, or put the layer that feeds it in `ignored_layers` "
-                "and pass repair=False",
+            gathering[site]: ("the activations of one batch", "use fewer or smaller samples"),
+            working[site] - gathering[site]: (
+                f"refitting {site.name!r} ({shapes[site]})",
+                f"use fewer or smaller samples, or {self._sparing(site)}",
             ),
         }
         needed, (cause, remedy) = max(calibration.processes.gather((needed, parts[max(parts)])))
         if needed > self.limit:
             raise MemoryLimitError(
-                f"Above all for {cause}, the work needs about {readable(1.01 * needed)}, and "
-                f"`memory_limit` is {readable(self.limit)}. Raise the limit, or {remedy}."
+                f"The work needs about {readable(1.01 * needed)}, and `memory_limit` is "
+                f"{readable(self.limit)}. The largest part is for {cause}. Raise the limit, or "
+                f"{remedy}."
             )
+
+    def _sparing(self, site: Site) -> str:
+        """What to do so that `site` is not refitted."""
+        feeding = [x.name for x in self.layers if any(p.module is site.module for p in x.consumers)]
+        ignoring = f"put {', '.join(map(repr, feeding))} in `ignored_layers` and "
+        return f"{ignoring if feeding else ''}pass repair=False"
 
     @cached_property
     def _standing(self) -> float:
@@ -131,8 +138,9 @@ def check_overhead(needed: float, limit: int) -> None:
     if needed > limit:
         raise MemoryLimitError(
             f"Tracing this model and trying cuts on it needs about {readable(1.01 * needed)}, "
-            f"before any layer is solved, and `memory_limit` is {readable(limit)}. Raise the "
-            "limit, or pass fewer samples in `example_inputs` and `calibration`."
+            f"and `memory_limit` is {readable(limit)}. Solving its layers may need far more, which "
+            "is known only after tracing. Raise the limit, or pass fewer samples in "
+            "`example_inputs` and `calibration`."
         )
 
 
