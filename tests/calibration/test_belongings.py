@@ -12,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import tp_mtlasso as mtl
 from tests.networks import mlp, prune, same_state
 from tp_mtlasso.calibration import batching, passes, streams
+from tp_mtlasso.calibration.belongings import Belongings, Commons
 from tp_mtlasso.model.calling import global_modes
 
 pytestmark = pytest.mark.filterwarnings("ignore::tp_mtlasso.MTLassoWarning")
@@ -97,6 +98,18 @@ def test_the_dense_and_the_slim_pass_draw_the_same_noise():
     (waited, few), (replayed, many) = waiting_and_replayed(model, batches)
     assert same_state(waited, replayed)
     assert few < many / 2
+
+
+def test_a_turn_takes_back_its_own_notes_and_not_an_edit_between_sites():
+    model = Noisy()
+    belongings = Belongings(commons := Commons(model))
+    with commons.settled():
+        belongings.during(lambda: setattr(model, "mask", "noted"))
+        assert not hasattr(model, "mask")
+    model.width = 3
+    assert belongings.during(lambda: (model.mask, model.width)) == ("noted", 3)
+    assert model.width == 3
+    assert belongings.values == ["noted"]
 
 
 class Within(nn.Module):

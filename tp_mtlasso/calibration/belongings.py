@@ -7,7 +7,8 @@ goes on must find its own notes there, and the random state where it left it.
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from itertools import chain
 from typing import Any, TypeVar
 
@@ -31,6 +32,20 @@ class Commons:
         nested = [value for owner in owners for value in owner.values() if type(value) is dict]
         self.tables: list[Table] = list({id(table): table for table in owners + nested}.values())
         self.generators = generators_of(model)
+        self._settled: list[Table] | None = None
+
+    def copies(self) -> list[Table]:
+        """Of the tables, as they are between the passes' turns."""
+        return self._settled or list(map(dict.copy, self.tables))
+
+    @contextmanager
+    def settled(self) -> Iterator[None]:
+        """Only passes may change the model inside, so one copy of the tables serves every turn."""
+        self._settled = self.copies()
+        try:
+            yield
+        finally:
+            self._settled = None
 
 
 class Belongings:
@@ -47,7 +62,7 @@ class Belongings:
 
     def during(self, turn: Callable[[], T]) -> T:
         tables, generators = self._commons.tables, self._commons.generators
-        before = list(map(dict.copy, tables))
+        before = self._commons.copies()
         try:
             for table, key, value in self._entries:
                 _put(table, key, value)

@@ -38,15 +38,15 @@ class Passes:
     _claims: Claims = field(default_factory=dict)
     _busy_bytes: float = 0.0  # what the site in hand takes
 
-    def turn_to(self, reading: Reading) -> None:
-        """Make room for its work, and decide what the batches may hold after it."""
-        site, shape = reading.site, reading.shape
-        self._busy_bytes = shape.working_bytes() + self.calibration.gathering_bytes(site, shape)
-        self._claims = self._with_room(reading)
-        holding = {use: {number for kind, number in self._claims if kind is use} for use in Use}
-        self._slim.keep_only(holding[Use.SLIM])
-        if self.tutor is not None:
-            self.tutor.keep_only(holding[Use.DENSE], holding[Use.NOTES])
+    @contextmanager
+    def at(self, reading: Reading) -> Iterator[None]:
+        """For the `calls` of one site. The model must not be edited inside."""
+        streams = [self._slim] if self.tutor is None else [self._slim, self.tutor.stream]
+        with ExitStack() as stack:
+            for stream in streams:
+                stack.enter_context(stream.commons.settled())
+            self._turn_to(reading)
+            yield
 
     def calls(
         self, reading: Reading, number: int, *, taught_only: bool
@@ -67,6 +67,16 @@ class Passes:
         # No teacher, or one that took another route: the site is to go on as it does.
         own = [s if s.y is not None else replace(s, y=site.module.forward(s.x)) for s in seen]
         return [(s, reading.lesson(number, s)) for s in own]
+
+    def _turn_to(self, reading: Reading) -> None:
+        """Make room for its work, and decide what the batches may hold after it."""
+        site, shape = reading.site, reading.shape
+        self._busy_bytes = shape.working_bytes() + self.calibration.gathering_bytes(site, shape)
+        self._claims = self._with_room(reading)
+        holding = {use: {number for kind, number in self._claims if kind is use} for use in Use}
+        self._slim.keep_only(holding[Use.SLIM])
+        if self.tutor is not None:
+            self.tutor.keep_only(holding[Use.DENSE], holding[Use.NOTES])
 
     def _with_room(self, reading: Reading) -> Claims:
         calibration, held = self.calibration, dict(self._claims)

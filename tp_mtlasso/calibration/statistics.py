@@ -123,11 +123,11 @@ class Collector:
 
     def _parts(self, request: _Request) -> Iterator[tuple[bool, Rows]]:
         """The site's rows, a batch at a time, and whether they are to be fitted."""
-        self.passes.turn_to(reading := request.reading)
-        for number in reading.shares:
-            for part in self._of_batch(request, number):
-                fitted = number < len(self.calibration.samples.fit)
-                yield fitted, part.double() if reading.exact else part
+        with self.passes.at(reading := request.reading):
+            for number in reading.shares:
+                for part in self._of_batch(request, number):
+                    fitted = number < len(self.calibration.samples.fit)
+                    yield fitted, part.double() if reading.exact else part
         self.calibration.allowance.make_room(reading.shape.working_bytes())
 
     def _of_batch(self, request: _Request, number: int) -> list[Rows]:

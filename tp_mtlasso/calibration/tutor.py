@@ -17,7 +17,7 @@ Notes = dict[Reading, list[Lesson]]
 
 class Tutor:
     def __init__(self, teacher: Teacher, stream: Stream, agenda: Sequence[Reading]) -> None:
-        self._teacher, self._stream, self._agenda = teacher, stream, agenda
+        self._teacher, self.stream, self._agenda = teacher, stream, agenda
         self._notes: dict[int, Notes] = {}  # by the number of their batch
 
     @property
@@ -33,19 +33,17 @@ class Tutor:
             lessons = self._taught(reading, number)
             if not wait:
                 self._notes[number] = self._ahead(reading, number, room)
-                self._stream.drop(number)
+                self.stream.drop(number)
         return lessons
 
     def keep_only(self, waiting: Collection[int], noted: Collection[int]) -> None:
-        self._stream.keep_only(waiting)
+        self.stream.keep_only(waiting)
         self._notes = {number: notes for number, notes in self._notes.items() if number in noted}
 
     def _taught(self, reading: Reading, number: int) -> list[Lesson]:
         site, batch = self._teacher.counterpart(reading.site), reading.calibration.samples[number]
         kept = None if site is reading.site else self._teacher.kept_outputs.get(reading.site.name)
-        return [
-            reading.lesson(number, s, kept) for s in self._stream.sightings(site, number, batch)
-        ]
+        return [reading.lesson(number, s, kept) for s in self.stream.sightings(site, number, batch)]
 
     def _ahead(self, reading: Reading, number: int, room: float) -> Notes:
         notes: Notes = {}
