@@ -14,6 +14,7 @@ from tests.networks import digits, error, mlp, prune, same_state, trained_resnet
 from tp_mtlasso.calibration import (
     batching,
     influence,
+    memory,
     passes,
     setting,
     shapes,
@@ -126,6 +127,17 @@ def test_a_backward_pass_that_would_not_fit_is_made_in_parts():
         mtl.MultiTaskLassoPruner(model, x[:2], memory_limit=limit, **keywords).step()
     assert 2 < max(sizes) < 1000
     assert error(tight, roomy, x) < 1e-3
+
+
+def test_room_is_made_before_each_part_of_a_backward_pass(monkeypatch):
+    x, model, events = torch.randn(2000, 8), mlp(8, *[32] * 40, 4, activation=nn.Tanh), []
+    monkeypatch.setattr(memory.Allowance, "make_room", lambda *_: events.append("room"))
+    model.register_forward_hook(lambda _, __, y: events.append("part") if y.requires_grad else None)
+    keywords = {"calibration": x, "pruning_ratio": 0.1, "memory_limit": "12 MB"}
+    mtl.MultiTaskLassoPruner(model, x[:2], **keywords).step()
+    weighing = events[events.index("room") :]
+    assert weighing.count("part") > 2
+    assert ("part", "part") not in pairwise(weighing)
 
 
 class Pooling(nn.Module):

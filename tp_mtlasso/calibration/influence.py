@@ -127,11 +127,8 @@ def measure_influence(
     tallies, done = [_Tally(site) for site in sites], 0.0
     sizes: dict[str, Tensor] = {}
     for number, batch in enumerate(batches):
-        parts = list(parts_of(batch))
-        if not sizes and len(parts) > 1:  # they are those of a whole batch, however it is parted
-            with tentatively(run.model):
-                sizes = _output_sizes(run, batch, checked_run(run, batch))
-        done += sum(_send_back(run, tallies, number, part, seed, sizes) for part in parts)
+        sizes = sizes or _output_sizes(run, batch)  # of a whole batch, however it is parted
+        done += sum(_send_back(run, tallies, number, p, seed, sizes) for p in parts_of(batch))
         if not done < 1:
             break
     if math.isnan(processes.sum(done)):
@@ -139,20 +136,17 @@ def measure_influence(
     return {tally.site.name: tally.influence(processes) for tally in tallies}
 
 
-@torch.no_grad()
-def _output_sizes(run: Runner, batch: Any, output: Any) -> dict[str, Tensor]:
+def _output_sizes(run: Runner, batch: Any) -> dict[str, Tensor]:
     """Each output's root mean square over the samples."""
-    compared = compared_outputs(output, Padding.of(run.model, batch))
+    with tentatively(run.model):
+        compared = compared_outputs(checked_run(run, batch), Padding.of(run.model, batch))
     return {n: y.norm().clamp(min=1e-30) / count_of(batch) ** 0.5 for n, y in compared.items()}
 
 
 def _send_back(
     run: Runner, tallies: list[_Tally], number: int, batch: Any, seed: int, sizes: dict[str, Tensor]
 ) -> float:
-    """One part's backward pass. Returns what share of enough it is, or NaN if it fails.
-
-    This fills in `sizes` if there are none yet.
-    """
+    """One part's backward pass. Returns what share of enough it is, or NaN if it fails."""
     anchor, samples = torch.zeros((), requires_grad=True), count_of(batch)
     with tentatively(run.model), torch.enable_grad(), ExitStack() as undo:
         if any(isinstance(module, nn.RNNBase) for module in run.model.modules()):
@@ -162,7 +156,6 @@ def _send_back(
         for tally in tallies:
             tally.site.module.register_forward_hook(partial(tally.tap, number, samples, anchor))
         output = checked_run(run, batch)
-        sizes |= sizes or _output_sizes(run, batch, output)
         compared = compared_outputs(output, Padding.of(run.model, batch))
         if scores := {name: tensor for name, tensor in compared.items() if tensor.requires_grad}:
             sums = []
