@@ -68,7 +68,9 @@ class Job:
         self.processes = Processes.current(settings.distributed, device_of(self.model))
         self.unmet: list[str] = []
         limit, dense = self._agreed_limit(), (teacher or self).run
-        allowance = Allowance(limit)
+        # The private copy of the data is there already, and leaves less room for freed memory.
+        copied = sum(tensor.nbytes for tensor in tensors([data.batches, data.validation]))
+        allowance = Allowance(limit - copied)
         self.samples = samples = arrange(
             dense, data.batches, data.validation, settings.seed, self.processes
         )
