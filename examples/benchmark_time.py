@@ -24,12 +24,12 @@ import tp_mtlasso as mtl
 
 # The function under which each part of the work is done. None of them calls another.
 PARTS = {
-    "tracing": "tp_mtlasso.pruning.job.Job.__init__",
-    "weighing": "tp_mtlasso.pruning.job.measure_influence",
+    "tracing": "tp_mtlasso.pipeline.Job.__init__",
+    "weighing": "tp_mtlasso.pipeline.measure_influence",
     "forward": "tp_mtlasso.calibration.passes.Passes.calls",
-    "moments": "tp_mtlasso.lasso.moments.Accumulator.add",
-    "choosing": "tp_mtlasso.lasso.selection.Selector.choose",
-    "refitting": "tp_mtlasso.pruning.sweep.refit",
+    "moments": "tp_mtlasso.regression.moments.Accumulator.add",
+    "choosing": "tp_mtlasso.regression.selection.Selector.choose",
+    "refitting": "tp_mtlasso.reconstruction.sweep.refit",
 }
 
 

@@ -14,7 +14,7 @@ import torch
 import tp_mtlasso as mtl
 from tests import accelerator, stock
 from tests.accelerator import DEVICE
-from tp_mtlasso.calibration.processes import Processes
+from tp_mtlasso.data.processes import Processes
 
 pytestmark = pytest.mark.skipif(not accelerator.IS_POSSIBLE, reason="needs a newer torch")
 

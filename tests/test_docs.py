@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import tp_mtlasso as mtl
 from tests.networks import digits, trained_mlp
-from tp_mtlasso.pruning.settings import SETTINGS
+from tp_mtlasso.config import SETTINGS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

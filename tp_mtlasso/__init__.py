@@ -1,11 +1,7 @@
 """One-shot structured pruning with the multi-task lasso: a plugin for Torch-Pruning."""
 
+from tp_mtlasso.balance.rebalancing import rebalance, variation_norm
 from tp_mtlasso.comparison import Comparison, compare
-from tp_mtlasso.deploy.checkpoint import load, save
-from tp_mtlasso.deploy.export import export_onnx
-from tp_mtlasso.deploy.latency import onnx_latencies
-from tp_mtlasso.deploy.pretrained import update_config
-from tp_mtlasso.deploy.verify import Verification, verify_onnx
 from tp_mtlasso.errors import (
     ArgumentError,
     DataError,
@@ -17,15 +13,19 @@ from tp_mtlasso.errors import (
     MTLassoError,
     MTLassoWarning,
 )
+from tp_mtlasso.export.checkpoint.saving import load, save
+from tp_mtlasso.export.onnx.export import export_onnx
+from tp_mtlasso.export.onnx.latency import onnx_latencies
+from tp_mtlasso.export.onnx.verify import Verification, verify_onnx
+from tp_mtlasso.export.pretrained import update_config
 from tp_mtlasso.graph.adapters import Adapter, register_adapter
-from tp_mtlasso.lasso.solve import Solution, solve
 from tp_mtlasso.model.cost import weight_decay_cost
-from tp_mtlasso.pruning.importance import MultiTaskLassoImportance
-from tp_mtlasso.pruning.pruner import MultiTaskLassoPruner
-from tp_mtlasso.pruning.refit import refit
-from tp_mtlasso.pruning.report import LayerReport, PruningReport
-from tp_mtlasso.rebalancing import rebalance, variation_norm
-from tp_mtlasso.registration import register
+from tp_mtlasso.plugin.importance import MultiTaskLassoImportance
+from tp_mtlasso.plugin.pruner import MultiTaskLassoPruner
+from tp_mtlasso.plugin.refit import refit
+from tp_mtlasso.plugin.registration import register
+from tp_mtlasso.report.report import LayerReport, PruningReport
+from tp_mtlasso.solvers.solve import Solution, solve
 
 __all__ = [
     "Adapter",

@@ -14,16 +14,16 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from tp_mtlasso import plots
+from tp_mtlasso.config import SETTINGS, Data, Settings
 from tp_mtlasso.errors import ArgumentError, MTLassoWarning
-from tp_mtlasso.files import PathLike
 from tp_mtlasso.model.checks import check_model
-from tp_mtlasso.pruning.arguments import check_choice, check_number
-from tp_mtlasso.pruning.magnitude import MagnitudeBaseline
-from tp_mtlasso.pruning.pruner import MultiTaskLassoPruner
-from tp_mtlasso.pruning.report import PruningReport
-from tp_mtlasso.pruning.settings import SETTINGS, Data, Settings
-from tp_mtlasso.tables import Table
+from tp_mtlasso.plugin.magnitude import MagnitudeBaseline
+from tp_mtlasso.plugin.pruner import MultiTaskLassoPruner
+from tp_mtlasso.report import plots
+from tp_mtlasso.report.report import PruningReport
+from tp_mtlasso.utils.arguments import check_choice, check_number
+from tp_mtlasso.utils.files import PathLike
+from tp_mtlasso.utils.tables import Table
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

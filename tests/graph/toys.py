@@ -9,7 +9,7 @@ from torch import nn
 import tp_mtlasso as mtl
 from tp_mtlasso.graph.adapters import find_adapter
 from tp_mtlasso.model.calling import call
-from tp_mtlasso.model.trees import tensors
+from tp_mtlasso.utils.trees import tensors
 
 
 class Net(nn.Module):

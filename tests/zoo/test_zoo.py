@@ -8,7 +8,7 @@ import tp_mtlasso as mtl
 from tests.graph.toys import distance, narrowed, prune, widths
 from tests.zoo.catalogue import ZOO
 from tp_mtlasso.model.calling import call
-from tp_mtlasso.model.trees import tensors
+from tp_mtlasso.utils.trees import tensors
 
 
 def expected_layers(entry, model):

@@ -1,1 +1,1 @@
-"""Batches in, Gram matrices out."""
+"""From batches to the moments of each layer's regression."""

@@ -17,8 +17,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tp_mtlasso.calibration.pieces import count_of
-from tp_mtlasso.calibration.processes import Processes
+from tp_mtlasso.data.pieces import count_of
+from tp_mtlasso.data.processes import Processes
 from tp_mtlasso.graph.sites import Site
 from tp_mtlasso.model.calling import Runner
 from tp_mtlasso.model.checks import checked_run

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from tp_mtlasso.calibration.processes import Processes
+from tp_mtlasso.data.processes import Processes
 from tp_mtlasso.model.calling import Runner, only_input
 from tp_mtlasso.model.state import assign, tentatively
 

@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 
-from tp_mtlasso.calibration.lessons import Lesson, Reading
-from tp_mtlasso.calibration.pieces import volume_of
-from tp_mtlasso.calibration.setting import Calibration, Teacher
-from tp_mtlasso.calibration.streams import Sighting, Stream
-from tp_mtlasso.calibration.tutor import Tutor
-from tp_mtlasso.calibration.waiting import Claims, Use, granted
+from tp_mtlasso.calibration.calibration import Calibration, Teacher
+from tp_mtlasso.calibration.sampling import Lesson, Reading
+from tp_mtlasso.calibration.teacher_outputs import Tutor
+from tp_mtlasso.data.pieces import volume_of
+from tp_mtlasso.memory.waiting import Claims, Use, granted
+from tp_mtlasso.sequential.streams import Sighting, Stream
 
 _WASTE = 1.2  # what the allocator takes for each byte that a waiting pass holds
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from tp_mtlasso.calibration.lessons import Lesson
-from tp_mtlasso.calibration.streams import Sighting
+from tp_mtlasso.calibration.sampling import Lesson
 from tp_mtlasso.graph.sites import Site
-from tp_mtlasso.lasso.moments import Rows
+from tp_mtlasso.regression.moments import Rows
+from tp_mtlasso.sequential.streams import Sighting
 
 _MUTED = 0.1  # a norm's gain, relative to its others, below which errors there are let be
 

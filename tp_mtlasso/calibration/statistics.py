@@ -9,17 +9,17 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from tp_mtlasso.calibration.calibration import Calibration, Teacher
 from tp_mtlasso.calibration.influence import Influence
-from tp_mtlasso.calibration.lessons import Reading
 from tp_mtlasso.calibration.passes import Passes, open_passes
-from tp_mtlasso.calibration.pieces import count_of
 from tp_mtlasso.calibration.rows import rows_of
-from tp_mtlasso.calibration.setting import Calibration, Teacher
+from tp_mtlasso.calibration.sampling import Reading
+from tp_mtlasso.data.pieces import count_of
 from tp_mtlasso.errors import DataError, ModelError
 from tp_mtlasso.graph.sites import Site
-from tp_mtlasso.lasso.moments import Accumulator, Moments, Rows
-from tp_mtlasso.lasso.regression import Regression
 from tp_mtlasso.model.checks import is_finite
+from tp_mtlasso.regression.least_squares import Regression
+from tp_mtlasso.regression.moments import Accumulator, Moments, Rows
 
 
 @contextmanager

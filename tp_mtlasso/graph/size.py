@@ -12,7 +12,7 @@ from torch import nn
 from tp_mtlasso.graph.adapters import find_adapter
 from tp_mtlasso.graph.layer import HiddenLayer, Role
 from tp_mtlasso.graph.tracing import Node, Trace, operation, shape_of
-from tp_mtlasso.lasso.allocation import Size
+from tp_mtlasso.search.allocation import Size
 
 _Item = tuple[float, Any, bool]  # an amount, its module or bare parameter, and if inputs count
 

@@ -19,7 +19,7 @@ from tp_mtlasso.graph.cutting import correction
 from tp_mtlasso.model.calling import Runner, only_input
 from tp_mtlasso.model.checks import checked_run
 from tp_mtlasso.model.state import tentatively
-from tp_mtlasso.model.trees import tensors
+from tp_mtlasso.utils.trees import tensors
 
 Node = Any  # Torch-Pruning has no type annotations
 

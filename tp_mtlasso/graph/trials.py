@@ -23,7 +23,7 @@ from tp_mtlasso.model.calling import Runner, device_of, outcome_of
 from tp_mtlasso.model.outputs import OutputError
 from tp_mtlasso.model.padding import Padding
 from tp_mtlasso.model.state import tentatively
-from tp_mtlasso.model.trees import tensors
+from tp_mtlasso.utils.trees import tensors
 
 # Powers of two rescale without rounding. They are huge so that even faint activations saturate.
 _EXPONENTS = ((40, 30, 35), (-20, 2, -3))

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from tp_mtlasso.model.trees import map_tensors, tensors
+from tp_mtlasso.utils.trees import map_tensors, tensors
 
 T = TypeVar("T")
 Inputs = tuple[Any, ...] | dict[str, Any]

@@ -10,7 +10,7 @@ from torch import nn
 from tp_mtlasso.errors import ArgumentError, DataError, ModelError
 from tp_mtlasso.model.calling import Runner
 from tp_mtlasso.model.state import is_learnt
-from tp_mtlasso.model.trees import map_tensors, tensors
+from tp_mtlasso.utils.trees import map_tensors, tensors
 
 
 def check_model(model: Any) -> None:

@@ -14,7 +14,7 @@ from torch import Tensor
 from tp_mtlasso.errors import ArgumentError, ModelError
 from tp_mtlasso.model.calling import Runner
 from tp_mtlasso.model.padding import Padding
-from tp_mtlasso.model.trees import named_tensors, tensors
+from tp_mtlasso.utils.trees import named_tensors, tensors
 
 ErrorFn = Callable[[Any, Any], float | Tensor]
 

@@ -1,0 +1,1 @@
+"""Theorem 1: rebalancing, and training with the variation norm."""

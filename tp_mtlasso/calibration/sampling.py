@@ -1,0 +1,102 @@
+"""The dense model's side of each regression: which positions are read, and what it gives there."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tp_mtlasso.calibration.calibration import Calibration
+from tp_mtlasso.data.pieces import volume_of
+from tp_mtlasso.graph.sites import Site
+from tp_mtlasso.memory.shapes import HELD_OUT_ROWS, Shape
+from tp_mtlasso.model.padding import Padding
+from tp_mtlasso.sequential.streams import Sighting
+
+_SPARSEST_SAMPLING = 16  # once a site has seen this many times its quota, it reads no more batches
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """One call of a site in the dense model, at the positions that are drawn from it."""
+
+    layout: torch.Size  # the positions of its input, which another route would change
+    positions: torch.Size  # of its output
+    rows: Tensor  # flat indices into those, on the CPU
+    weights: Tensor  # how many positions each row stands for
+    outputs: Tensor  # rows × channels
+    skip: Tensor | None  # the same of what they are added to
+
+    @property
+    def nbytes(self) -> int:
+        parts = self.rows, self.weights, self.outputs, self.skip
+        return sum(part.nbytes for part in parts if part is not None)
+
+
+@dataclass(frozen=True, eq=False)
+class Reading:
+    """What one site's regression reads of the calibration data."""
+
+    calibration: Calibration
+    site: Site
+    exact: bool
+    restoring: bool  # whether the targets are the site's inputs and not its outputs
+
+    @cached_property
+    def shape(self) -> Shape:
+        return self.calibration.shape(self.site, exact=self.exact, restoring=self.restoring)
+
+    @cached_property
+    def shares(self) -> dict[int, float]:
+        """The numbers of the batches, and the share of its positions that each gives."""
+        samples = self.calibration.samples
+        # Each process gives rows in proportion to its data.
+        pairs = zip(samples.volumes, self.calibration.volumes, strict=True)
+        fit, aside = (own / max(total, 1) for own, total in pairs)
+        shares = self._shares(samples.fit, 0, fit * self.shape.rows)
+        return shares | self._shares(samples.validation, len(samples.fit), aside * HELD_OUT_ROWS)
+
+    def lesson(self, number: int, seen: Sighting, kept: Tensor | None = None) -> Lesson:
+        """`kept` are the outputs that the slim site still has, if not all."""
+        adapter, module = self.site.adapter, self.site.module
+        y = seen.x if self.restoring else seen.y
+        assert y is not None
+        positions = adapter.positions(module, y)
+        rows, weights = self._drawn(number, positions)
+
+        def at_rows(tensor: Tensor) -> Tensor:
+            values = adapter.outputs(module, tensor, rows.to(tensor.device))
+            return values if kept is None else values[:, kept]
+
+        skip = at_rows(seen.skip) if seen.skip is not None and seen.skip.shape == y.shape else None
+        return Lesson(self.layout(seen), positions, rows, weights, at_rows(y), skip)
+
+    def layout(self, seen: Sighting) -> torch.Size:
+        return self.site.adapter.positions(self.site.module, seen.x)
+
+    def _shares(self, batches: list[Any], first: int, rows: float) -> dict[int, float]:
+        density = self.calibration.schedule.stops[self.site.module].rows
+        seen = list(accumulate(density * volume_of(batch) for batch in batches))
+        count = min(sum(total < _SPARSEST_SAMPLING * rows for total in seen) + 1, len(seen))
+        return {first + i: min(rows / seen[count - 1], 1.0) for i in range(count)}
+
+    def _drawn(self, number: int, positions: torch.Size) -> tuple[Tensor, Tensor]:
+        """A batch's share of the positions that are not padding, and their weights."""
+        calibration, count = self.calibration, positions.numel()
+        padding = Padding.of(calibration.run.model, calibration.samples[number])
+        real = padding.real(positions, decoded=calibration.schedule.stops[self.site.module].decoded)
+        rows = torch.arange(count) if real is None else real.flatten().nonzero().flatten()
+        wanted = math.ceil(self.shares[number] * count)
+        weights = torch.ones(len(rows), dtype=torch.float64)
+        if wanted < len(rows):
+            # One from each stretch: more even than a random subset, and in order.
+            generator = torch.Generator().manual_seed(calibration.seed + number)
+            picks = torch.arange(wanted) + torch.rand(wanted, generator=generator).double()
+            weights = weights[:wanted] * len(rows) / wanted
+            rows = rows[(picks * weights).long()]
+        return rows, weights

@@ -1,0 +1,101 @@
+"""The keywords that everything which fits a model shares, and the data that it is fitted on."""
+
+from __future__ import annotations
+
+import numbers
+from dataclasses import dataclass, fields
+from typing import Any, TypedDict, get_args
+
+from torch import nn
+
+from tp_mtlasso.data.reading import BatchFn, read_batches, read_example
+from tp_mtlasso.errors import ArgumentError
+from tp_mtlasso.memory.limit import parse_limit
+from tp_mtlasso.model.calling import ForwardFn
+from tp_mtlasso.model.cost import Decayed
+from tp_mtlasso.model.outputs import ErrorFn
+from tp_mtlasso.regression.selection import Method
+from tp_mtlasso.solvers.backends import Solver
+from tp_mtlasso.utils.arguments import check_choice, check_functions, check_integer, check_number
+
+_LARGEST_SEED = 2**63 - 1
+
+
+class Keywords(TypedDict, total=False):
+    """`Settings`, as a signature takes them."""
+
+    validation: Any
+    seed: int
+    batch_fn: BatchFn | None
+    forward_fn: ForwardFn | None
+    error_fn: ErrorFn | None
+    decayed: Decayed
+    max_cost_ratio: float | None
+    repair: bool
+    selection: Method
+    solver: Solver
+    rank_rtol: float
+    memory_limit: float | str | None
+    distributed: bool
+    progress: bool
+
+
+@dataclass(frozen=True)
+class Settings:
+    validation: Any = 0.125
+    seed: int = 0
+    batch_fn: BatchFn | None = None
+    forward_fn: ForwardFn | None = None
+    error_fn: ErrorFn | None = None
+    decayed: Decayed = "all"
+    max_cost_ratio: float | None = 1.0
+    repair: bool = True
+    selection: Method = "polished"
+    solver: Solver = "newton"
+    rank_rtol: float = 1e-3
+    memory_limit: float | str | None = None
+    distributed: bool = True
+    progress: bool = True
+
+    def __post_init__(self) -> None:
+        if isinstance(self.validation, numbers.Real) or self.validation is None:
+            check_number("validation", self.validation, "[0, 1)")
+        if self.max_cost_ratio is not None:
+            check_number("max_cost_ratio", self.max_cost_ratio, "(0, inf]")
+        if not callable(self.decayed):
+            check_choice("decayed", self.decayed, ("all", "weights"))
+        check_integer("seed", self.seed, 0, _LARGEST_SEED)
+        object.__setattr__(self, "seed", int(self.seed))  # torch's generators refuse numpy's
+        check_number("rank_rtol", self.rank_rtol, "(0, 1)")
+        check_choice("selection", self.selection, get_args(Method))
+        check_choice("solver", self.solver, get_args(Solver))
+        if self.selection == "greedy" and self.solver != "newton":
+            raise ArgumentError("`solver` cannot be honoured: selection='greedy' solves no lasso.")
+        check_functions(batch_fn=self.batch_fn, forward_fn=self.forward_fn, error_fn=self.error_fn)
+        for switch in ("repair", "distributed", "progress"):
+            check_choice(switch, getattr(self, switch), (True, False))
+        parse_limit(self.memory_limit)
+
+
+SETTINGS = tuple(field.name for field in fields(Settings))
+
+
+@dataclass(frozen=True)
+class Data:
+    example: Any
+    batches: list[Any]
+    validation: float | list[Any]  # the share of `batches` to set aside, or batches of its own
+
+    @classmethod
+    def read(
+        cls, model: nn.Module, example_inputs: Any, calibration: Any, settings: Settings
+    ) -> Data:
+        example = read_example(example_inputs)
+
+        def batches(data: Any, what: str) -> list[Any]:
+            return read_batches(data, model, example, settings.batch_fn, what, settings.seed)
+
+        fitted = batches(calibration, "calibration")
+        if isinstance(settings.validation, numbers.Real):
+            return cls(example, fitted, float(settings.validation))
+        return cls(example, fitted, batches(settings.validation, "validation"))

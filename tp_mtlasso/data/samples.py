@@ -1,0 +1,141 @@
+"""Setting samples aside for validation, and batching all of them afresh."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from operator import itemgetter
+from typing import Any
+
+from tp_mtlasso.data.batching import Batching, batching_for
+from tp_mtlasso.data.pieces import (
+    Piece,
+    by_kind,
+    count_of,
+    joined,
+    pieces_of,
+    shared_positions,
+    varied,
+    volume_of,
+)
+from tp_mtlasso.data.processes import Processes
+from tp_mtlasso.errors import DataError
+from tp_mtlasso.model.calling import Runner
+from tp_mtlasso.model.checks import checked_run
+from tp_mtlasso.utils.trees import tensors, with_tensors
+
+_PROBE_SAMPLES = 8
+
+
+@dataclass(frozen=True)
+class Samples:
+    fit: list[Any]
+    validation: list[Any]  # empty if none were set aside
+    probe: Any  # a few real samples, for experiments
+    largest: Any  # as few of the largest samples, or None if they are no larger
+    validated: bool  # whether any process has samples set aside
+    shared: set[int] | None  # the tensors that are not of samples; None if batches must stay whole
+
+    def __getitem__(self, number: int) -> Any:
+        """A batch by its number. Those set aside come after the others."""
+        fitted = len(self.fit)
+        return self.fit[number] if number < fitted else self.validation[number - fitted]
+
+    @property
+    def measured(self) -> list[Any]:
+        """The batches on which the output error is taken."""
+        return self.validation if self.validated else self.fit
+
+    @cached_property
+    def volumes(self) -> tuple[int, int]:
+        """Of all the samples to fit, and of all those set aside."""
+        return sum(map(volume_of, self.fit)), sum(map(volume_of, self.validation))
+
+    @cached_property
+    def largest_volume(self) -> int:
+        return max(map(volume_of, self.fit + self.validation))
+
+    def parts(self, batch: Any, volume: float) -> list[Any]:
+        """`batch` in parts of at most that volume, or as near as parts of two or three come."""
+        count, shared = count_of(batch), self.shared
+        size = max(int(volume / _sample_volume(batch)), 2)
+        if shared is None or (number := min(math.ceil(count / size), count // 2)) < 2:
+            return [batch]
+        columns = [
+            [tensor] * number if i in shared else tensor.tensor_split(number)
+            for i, tensor in enumerate(tensors(batch))
+        ]
+        return [with_tensors(batch, list(part)) for part in zip(*columns, strict=True)]
+
+    @cached_property
+    def least_volume(self) -> int:
+        """That the largest of the batches' parts can have."""
+        return max(volume_of(self.parts(batch, 0)[0]) for batch in self.fit + self.validation)
+
+
+def leading(batches: list[Any], count: int) -> list[Any]:
+    """The first batches, up to the one that brings them to `count` samples."""
+    taken: list[Any] = []
+    for batch in batches:
+        if count > 0:
+            taken.append(batch)
+        count -= count_of(batch)
+    return taken
+
+
+def arrange(
+    run: Runner, batches: list[Any], validation: float | list[Any], seed: int, processes: Processes
+) -> Samples:
+    """`validation` is the share of `batches` to set aside, or batches of its own."""
+    own = validation if isinstance(validation, list) else []
+    shared: set[int] | None = shared_positions(batches + own)
+    pieces, aside = (pieces_of(run.model, given, shared, seed) for given in (batches, own))
+    if (batching := batching_for(run, pieces + aside)) is None:
+        shared, batching = None, Batching()
+        pieces, aside = (pieces_of(run.model, given, shared, seed) for given in (batches, own))
+    _try_each_shape(run, pieces + aside, separable=shared is not None)
+    if not isinstance(validation, list):
+        pieces, aside = _split(pieces, validation, processes, separable=shared is not None)
+    few = varied(pieces, min(batching.probe_samples, _PROBE_SAMPLES))
+    _, probe = min(processes.gather((few[0].digest, joined(few))), key=itemgetter(0))
+    alike = max(by_kind(pieces + aside), key=lambda alike: volume_of(alike[0].batch))
+    larger = _sample_volume(alike[0].batch) > _sample_volume(probe)
+    return Samples(
+        batching.batches(pieces),
+        batching.batches(aside),
+        probe,
+        joined(alike[: min(batching.probe_samples, 2)]) if larger else None,
+        any(processes.gather(bool(aside))),
+        shared,
+    )
+
+
+def _sample_volume(batch: Any) -> float:
+    return volume_of(batch) / count_of(batch)
+
+
+def _split(
+    pieces: list[Piece], share: float, processes: Processes, separable: bool
+) -> tuple[list[Piece], list[Piece]]:
+    if share == 0:
+        return pieces, []
+    # Copies of one sample go to the same side, or the validation would flatter.
+    parts = processes.gather([piece.digest for piece in pieces])
+    distinct = sorted({digest for part in parts for digest in part})
+    chosen = set(distinct[: min(math.ceil(share * len(distinct)), len(distinct) - 1)])
+    if not chosen or any(chosen.issuperset(part) for part in parts):
+        unit = "distinct sample" if separable else "batch (and the model's batches cannot be split)"
+        raise DataError(
+            f"`calibration` has too few samples to set any aside: {len(distinct)} {unit}. Pass "
+            "more, separate `validation` data, or validation=0."
+        )
+    return [p for p in pieces if p.digest not in chosen], [p for p in pieces if p.digest in chosen]
+
+
+def _try_each_shape(run: Runner, pieces: list[Piece], *, separable: bool) -> None:
+    """Raise now for inputs that the model does not take, wherever in the data they are."""
+    shapes = {tuple(t.shape for t in tensors(alike[0].batch)): alike for alike in by_kind(pieces)}
+    if len(shapes) > 1 or not separable:  # or else finding the batching has tried it
+        for alike in shapes.values():
+            checked_run(run, joined(alike[: 2 if separable else 1]))

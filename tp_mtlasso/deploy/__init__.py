@@ -1,1 +1,0 @@
-"""Getting the slim model out: ONNX files and checkpoints."""

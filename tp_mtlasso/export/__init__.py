@@ -1,0 +1,1 @@
+"""Getting the slim model out."""

@@ -1,0 +1,1 @@
+"""Saving a slim model, and loading it into a dense one."""

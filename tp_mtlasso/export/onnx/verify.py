@@ -1,0 +1,188 @@
+"""Checking an ONNX file against a model: outputs from ONNX Runtime, cost from the file."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from numbers import Real
+from pathlib import Path
+from typing import Any, Literal
+
+from torch import nn
+
+from tp_mtlasso.data.reading import BatchFn
+from tp_mtlasso.errors import ArgumentError, DataError, FileError
+from tp_mtlasso.export.onnx.feeding import batches
+from tp_mtlasso.export.onnx.initializers import account, read_graph
+from tp_mtlasso.export.onnx.runtime import Runtime
+from tp_mtlasso.export.onnx.signature import Signature, first_line
+from tp_mtlasso.export.onnx.usage import unused
+from tp_mtlasso.model.calling import ForwardFn, evaluating
+from tp_mtlasso.model.cost import Decayed, decayed_parameters, sum_of_squares
+from tp_mtlasso.model.outputs import ErrorFn, OutputError, side_outputs
+from tp_mtlasso.model.padding import Padding
+from tp_mtlasso.utils.files import PathLike, as_path
+
+CostCheck = Literal["not_higher", "same"] | None
+
+
+@dataclass(frozen=True, repr=False)
+class Verification:
+    """What `verify_onnx` found. It is true if the file passed."""
+
+    path: Path
+    output_error: float
+    tolerance: float
+    cost_before: float  # the reference's
+    cost_after: float  # the file's; NaN if its weights cannot be accounted for
+    unused: tuple[str, ...]  # parameters that reach no output, and count in neither cost
+    reasons: tuple[str, ...]  # why it failed
+
+    @property
+    def passed(self) -> bool:
+        return not self.reasons
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def __repr__(self) -> str:
+        lines = [
+            f"{self.path}: {'passed' if self.passed else 'FAILED'}",
+            f"  output error  {self.output_error:.3g} (tolerance {self.tolerance:g})",
+            f"  cost          {self.cost_before:.7g} in the reference, "
+            + ("unknown" if math.isnan(self.cost_after) else f"{self.cost_after:.7g}")
+            + " in the file",
+        ]
+        if self.unused:
+            lines.append(f"  unused        {_some(self.unused)}")
+        return "\n".join([*lines, *(f"  - {reason}" for reason in self.reasons)])
+
+
+def verify_onnx(
+    path: PathLike,
+    reference: nn.Module,
+    inputs: Any,
+    *,
+    tolerance: float,
+    cost: CostCheck = "not_higher",
+    cost_rtol: float = 1e-6,
+    decayed: Decayed = "all",
+    batch_fn: BatchFn | None = None,
+    forward_fn: ForwardFn | None = None,
+    error_fn: ErrorFn | None = None,
+) -> Verification:
+    """Check that the file at `path` stands in for `reference`, in outputs and in cost.
+
+    Args:
+        reference: The exported model, or the dense one that it was pruned from.
+        inputs: One batch (a tensor, an array, a tuple of arguments or a dict) or an iterable of
+            batches. Labels and whatever else the file does not take are left out.
+        tolerance: The largest output error that passes.
+        cost: The file's weight-decay cost must be `"not_higher"` than the reference's or the
+            `"same"`, in both cases to within `cost_rtol`. `None` checks outputs alone.
+        decayed: Which parameters count, as in `weight_decay_cost`.
+        batch_fn: Picks the model's arguments from a batch.
+        forward_fn: `forward_fn(model, batch)`, as it was given to `export_onnx`.
+        error_fn: `error_fn(file_output, reference_output)`, in place of the output error.
+
+    Raises:
+        FileError: The file is missing, damaged or plainly that of another model.
+        DataError: `inputs` is empty, holds NaN or is not what the reference takes.
+    """
+    path = as_path(path)
+    signature = Signature.of(reference, forward_fn, "reference")
+    _check_arguments(cost, tolerance=tolerance, cost_rtol=cost_rtol)
+    model = signature.model
+    counted = decayed_parameters(model, decayed)
+    graph = read_graph(path)
+    runtime = Runtime(path)
+    held = account(graph, model)
+    with evaluating(signature.model):
+        data = batches(inputs, runtime.inputs, signature, batch_fn)
+        error, beside, batch = _output_error(runtime, signature, data, error_fn)
+        absent = {name: model.get_parameter(name).data for name in held.missing}
+        idle = unused(absent, lambda: signature(batch))
+
+    lost = [name for name in held.missing if name not in idle]
+    if lost and not held.squares and error > max(tolerance, 0.5):
+        raise FileError(
+            f"{path} is of another model: it has none of this {type(model).__name__}'s parameters, "
+            f"and the output error is {error:.2g}. Check the path and the reference."
+        )
+    before = math.fsum(sum_of_squares(p) for name, p in counted.items() if name not in idle)
+    after = math.fsum(squares for name, squares in held.squares.items() if name in counted)
+    reasons = list(_output_faults(error, tolerance, held.not_finite))
+    if not beside <= tolerance:
+        reasons.append(f"The outputs beside the logits are off by {beside:.3g}.")
+    if unaccounted := list(_accounting_faults(lost, held.unknown)):
+        after = math.nan
+    if cost is not None:
+        reasons += unaccounted or _cost_faults(before, after, cost, cost_rtol)
+    return Verification(path, error, float(tolerance), before, after, tuple(idle), tuple(reasons))
+
+
+def _check_arguments(cost: CostCheck, **bounds: Any) -> None:
+    if cost not in ("not_higher", "same", None):
+        raise ArgumentError(f"`cost` must be 'not_higher', 'same' or None, not {cost!r}.")
+    for name, bound in bounds.items():
+        if not isinstance(bound, Real) or not 0 <= float(bound) < math.inf:
+            raise ArgumentError(f"`{name}` must be a finite number, 0 or more, not {bound!r}.")
+
+
+def _output_error(
+    runtime: Runtime, signature: Signature, data: Iterable[Any], error_fn: ErrorFn | None
+) -> tuple[float, float, Any]:
+    """The output error, that of any outputs beside the logits, and the last batch."""
+    error, beside, batch = OutputError(error_fn), None, None
+    for index, batch in enumerate(data):
+        try:
+            expected = signature(batch)
+        except Exception as cause:
+            raise DataError(
+                f"The reference fails on batch {index} of `inputs` ({first_line(cause)}). The "
+                f"file takes ({', '.join(map(str, runtime.inputs))}): check that the data fits "
+                "and that the file is this model's, or pass a `batch_fn` or `forward_fn`."
+            ) from cause
+        found = runtime.run(signature.inputs(batch), like=expected)
+        error.add(found, expected, padding := Padding.of(signature.model, batch))
+        if error_fn is None and (others := side_outputs(expected)):
+            beside = beside or OutputError()
+            beside.add(side_outputs(found), others, padding)
+    if batch is None:
+        raise DataError("`inputs` holds no samples. A generator can be read only once.")
+    return error.value, beside.value if beside else 0.0, batch
+
+
+def _output_faults(error: float, tolerance: float, not_finite: list[str]) -> Iterator[str]:
+    if not_finite:
+        yield f"The file holds NaN or infinity in {_some(not_finite)}."
+    if math.isnan(error):
+        yield "The output error is NaN: the file or the reference returns NaN or infinity."
+    elif error > tolerance:
+        yield f"The output error, {error:.3g}, is above the tolerance of {tolerance:g}."
+
+
+def _accounting_faults(lost: list[str], unknown: list[str]) -> Iterator[str]:
+    if lost:
+        yield (
+            f"The cost cannot be accounted for: the file lacks {_some(lost)}. Optimisers fold, "
+            "merge and rename weights; use a file from `export_onnx`, or pass `cost=None`."
+        )
+    if unknown:
+        yield (
+            f"The cost cannot be accounted for: the reference has no parameter or buffer for the "
+            f"file's {_some(unknown)}."
+        )
+
+
+def _cost_faults(before: float, after: float, cost: CostCheck, rtol: float) -> Iterator[str]:
+    if not math.isfinite(before + after):
+        yield "The cost of the file or of the reference is not finite."
+    elif after > before * (1 + rtol) or (cost == "same" and after < before * (1 - rtol)):
+        side = "above" if after > before else "below"
+        yield f"The file's cost, {after:.7g}, is {side} the reference's, {before:.7g}."
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")

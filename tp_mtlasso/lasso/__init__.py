@@ -1,1 +1,0 @@
-"""The maths, on tensors. Nothing here knows what a Module is."""

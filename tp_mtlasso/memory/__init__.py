@@ -1,0 +1,1 @@
+"""The limit on memory, and sharing it out."""

@@ -1,0 +1,1 @@
+"""Torch-Pruning's interfaces: the pruner, the criterion and the refit."""

@@ -1,0 +1,105 @@
+"""Torch-Pruning's own keywords: checked, and put in this package's terms or refused."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch_pruning as tp
+from torch import nn
+
+from tp_mtlasso.config import Settings
+from tp_mtlasso.errors import ArgumentError
+from tp_mtlasso.graph.tracing import TraceOptions
+from tp_mtlasso.search.widths import Pin, Target
+from tp_mtlasso.utils.arguments import (
+    check_choice,
+    check_functions,
+    check_integer,
+    check_mappings,
+    check_number,
+    parts_of,
+)
+
+Ratios = Mapping[Any, float]
+Scheduler = Callable[[float, int], Any]
+
+_GROUPS = "the groups of convolutions and splits are found by tracing; leave it out"
+REFUSED = {
+    "importance": "the lasso is the criterion here; for another, use a stock pruner and `refit`",
+    "in_channel_groups": _GROUPS,
+    "out_channel_groups": _GROUPS,
+    "channel_groups": _GROUPS,
+    "ch_sparsity": "Torch-Pruning has renamed it `pruning_ratio`",
+    "ch_sparsity_dict": "Torch-Pruning has renamed it `pruning_ratio_dict`",
+}
+
+
+def pins_of(model: nn.Module, ratios: Ratios | None, name: str) -> list[Pin]:
+    check_mappings(**{name: ratios})
+    pins = []
+    for modules, ratio in (ratios or {}).items():
+        check_number(name, ratio, "[0, 1)")
+        if not (parts := parts_of(model, modules, name)):
+            raise ArgumentError(f"`{name}` names {modules!r}, and this model has none. Remove it.")
+        pins.append(Pin(parts, ratio, heads=name.startswith("head")))
+    return pins
+
+
+def head_pins_of(
+    model: nn.Module, wanted: bool, ratio: float | None, ratios: Ratios | None
+) -> list[Pin]:
+    check_choice("prune_num_heads", wanted, (True, False))
+    pins = pins_of(model, ratios, "head_pruning_ratio_dict")
+    if ratio is not None or pins:
+        check_number("head_pruning_ratio", ratio or 0.0, "[0, 1)")
+        pins.insert(0, Pin(None, ratio or 0.0, heads=True))
+    if not wanted and any(pin.ratio > 0 for pin in pins):
+        raise ArgumentError("A ratio for the heads needs prune_num_heads=True.")
+    return pins
+
+
+def trace_options(output_transform: Any, customized: Any, unwrapped: Any) -> TraceOptions:
+    check_functions(output_transform=output_transform)
+    check_mappings(customized_pruners=customized)
+    customized = dict(customized or {})
+    if not all(isinstance(f, tp.pruner.BasePruningFunc) for f in customized.values()):
+        raise ArgumentError("`customized_pruners` must map types to instances of BasePruningFunc.")
+    try:
+        axes = dict(() if unwrapped is None else unwrapped)
+    except (TypeError, ValueError):
+        axes = {None: None}
+    if not all(isinstance(p, nn.Parameter) and isinstance(axis, int) for p, axis in axes.items()):
+        raise ArgumentError("`unwrapped_parameters` must hold pairs of a parameter and its axis.")
+    return TraceOptions(output_transform, customized, list(axes.items()))
+
+
+def check_steps(steps: int, scheduler: Scheduler, target: Target) -> None:
+    check_integer("iterative_steps", steps, 1)
+    check_functions(iterative_pruning_ratio_scheduler=scheduler)
+    if steps > 1 and target.kind in ("tolerance", "lam_ratio", "exact"):
+        raise ArgumentError(
+            f"`iterative_steps` cannot be honoured: `{target.kind}` has no share to schedule. Use "
+            "`pruning_ratio`, `target_macs` or `target_params`."
+        )
+    schedule = list(scheduler(0.5, steps))
+    if len(schedule) != steps + 1 or not all(0 <= share < 1 for share in schedule):
+        raise ArgumentError(
+            "`iterative_pruning_ratio_scheduler(ratio, steps)` must return steps + 1 ratios in "
+            f"[0, 1), the first for before any step, not {schedule}."
+        )
+
+
+def check_honoured(isomorphic: bool, head_dims: bool, target: Target, settings: Settings) -> None:
+    if isomorphic:
+        raise ArgumentError(
+            "`isomorphic` cannot be honoured, and is not needed: `global_pruning` compares layers "
+            "of any kind by their measured effect on the output."
+        )
+    if head_dims:
+        raise ArgumentError(
+            "`prune_head_dims` cannot be honoured: narrower heads attend differently. Pass "
+            "prune_num_heads=True to drop whole heads."
+        )
+    if target.kind in ("exact", "lam_ratio") and settings.selection != Settings.selection:
+        raise ArgumentError(f"`selection` cannot be honoured: `{target.kind}` is the plain lasso.")

@@ -1,0 +1,327 @@
+"""The pruner: Torch-Pruning's interface to the whole job."""
+
+from __future__ import annotations
+
+import inspect
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any, Literal, NoReturn, Unpack, overload
+
+import torch
+import torch_pruning as tp
+from torch import Tensor, nn
+from torch_pruning.pruner.algorithms.scheduler import linear_scheduler
+
+from tp_mtlasso.balance.regularizer import Regularizer
+from tp_mtlasso.config import SETTINGS, Data, Keywords, Settings
+from tp_mtlasso.errors import ArgumentError, DataError, MTLassoWarning
+from tp_mtlasso.graph.adapters import find_adapter, pruning_functions
+from tp_mtlasso.graph.structure import Scope
+from tp_mtlasso.model.calling import Runner
+from tp_mtlasso.model.checks import check_model
+from tp_mtlasso.model.state import Workbench, editing, tentatively
+from tp_mtlasso.pipeline import Job
+from tp_mtlasso.plugin.history import Cutter, History, history_of
+from tp_mtlasso.plugin.interactive import Session
+from tp_mtlasso.plugin.keywords import (
+    REFUSED,
+    Ratios,
+    Scheduler,
+    check_honoured,
+    check_steps,
+    head_pins_of,
+    pins_of,
+    trace_options,
+)
+from tp_mtlasso.plugin.replay import stock_graph
+from tp_mtlasso.reconstruction.candidates import Outcome
+from tp_mtlasso.report.report import PruningReport
+from tp_mtlasso.report.summary import announce, conclude
+from tp_mtlasso.search.sensitivity import Survey
+from tp_mtlasso.search.targets import follow, pursue
+from tp_mtlasso.search.widths import Limits, Stage, Target
+from tp_mtlasso.utils.arguments import (
+    check_choice,
+    check_known,
+    check_mappings,
+    check_number,
+    parts_of,
+    types_of,
+)
+
+
+class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
+    """Narrows a trained model in place, with no labels and no fine-tuning.
+
+    For each hidden layer, `step` chooses the neurons to keep with a multi-task lasso on the
+    layer's activations, refits the layers after it, and rebalances the weights. If anything goes
+    wrong, the model stays as it was. `docs/api.md` describes every keyword.
+
+    Args:
+        model: any eager module.
+        example_inputs: what it is called with: a tensor, a tuple or a dict.
+        calibration: inputs like those that it will see, as a tensor, an array, a Dataset or an
+            iterable of batches. It is read once, now. Labels in it are ignored.
+        tolerance: the narrowest model found with at most this output error. The default target,
+            at 0.01. The other targets follow; pass one at most.
+        pruning_ratio: the widths that Torch-Pruning gives for this ratio.
+        target_macs: the best model with at most this fraction of the multiply-accumulates.
+        target_params: the best model with at most this fraction of the parameters.
+        lam_ratio: the plain lasso with no refit, at this fraction of the λ that removes all.
+        exact: the same outputs on the fitted samples, at the least variation norm.
+        homogeneous_only: leave alone the layers that the theorems do not cover.
+        reg: the strength of `regularize` and `proximal_step`, which are for training.
+
+    Torch-Pruning's own keywords keep their meanings; one that cannot be honoured raises.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        example_inputs: Any,
+        *,
+        calibration: Any = None,
+        tolerance: float | None = None,
+        pruning_ratio: float | None = None,
+        target_macs: float | None = None,
+        target_params: float | None = None,
+        lam_ratio: float | None = None,
+        exact: bool = False,
+        homogeneous_only: bool = False,
+        reg: float = 1e-4,
+        global_pruning: bool = False,
+        pruning_ratio_dict: Ratios | None = None,
+        max_pruning_ratio: float = 1.0,
+        round_to: int | None = None,
+        ignored_layers: Iterable[Any] | None = None,
+        iterative_steps: int = 1,
+        iterative_pruning_ratio_scheduler: Scheduler = linear_scheduler,
+        isomorphic: bool = False,
+        num_heads: Mapping[nn.Module, int] | None = None,
+        prune_num_heads: bool = False,
+        prune_head_dims: bool = False,
+        head_pruning_ratio: float | None = None,
+        head_pruning_ratio_dict: Ratios | None = None,
+        root_module_types: Iterable[type] = (nn.Module,),
+        customized_pruners: Mapping[Any, Any] | None = None,
+        unwrapped_parameters: Any = None,
+        output_transform: Callable[[Any], Any] | None = None,
+        **keywords: Unpack[Keywords],
+    ) -> None:
+        # BasePruner.__init__ is not called: it leaves the model in eval mode, fails under
+        # no_grad, and never returns on grouped-query attention.
+        own = list(inspect.signature(MultiTaskLassoPruner).parameters)[:-1]
+        check_known(keywords, [*own, *SETTINGS], REFUSED)
+        check_model(model)
+        check_mappings(num_heads=num_heads)
+        check_choice("homogeneous_only", homogeneous_only, (True, False))
+        check_number("reg", reg, "[0, inf)")
+        self._settings, self.reg = Settings(**keywords), reg
+        self._target = Target.among(
+            exact,
+            tolerance=tolerance,
+            pruning_ratio=pruning_ratio,
+            target_macs=target_macs,
+            target_params=target_params,
+            lam_ratio=lam_ratio,
+        )
+        check_steps(iterative_steps, iterative_pruning_ratio_scheduler, self._target)
+        check_honoured(isomorphic, prune_head_dims, self._target, self._settings)
+        pins = pins_of(model, pruning_ratio_dict, "pruning_ratio_dict")
+        pins += head_pins_of(model, prune_num_heads, head_pruning_ratio, head_pruning_ratio_dict)
+        self._limits = Limits(pins, max_pruning_ratio, round_to, global_pruning)
+
+        self.model = model
+        self.ignored_layers = parts_of(
+            model, [] if ignored_layers is None else ignored_layers, "ignored_layers"
+        )
+        self.num_heads = dict(num_heads or {})
+        parts_of(model, self.num_heads, "num_heads")
+        self.root_module_types = types_of(root_module_types, "root_module_types")
+        self.iterative_steps, self.current_step = iterative_steps, 0
+        self.iterative_pruning_ratio_scheduler = iterative_pruning_ratio_scheduler
+        self.report: PruningReport | None = None
+        adapters = {m: adapter for m in model.modules() if (adapter := find_adapter(m))}
+        self.layer_init_in_ch = {m: a.get_in_channels(m) for m, a in adapters.items()}
+        self.layer_init_out_ch = {m: a.get_out_channels(m) for m, a in adapters.items()}
+        self._scope = Scope(
+            self.ignored_layers,
+            self.root_module_types,
+            self.num_heads if prune_num_heads else None,
+            homogeneous_only,
+            self._settings.decayed,
+            trace_options(output_transform, customized_pruners, unwrapped_parameters),
+        )
+        if calibration is None:
+            raise DataError(
+                "`calibration` is missing. Pass some inputs like those that the model will see."
+            )
+        self._data = Data.read(model, example_inputs, calibration, self._settings)
+        self._regularizer = Regularizer(model, self._data, self._settings, self._scope)
+        self._history: History = []
+        self._first: Stage | None = None
+
+    @overload
+    def step(self, interactive: Literal[False] = False) -> PruningReport: ...
+    @overload
+    def step(self, interactive: Literal[True]) -> Iterator[tp.Group]: ...
+    def step(self, interactive: bool = False) -> PruningReport | Iterator[tp.Group]:
+        """Prune, refit and rebalance the model in place, and return the report.
+
+        With `interactive`, yield the groups instead. Once the loop over them ends, whatever has
+        been cut with `group.prune()` is refitted, and `self.report` is set.
+        """
+        if self.report is not None and self.current_step >= self.iterative_steps:
+            warnings.warn(
+                f"All {self.iterative_steps} step(s) have been taken, so nothing more is pruned. "
+                "Raise `iterative_steps`, or make a new pruner.",
+                MTLassoWarning,
+                stacklevel=2,
+            )
+            return iter(()) if interactive else self.report
+        return self._groups() if interactive else self._take_step(self._pursue)
+
+    def regularize(
+        self, model: nn.Module, loss: Tensor | None = None, *, reg: float | None = None
+    ) -> None:
+        """Add `reg` times the variation norm's gradient to `.grad`, before the optimizer's step.
+
+        `loss` is in Torch-Pruning's signature, and is not needed.
+        """
+        self._regularizer.add_gradient(model, loss, self.reg if reg is None else reg)
+
+    def proximal_step(self, lr: float, *, reg: float | None = None) -> None:
+        """After the optimizer's step: take `lr·reg` off each ‖wₖ‖‖vₖ‖, and rebalance the neuron.
+
+        A neuron that has no more than that becomes exactly zero, for `step` to remove.
+        """
+        self._regularizer.shrink(lr, self.reg if reg is None else reg)
+
+    # Read-only, since the target is fixed when the pruner is made.
+    global_pruning = property(lambda self: self._limits.global_pruning)
+    max_pruning_ratio = property(lambda self: self._limits.max_pruning_ratio)
+    round_to = property(lambda self: self._limits.round_to)
+    pruning_ratio = property(lambda self: self._target.ratio)
+
+    def get_target_pruning_ratio(self, module: nn.Module, step: int = -1) -> float:
+        return min(self._ratio_due(module, step, heads=False), self._limits.max_pruning_ratio)
+
+    def get_target_head_pruning_ratio(self, module: nn.Module) -> float:
+        return self._ratio_due(module, -1, heads=True)
+
+    def estimate_importance(self, group: tp.Group) -> NoReturn:
+        raise ArgumentError("This pruner chooses sets, not scores. Use MultiTaskLassoImportance.")
+
+    def manual_prune_width(self, *args: Any, **keywords: Any) -> NoReturn:
+        raise ArgumentError(
+            "A manual cut would not be refitted. Use `pruning_ratio_dict`, or `group.prune(idxs)` "
+            "in `step(interactive=True)`."
+        )
+
+    def pruning_history(self) -> History:
+        return self._history
+
+    @property
+    def DG(self) -> Any:
+        """Torch-Pruning's stock dependency graph of the model as it now is, built afresh."""
+        tracing = self._scope.tracing
+        functions = {**pruning_functions(self.model), **tracing.customized_pruners}
+        run, options = (
+            Runner(self.model, self._settings.forward_fn),
+            replace(tracing, customized_pruners=functions),
+        )
+        with tentatively(self.model), editing(self.model):
+            graph = stock_graph(run, self._data.example, options)
+        graph._pruning_history = self._history
+        return graph
+
+    def load_pruning_history(self, pruning_history: History) -> None:
+        """Repeat the cuts of `pruning_history` on this model, without any refit."""
+        with editing(self.model) as bench:
+            job = self._job(bench)
+            job.original.restore()
+            cutter = Cutter(self.model, job.layers)
+            for name, outward, channels in pruning_history:
+                cutter.cut((name, not outward), channels)
+        self._history += pruning_history
+
+    def _ratio_due(self, module: nn.Module, step: int, *, heads: bool) -> float:
+        ratio = self._target.ratio
+        for pin in self._limits.pins:
+            if pin.heads == heads and (
+                pin.modules is None or any(m is module for m in pin.modules)
+            ):
+                ratio = pin.ratio
+        if ratio is None:
+            raise ArgumentError(
+                f"`{self._target.kind}` sets no ratio ahead; see the report's widths."
+            )
+        schedule = self.iterative_pruning_ratio_scheduler(ratio, self.iterative_steps)
+        return float(schedule[self.current_step if step < 0 else step])
+
+    def _job(self, bench: Workbench) -> Job:
+        return Job(bench, self._data, self._settings, self._scope)
+
+    def _stage(self, job: Job) -> Stage:
+        def share_of(ratio: float) -> float:
+            schedule = self.iterative_pruning_ratio_scheduler(ratio, self.iterative_steps)
+            return float(schedule[min(self.current_step + 1, self.iterative_steps)])
+
+        if self._first is not None:
+            return replace(self._first, share_of=share_of)
+        sizes = {"target_macs": job.macs, "target_params": job.parameters}
+        widths = {layer.name: layer.width for layer in job.layers}
+        return Stage(share_of, widths, {kind: size(size.full) for kind, size in sizes.items()})
+
+    def _pursue(self, job: Job) -> tuple[Outcome, Survey]:
+        return pursue(job, self._target, self._limits, self._stage(job))
+
+    def _take_step(
+        self, decide: Callable[[Job], tuple[Outcome, Survey]], job: Job | None = None
+    ) -> PruningReport:
+        check_model(self.model)
+        with editing(self.model) as bench:
+            job = job or self._job(bench)
+            outcome, survey = decide(job)
+            report = conclude(job, outcome, survey, exact=self._target.kind == "exact")
+            announce(report)  # here, so that a warning turned into an error undoes the step
+            stage, cuts = self._stage(job), history_of(outcome.swept.supports)
+        # Bookkeeping only from here on: the model is committed.
+        self._first, self.report, self.current_step = stage, report, self.current_step + 1
+        self._history += cuts
+        for before, after in zip(job.layers, outcome.layers, strict=True):
+            for module in (port.module for port in before.ports if before.heads):
+                if module in self.num_heads:
+                    self.num_heads[module] = after.width * after.unit
+        return report
+
+    def _groups(self) -> Iterator[tp.Group]:
+        check_model(self.model)
+        with tentatively(self.model), editing(self.model) as bench:
+            job = self._job(bench)
+            planned = self._pursue(job)
+        proposed = planned[0].swept.supports
+        session = Session(self.model, job.layers)
+        try:
+            for layer in job.layers:
+                if len(proposed.get(layer, range(layer.width))) < layer.width:
+                    yield session.group(layer, proposed[layer])
+        except GeneratorExit:
+            pass  # the loop was left early; what it has cut is refitted all the same
+        finally:
+            untouched = session.close()
+        kept = session.supports
+        if not untouched:
+            self._first, self.current_step = self._stage(job), self.current_step + 1
+            self._history += history_of(kept)
+            warnings.warn(
+                "The model's weights were changed during an interactive step, so its cuts are not "
+                "refitted. Call `refit`; to train between cuts, use `iterative_steps`.",
+                MTLassoWarning,
+                stacklevel=2,
+            )
+        elif all(kept[x].equal(proposed.get(x, torch.arange(x.width))) for x in job.layers):
+            self._take_step(lambda _: planned, job)
+        else:
+            self._take_step(lambda job: follow(job, {x.name: k for x, k in kept.items()}))

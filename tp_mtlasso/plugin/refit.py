@@ -1,0 +1,214 @@
+"""Repairing what any Torch-Pruning pruner has cut."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, Unpack
+
+import torch_pruning as tp
+from torch import nn
+
+from tp_mtlasso.balance.layers import balance
+from tp_mtlasso.calibration.calibration import Teacher
+from tp_mtlasso.config import SETTINGS, Keywords, Settings
+from tp_mtlasso.data.example import read_data
+from tp_mtlasso.data.pieces import count_of
+from tp_mtlasso.errors import ArgumentError, ModelError
+from tp_mtlasso.graph.adapters import adapter_of
+from tp_mtlasso.graph.sites import Site
+from tp_mtlasso.graph.size import count_macs
+from tp_mtlasso.graph.structure import Scope, find_structure
+from tp_mtlasso.model.calling import Runner, device_of, outcome_of
+from tp_mtlasso.model.checks import check_model, checked_run
+from tp_mtlasso.model.cost import decayed_parameters, weight_decay_cost
+from tp_mtlasso.model.outputs import compared_outputs
+from tp_mtlasso.model.padding import Padding
+from tp_mtlasso.model.state import Values, Workbench, editing, tentatively
+from tp_mtlasso.pipeline import Job
+from tp_mtlasso.plugin.replay import Cuts, replay, tracing_options
+from tp_mtlasso.reconstruction.candidates import Outcome, attempt
+from tp_mtlasso.reconstruction.sweep import Plan, refitted_sites
+from tp_mtlasso.report.report import LayerReport, PruningReport
+from tp_mtlasso.report.summary import announce, conclude
+from tp_mtlasso.search.sensitivity import Survey
+from tp_mtlasso.utils.arguments import check_known
+
+_REFUSED = dict.fromkeys(("selection", "solver", "rank_rtol"), "`refit` chooses no neurons")
+
+
+def refit(
+    pruner: tp.pruner.BasePruner,
+    dense: nn.Module,
+    calibration: Any,
+    *,
+    example_inputs: Any = None,
+    **keywords: Unpack[Keywords],
+) -> PruningReport:
+    """Refit and rebalance `pruner.model` in place, so that it computes what `dense` does.
+
+    Every linear or convolutional layer at or after a cut is fitted to the dense model's outputs
+    there. No width changes, and `dense` stays as it is. If anything goes wrong, the model stays
+    as the pruner left it.
+
+    Args:
+        pruner: any Torch-Pruning pruner that has taken a step.
+        dense: a copy of the model from before that step, or from before an earlier one.
+        calibration: inputs like those that the model will see.
+        example_inputs: by default, what `forward` requires of the first batch.
+    """
+    check_known(keywords, ["example_inputs", *SETTINGS], _REFUSED)
+    settings = Settings(**keywords)
+    model = _checked_model(pruner, dense)
+    data = read_data(dense, example_inputs, calibration, settings)
+    graph, run = pruner.DG, Runner(dense, settings.forward_fn)
+    with tentatively(dense), editing(dense) as dense_bench, editing(model) as bench:
+        _check_outputs(Runner(model, settings.forward_fn), run, data.example)
+        dense_scope = _scope(pruner, graph, dense, settings)
+        cuts = replay(pruner.pruning_history(), model, run, data.example, dense_scope.tracing)
+        teacher = Teacher(run, Values(dense), cuts.kept_outputs)
+        job = Job(bench, data, settings, _scope(pruner, graph, model, settings), teacher)
+        sites = {
+            stop.site: _counterpart(stop.site, model, dense) for stop in job.schedule.stops.values()
+        }
+        job.teacher = replace(teacher, sites=sites)
+
+        starved = {model.get_submodule(name) for name in cuts.starved}
+        starved &= job.structure.trace.module2node.keys()
+        job.footprint.check(refitted_sites(job, starved))
+        outcome = attempt(job, Plan(starved=starved), Survey())
+        report = conclude(job, outcome, Survey())
+        report = _about_the_cuts(report, job, cuts, outcome)
+        report = _about_dense(report, job, dense_bench, dense_scope, data.example)
+        announce(report)
+    return report
+
+
+def _checked_model(pruner: Any, dense: nn.Module) -> nn.Module:
+    if not isinstance(pruner, tp.pruner.BasePruner):
+        raise ArgumentError(
+            f"`pruner` must be a Torch-Pruning pruner, not a {type(pruner).__name__}. The call is "
+            "refit(pruner, dense, calibration)."
+        )
+    model: nn.Module = pruner.model
+    check_model(model)
+    check_model(dense)
+    if set(model.parameters()) & set(dense.parameters()):
+        raise ArgumentError(
+            "`dense` is the pruner's model, or shares parameters with it. Take "
+            "`dense = copy.deepcopy(model)` before `pruner.step()`."
+        )
+    if device_of(dense) != device_of(model):
+        raise ArgumentError(
+            f"`dense` is on {device_of(dense)} and the pruner's model on {device_of(model)}. "
+            f"Pass `dense.to('{device_of(model)}')`."
+        )
+    ours, theirs = ({(n, type(m).__name__) for n, m in x.named_modules()} for x in (model, dense))
+    if ours != theirs:
+        name, kind = min(ours ^ theirs)
+        raise ArgumentError(
+            f"`dense` is another architecture than the pruner's model: only one of them has the "
+            f"{kind} {name!r}. Pass a copy of the model from before `pruner.step()`."
+        )
+    return model
+
+
+def _check_outputs(slim: Runner, dense: Runner, example: Any) -> None:
+    expected = checked_run(dense, example)
+    if isinstance(found := outcome_of(lambda: slim(example)), Exception):
+        raise ModelError(
+            f"The model no longer runs after the cut ({type(found).__name__}: {found}). Update "
+            "the attributes that hold a width, such as `num_heads`, before `refit`, or put the "
+            "layer in the pruner's `ignored_layers`."
+        ) from found
+    padding = Padding.of(dense.model, example)
+    ours, theirs = (
+        [tuple(y.shape) for y in compared_outputs(output, padding).values()]
+        for output in (found, expected)
+    )
+    if ours != theirs:
+        raise ModelError(
+            f"The pruner has cut the model's outputs, from {theirs} to {ours}. Start again with "
+            "the last layer in its `ignored_layers`."
+        )
+
+
+def _scope(pruner: Any, graph: Any, model: nn.Module, settings: Settings) -> Scope:
+    """The pruner's, for its own model or the dense one."""
+    ignored = {id(part) for part in pruner.ignored_layers}
+    names = [name for name, module in pruner.model.named_modules() if id(module) in ignored]
+    return Scope(
+        [model.get_submodule(name) for name in names],
+        decayed=settings.decayed,
+        tracing=tracing_options(graph, model),
+    )
+
+
+def _counterpart(site: Site, model: nn.Module, dense: nn.Module) -> Site:
+    norm: Any = next(
+        (dense.get_submodule(n) for n, m in model.named_modules() if m is site.norm), None
+    )
+    return replace(site, module=dense.get_submodule(site.name), norm=norm)
+
+
+def _about_the_cuts(report: PruningReport, job: Job, cuts: Cuts, outcome: Outcome) -> PruningReport:
+    """The job has seen the slim model only, so its report knows of no cut."""
+    hidden = {layer.name: layer for layer in report.layers}
+    layers = hidden | {layer.name: layer for layer in _cut_layers(job, cuts, outcome, hidden)}
+    order = [name for name, _ in job.model.named_modules()]
+    skipped = {
+        name: "it has lost inputs, but is not a plain linear or convolutional layer with weights "
+        "of its own, so it was not refitted"
+        for name in order
+        if name in cuts.starved - outcome.swept.errors.keys()
+        and _mixes_channels(job.model.get_submodule(name))
+    }
+    # A model without hidden layers that we would cut is no cause for a warning here.
+    doubts = report.warnings if report.layers else ()
+    if not cuts.groups:
+        doubts += (
+            "`dense` is no wider than the pruner's model, so nothing was refitted. Either the step "
+            "cut nothing, or `dense` was copied after it.",
+        )
+    if skipped:
+        doubts += (f"{len(skipped)} layer(s) could not be refitted, such as {min(skipped)!r}.",)
+    ordered = tuple(layers[name] for name in order if name in layers)
+    return replace(report, layers=ordered, skipped=skipped, warnings=doubts)
+
+
+def _mixes_channels(module: nn.Module) -> bool:
+    return not isinstance(module, nn.Embedding) and any(p.dim() > 1 for p in module.parameters())
+
+
+def _cut_layers(
+    job: Job, cuts: Cuts, outcome: Outcome, hidden: dict[str, LayerReport]
+) -> Iterator[LayerReport]:
+    trace, errors = job.structure.trace, outcome.swept.errors
+    called = [trace._module2name[module] for module in trace.calls]
+    for producers, consumers in cuts.groups.items():
+        if (name := next((name for name in called if name in producers), None)) is None:
+            continue
+        dense = job.teacher.run.model.get_submodule(name)
+        yield LayerReport(
+            name,
+            adapter_of(dense).get_out_channels(dense),
+            len(cuts.kept_outputs[name]),
+            homogeneous=name in hidden and hidden[name].homogeneous,
+            error=max((errors[c] for c in consumers if errors.get(c, -1) >= 0), default=None),
+        )
+
+
+def _about_dense(
+    report: PruningReport, job: Job, dense: Workbench, scope: Scope, example: Any
+) -> PruningReport:
+    """This rebalances the dense model, which the caller undoes."""
+    structure = find_structure(job.teacher.run, example, job.samples.probe, scope)
+    macs = count_macs(structure.trace, [], count_of(example))
+    decayed = decayed_parameters(dense.model, scope.decayed)
+    balance(structure.layers, set(decayed.values()), dense.frozen)
+    return replace(
+        report,
+        cost_balanced=weight_decay_cost(dense.model, decayed=scope.decayed),
+        macs_before=round(macs(macs.full)),
+        params_before=sum(parameter.numel() for parameter in dense.model.parameters()),
+    )

@@ -1,0 +1,1 @@
+"""From given widths to a slim model."""

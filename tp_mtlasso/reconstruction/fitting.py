@@ -1,0 +1,56 @@
+"""Posing one site's regression, and writing the answer back into the model."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+
+import torch
+from torch import Tensor, nn
+
+from tp_mtlasso.calibration.statistics import Collector
+from tp_mtlasso.graph.layer import HiddenLayer, Port, Supports, complement
+from tp_mtlasso.graph.sites import Site
+from tp_mtlasso.model.state import assign
+from tp_mtlasso.regression.least_squares import Regression
+from tp_mtlasso.regression.refit import Refit
+
+Readings = list[tuple[HiddenLayer, Port]]
+
+
+def readings(layers: Iterable[HiddenLayer]) -> dict[nn.Module, Readings]:
+    """The hidden layers that each consumer reads. After a concatenation there are several."""
+    found = defaultdict(list)
+    for layer in layers:
+        for port in layer.consumers:
+            found[port.module].append((layer, port))
+    return found
+
+
+def pose(collector: Collector, site: Site, frozen: Collection[Tensor]) -> Regression:
+    moves = moves_bias(site, frozen)
+    has_intercept = moves or site.norm is not None
+    return collector.regression(site, has_intercept=has_intercept, less_bias=not moves)
+
+
+def kept_columns(regression: Regression, read: Readings, supports: Supports) -> Tensor:
+    """The features that are left once the layers with a known support have lost the rest."""
+    gone = [
+        port.columns[layer.dropped(supports[layer])] for layer, port in read if layer in supports
+    ]
+    none = torch.zeros(0, dtype=torch.long, device=regression.prior.device)
+    return complement(torch.cat([none, *(g.flatten() for g in gone)]), regression.prior.shape[1])
+
+
+def write(site: Site, refit: Refit, frozen: Collection[Tensor]) -> None:
+    site.adapter.set_matrix(site.module, refit.weights)
+    if site.norm is not None and site.norm.running_mean is not None:
+        # Not in β: in train mode the norm takes off the batch's mean, and β would be left over.
+        assign(site.norm.running_mean, site.norm.running_mean - refit.intercept.flatten())
+    elif moves_bias(site, frozen) and (bias := site.adapter.bias(site.module)) is not None:
+        assign(bias, refit.intercept.flatten())
+
+
+def moves_bias(site: Site, frozen: Collection[Tensor]) -> bool:
+    bias = site.adapter.bias(site.module)
+    return site.norm is None and bias is not None and bias not in frozen

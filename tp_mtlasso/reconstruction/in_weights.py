@@ -1,0 +1,131 @@
+"""A second sweep, over the fully connected ReLU layers, that refits their in-weights."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tp_mtlasso.calibration.statistics import collecting
+from tp_mtlasso.graph.layer import HiddenLayer, Supports, complement, removed_channels
+from tp_mtlasso.graph.sites import Site, downstream
+from tp_mtlasso.model.calling import only_input
+from tp_mtlasso.model.state import assign, tentatively
+from tp_mtlasso.pipeline import Job
+from tp_mtlasso.regression.in_weights import Pair, turn
+from tp_mtlasso.regression.least_squares import MOST_COLUMNS
+from tp_mtlasso.regression.moments import Rows
+
+
+def turn_neurons(
+    job: Job, starved: Collection[nn.Module], refitted: list[Site], supports: Supports
+) -> dict[str, float]:
+    """Refit the pairs whose second layer is `starved`, and say what share of each loss is left."""
+    # As one site, a pair has the first layer's inputs and the second's targets and weights.
+    pairs = {
+        replace(first, name=second.name, rectified=second.rectified): (first, second)
+        for first, second in _pairs(job, starved, refitted)
+    }
+    if not pairs:
+        return {}
+    taught = {site: job.teacher.counterpart(second) for site, (_, second) in pairs.items()}
+    removed, shares = removed_channels(supports), {}
+
+    def kept(site: Site, *, inputs: bool) -> Tensor:
+        count = site.adapter.matrix(site.module).shape[1 if inputs else 2]
+        gone = removed[site.name, inputs][1] if (site.name, inputs) in removed else torch.zeros(0)
+        return complement(gone.long(), count).to(site.adapter.weight(site.module).device)
+
+    with collecting(job.weighted, list(pairs), replace(job.teacher, sites=taught)) as collector:
+        for site, (first, second) in pairs.items():
+            index = kept(first, inputs=True), kept(second, inputs=True), kept(second, inputs=False)
+            if not all(rows := collector.all_rows(site)):
+                continue
+            fit, held_out = (
+                Rows.joined([part.on_features(index[0]).on_outputs(index[2]) for part in parts])
+                for parts in rows
+            )
+            importance = collector.importance(second)[index[2]]
+            pair, shares[second.name] = turn(
+                _read(first, second, *index), fit, held_out, importance
+            )
+            _write(first, index[0], index[1], pair.in_weights, pair.in_bias)
+            _write(second, index[1], index[2], pair.out_weights, pair.out_bias)
+    return shares
+
+
+def _pairs(
+    job: Job, starved: Collection[nn.Module], refitted: list[Site]
+) -> list[tuple[Site, Site]]:
+    """The pairs after which all refitted layers are in pairs too.
+
+    Any other has been fitted to make up for just those errors that a turn would change.
+    """
+    if not job.settings.repair or not job.samples.validated:
+        return []
+    pairs: list[tuple[Site, Site]] = []
+    unpaired = {site.module for site in refitted}
+    for layer in reversed(job.layers):
+        if (pair := _as_pair(job, layer)) is None or pair[1].module not in starved:
+            continue
+        first, second = (site.module for site in pair)
+        if not downstream(job.structure.trace, [second]) & (unpaired - {second}):
+            pairs.insert(0, pair)
+            unpaired -= {first, second}
+    return pairs
+
+
+def _as_pair(job: Job, layer: HiddenLayer) -> tuple[Site, Site] | None:
+    stops = [job.schedule.stops.get(port.module) for port in layer.ports]
+    if len(stops) != 2 or stops[0] is None or stops[1] is None:
+        return None
+    first, second = stops[0].site, stops[1].site
+    if not (first.rectified and _is_plain(job, first) and _is_plain(job, second)):
+        return None
+    shape = job.calibration.shape(first)
+    suits = shape.keeps_rows and shape.features <= min(MOST_COLUMNS, shape.rows / 2)
+    return (
+        (first, second) if all(job.processes.gather(suits)) and _is_just_relu(job, layer) else None
+    )
+
+
+def _is_plain(job: Job, site: Site) -> bool:
+    adapter, frozen = site.adapter, job.bench.frozen
+    bias = adapter.bias(site.module)
+    free = bias is not None and bias not in frozen and adapter.weight(site.module) not in frozen
+    alone = site.calls == 1 and site.norm is None and not site.residual
+    return free and alone and adapter.channel_axis(site.module) == -1
+
+
+def _is_just_relu(job: Job, layer: HiddenLayer) -> bool:
+    """Whether the consumer reads the producer's outputs through a ReLU and nothing else."""
+    seen: list[Tensor] = []
+
+    def note(_: nn.Module, args: Any, kwargs: Any) -> None:
+        seen.append(only_input(args, kwargs).clone())
+
+    with tentatively(job.model):
+        layer.ports[0].module.register_forward_hook(lambda _, __, y: seen.append(y.relu()))
+        layer.ports[1].module.register_forward_pre_hook(note, with_kwargs=True)
+        job.run(job.samples.probe)
+    return len(seen) == 2 and torch.equal(*seen)
+
+
+def _read(first: Site, second: Site, inputs: Tensor, neurons: Tensor, outputs: Tensor) -> Pair:
+    parts = []
+    for site, rows, columns in ((first, inputs, neurons), (second, neurons, outputs)):
+        bias = site.adapter.bias(site.module)
+        assert bias is not None
+        parts += [site.adapter.matrix(site.module)[0][rows[:, None], columns], bias[columns]]
+    return Pair(*parts)
+
+
+def _write(site: Site, rows: Tensor, columns: Tensor, weights: Tensor, values: Tensor) -> None:
+    matrix, bias = site.adapter.matrix(site.module).clone(), site.adapter.bias(site.module)
+    assert bias is not None
+    matrix[0][rows[:, None], columns] = weights
+    site.adapter.set_matrix(site.module, matrix)
+    assign(bias, bias.index_copy(0, columns, values))

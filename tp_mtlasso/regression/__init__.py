@@ -1,0 +1,1 @@
+"""One layer as least squares: choosing its inputs, and refitting it."""

@@ -1,0 +1,123 @@
+"""What a step did, as data and as a table."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import asdict, dataclass, field
+from html import escape
+from typing import TYPE_CHECKING, Any
+
+from tp_mtlasso.report.plots import plot_layers
+from tp_mtlasso.utils.tables import Table
+
+if TYPE_CHECKING:
+    from os import PathLike
+
+    from matplotlib.figure import Figure
+
+_NAMES_SHOWN = 3
+
+
+@dataclass(frozen=True)
+class LayerReport:
+    """One hidden layer. What was not measured, because the layer was not narrowed, is None."""
+
+    name: str  # of the first module that produces it
+    width_before: int  # in channels, or in heads for attention
+    width_after: int
+    homogeneous: bool  # if not, it is selected and refitted but not rescaled
+    heads: bool = False
+    rank_features: int | None = None  # r_Φ, the largest among its consumers
+    rank_targets: int | None = None  # r_Ψ
+    bound: int | None = None  # r_Φ·r_Ψ, summed over its consumers
+    error: float | None = None  # relative, at the worst of its consumers
+    gap: float | None = None  # the relative duality gap of its last lasso
+    curve: tuple[tuple[int, float], ...] = ()  # (width, the error expected there) along the way
+
+
+@dataclass(frozen=True, repr=False)
+class PruningReport:
+    layers: tuple[LayerReport, ...]
+    skipped: dict[str, str]  # each group that was left alone, and why
+    output_error: float  # on the validation samples
+    fit_error: float  # the same on as many of the fitted samples
+    cost_before: float
+    cost_balanced: float  # the dense model's, had it only been rebalanced
+    cost_after: float
+    cap_bound: bool  # whether the refit had to be penalised to meet `max_cost_ratio`
+    macs_before: int  # for one sample like `example_inputs`
+    macs_after: int
+    params_before: int
+    params_after: int
+    warnings: tuple[str, ...] = field(default=())
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain numbers, strings, lists and dicts, ready for JSON."""
+        layers = [
+            asdict(layer) | {"curve": [list(p) for p in layer.curve]} for layer in self.layers
+        ]
+        return asdict(self) | {"layers": layers, "warnings": list(self.warnings)}
+
+    def plot(self, path: str | PathLike[str] | None = None) -> Figure:
+        """Widths before and after, and each layer's error against width; saved if given a path."""
+        return plot_layers(self.layers, path)
+
+    def __repr__(self) -> str:
+        return "\n\n".join([*(table.text() for table in self._tables()), "\n".join(self._notes())])
+
+    def _repr_html_(self) -> str:
+        notes = "<br>".join(map(escape, self._notes()))
+        return "".join(table.html() for table in self._tables()) + f"<p>{notes}</p>"
+
+    def _tables(self) -> list[Table]:
+        layers = Table(
+            ("layer", "width", "kept", "r_Φ", "r_Ψ", "bound", "error", "gap", "homogeneous"),
+            [_row(layer) for layer in self.layers],
+        )
+        totals = Table(
+            ("", "before", "after", "ratio"),
+            [
+                _total("parameters", self.params_before, self.params_after, ","),
+                _total("MACs", self.macs_before, self.macs_after, ","),
+                _total("weight-decay cost", self.cost_before, self.cost_after, ".6g"),
+            ],
+        )
+        return [layers, totals] if self.layers else [totals]
+
+    def _notes(self) -> list[str]:
+        notes = [
+            f"Output error {self.output_error:.3g} ({self.fit_error:.3g} on fitted samples).",
+            f"Rebalancing alone would have brought the cost to {self.cost_balanced:.6g}.",
+        ]
+        if self.cap_bound:
+            notes.append("The refit was penalised to keep the cost under its cap.")
+        by_reason = defaultdict(list)
+        for name, reason in self.skipped.items():
+            by_reason[reason].append(name)
+        for reason, names in by_reason.items():
+            more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+            notes.append(f"Skipped {', '.join(names[:_NAMES_SHOWN])}{more}: {reason}.")
+        return notes + [f"Warning: {warning}" for warning in self.warnings]
+
+
+def _row(layer: LayerReport) -> tuple[str, ...]:
+    def shown(value: float | None, style: str) -> str:
+        return "–" if value is None else format(value, style)
+
+    return (
+        layer.name + " (heads)" * layer.heads,
+        *(shown(count, ",") for count in (layer.width_before, layer.width_after)),
+        *(shown(count, ",") for count in (layer.rank_features, layer.rank_targets, layer.bound)),
+        shown(layer.error, ".3g"),
+        shown(layer.gap, ".0e"),
+        "yes" if layer.homogeneous else "no",
+    )
+
+
+def _total(name: str, before: float, after: float, style: str) -> tuple[str, ...]:
+    return (
+        name,
+        format(before, style),
+        format(after, style),
+        f"{after / before:.3f}" if before else "–",
+    )

@@ -1,0 +1,90 @@
+"""The narrowest model whose output error is within a tolerance."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from tp_mtlasso.errors import InfeasibleError
+from tp_mtlasso.reconstruction.candidates import Outcome, judged
+from tp_mtlasso.search.allocation import Path, Widths
+from tp_mtlasso.search.search import Search
+
+_MOST_ATTEMPTS = 7  # after these, the first that passes ends the search
+_NEAR_ENOUGH = 0.96  # of the tolerance
+_RESOLUTION = 0.01  # of the size
+
+
+def narrowest_within(search: Search, tolerance: float) -> Outcome:
+    """The narrowest on the cheapest path, unless even widths turn out to be smaller still."""
+    size, ladders = search.job.parameters, search.settled()
+    path, even = search.cheapest(ladders, size), search.even(ladders, size)
+    guess = _last_predicted_within(search, path, tolerance)
+    found = _close_in(search, path, tolerance, guess, None) or _widest(search, path[0], tolerance)
+    found_size = size(found.widths)
+    if (smaller := even.first(lambda widths: size(widths) < found_size)) < len(even):
+        return _close_in(search, even, tolerance, smaller, smaller - 1) or found
+    return found
+
+
+def _close_in(
+    search: Search, path: Path, tolerance: float, guess: int, floor: int | None
+) -> Outcome | None:
+    """The last model found on `path` that is within `tolerance`, beyond the position `floor`."""
+    size, found = search.job.parameters, None
+    passing, failing = floor or 0, len(path)
+    seen: list[tuple[float, float]] = []
+    while passing < guess < failing:
+        outcome = search.attempt(path[guess])
+        seen.append((search.predicted(path[guess]), outcome.error))
+        if outcome.error <= tolerance:
+            passing, found = guess, outcome
+        else:
+            failing = guess
+        del outcome  # which holds a copy of the weights
+        if found is not None:
+            narrower = size(path[failing]) if failing < len(path) else 0
+            close = narrower > (1 - _RESOLUTION) * size(path[passing])
+            if close or found.error >= _NEAR_ENOUGH * tolerance or len(seen) >= _MOST_ATTEMPTS:
+                break
+        # Errors are noisy, so aim the lower the longer nothing has passed.
+        margin = _NEAR_ENOUGH ** (0.5 if found is not None else len(seen) ** 2 / 2)
+        guess = _last_predicted_within(search, path, _prediction_for(margin * tolerance, seen))
+        if guess in (passing, failing):
+            guess += 1 if guess == passing else -1
+        elif not passing < guess < failing:
+            guess = (passing + failing) // 2
+    return found
+
+
+def _widest(search: Search, widths: Widths, tolerance: float) -> Outcome:
+    job, outcome = search.job, search.attempt(widths)
+    if outcome.error <= tolerance:
+        return outcome
+    if not outcome.swept.choices:  # nothing is cut, and even rebalancing rounds too much
+        dense = judged(job, replace(outcome, state=job.original, cost=job.cost_before))
+        if dense.error > tolerance:
+            raise InfeasibleError(
+                f"`error_fn` gives {dense.error:.3g} for the dense model against itself, above the "
+                f"tolerance of {tolerance:g}. Make it zero for equal outputs."
+            )
+        return dense
+    raise InfeasibleError(
+        f"The layers that have ratios of their own cause an output error of {outcome.error:.3g}, "
+        f"above the tolerance of {tolerance:g}. Raise `tolerance`, or pass pruning_ratio=0 to "
+        "prune those layers alone."
+    )
+
+
+def _last_predicted_within(search: Search, path: Path, error: float) -> int:
+    return max(path.first(lambda widths: search.predicted(widths) > error) - 1, 1)
+
+
+def _prediction_for(error: float, seen: list[tuple[float, float]]) -> float:
+    """The predicted error that should go with a measured one, by the last (predicted, measured)."""
+    logs = np.log(np.clip(np.nan_to_num(seen[-2:], nan=np.inf), 1e-30, 1e30))
+    run, rise = logs[-1] - logs[0]
+    slope = np.clip(rise / run, 0.3, 3) if run else 1.0
+    return float(np.exp(logs[-1, 0] + (math.log(error) - logs[-1, 1]) / slope))

@@ -1,0 +1,1 @@
+"""Running a model one layer at a time."""

@@ -1,0 +1,149 @@
+"""A rehearsal of the sweep on a few samples: the order of the stops, and what each will take."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tp_mtlasso.data.pieces import count_of, volume_of
+from tp_mtlasso.data.samples import Samples
+from tp_mtlasso.graph.sites import Site
+from tp_mtlasso.memory.activations import Ledger
+from tp_mtlasso.model.calling import Runner, global_modes, only_input, outcome_of
+from tp_mtlasso.model.state import tentatively
+from tp_mtlasso.sequential.streams import Pass, Sighting, Stream
+from tp_mtlasso.utils.trees import tensors, with_tensors
+
+
+@dataclass(frozen=True)
+class Stop:
+    """A site, with its figures for each unit of a batch's volume."""
+
+    site: Site
+    rows: float
+    live_bytes: float  # held by a pass that waits here
+    source: nn.Module  # the first of the consecutive sites that read the very same tensor
+    decoded: bool = True  # whether its positions are a decoder's, in a model that has one
+
+
+@dataclass(frozen=True)
+class Schedule:
+    stops: dict[nn.Module, Stop]  # in the order in which they come
+    resumable: bool  # whether passes can be interleaved without disturbing each other
+    faithful: bool  # whether the rehearsal gave the output of a plain run
+
+
+def rehearse(run: Runner, sites: Iterable[Site], samples: Samples, output: Any) -> Schedule:
+    """`output` is the model's for the probe."""
+    sites = list(sites)
+    schedule = outcome_of(lambda: _rehearsed(run, sites, samples, output))
+    # A sum that is not written with `+` or `add` goes unseen; such a site stops as any other.
+    met = schedule.stops if isinstance(schedule, Schedule) and schedule.faithful else {}
+    if isinstance(schedule, Exception) or any(s.residual and s.module not in met for s in sites):
+        plain = [site if site.module in met else replace(site, residual=False) for site in sites]
+        schedule = _rehearsed(run, plain, samples, output)
+    encoded = _encoder_side(run, samples.probe, schedule.stops)
+    stops = {m: replace(stop, decoded=m not in encoded) for m, stop in schedule.stops.items()}
+    return replace(schedule, stops=stops)
+
+
+def _rehearsed(run: Runner, sites: list[Site], samples: Samples, output: Any) -> Schedule:
+    # Activations that a model keeps in a list or a global are shared between interleaved passes.
+    schedule = outcome_of(lambda: _interleaved(run, sites, samples, output, resumable=True))
+    if isinstance(schedule, Exception) or not schedule.faithful:
+        return _interleaved(run, sites, samples, output, resumable=False)
+    return schedule
+
+
+def _interleaved(
+    run: Runner, sites: list[Site], samples: Samples, output: Any, *, resumable: bool
+) -> Schedule:
+    """Run the probe in step with a different batch, and see whether it comes out the same."""
+    probe = samples.probe
+    expected, volume = tensors(output), volume_of(probe)
+    rows: dict[Site, float] = {}
+    live: dict[Site, float] = {}
+    sources, modes = _Sources(), global_modes(run.model)
+    with tentatively(run.model), Stream(run, sites, edited=False).open() as stream:
+        ours, other = Pass(stream, probe), Pass(stream, _partner(samples))
+        ledger = Ledger(run.model, probe, lambda: Pass.getcurrent() is ours)
+        try:
+            while (sighting := ours.advance(None)) is not None:
+                site = sighting.site
+                assert sighting.y is not None
+                count = site.adapter.positions(site.module, sighting.y).numel()
+                rows[site] = rows.get(site, 0) + count / volume
+                live[site] = ledger.held_by(ours.gr_frame, ours.belongings.values) / volume
+                sources.note(sighting)
+                # Modes such as autocast belong to the thread, and would leak from a waiting pass.
+                resumable = resumable and global_modes(run.model) == modes
+                if resumable:
+                    other.advance(None)
+        finally:
+            other.abandon()
+            ours.abandon()
+    same = len(expected) == len(found := tensors(ours.output)) and all(map(_same, expected, found))
+    stops = {site.module: Stop(site, rows[site], live[site], sources.of[site]) for site in rows}
+    return Schedule(stops, resumable, same)
+
+
+class _Sources:
+    """Which sites read the tensor that the site before them read, as attention's q, k and v do."""
+
+    def __init__(self) -> None:
+        self.of: dict[Site, nn.Module] = {}
+        self._last: tuple[weakref.ref[Tensor], int, nn.Module] | None = None
+
+    def note(self, sighting: Sighting) -> None:
+        x = sighting.x
+        if self._last is None or self._last[0]() is not x or self._last[1] != x._version:
+            self._last = weakref.ref(x), x._version, sighting.site.module
+        self.of[sighting.site] = self._last[2]
+
+
+def _same(expected: Tensor, found: Tensor) -> bool:
+    if not expected.is_floating_point() or expected.equal(found):
+        return True
+    noise = 1e-4 * float(expected.abs().max())
+    return expected.shape == found.shape and torch.allclose(expected, found, 1e-4, noise)
+
+
+def _partner(samples: Samples) -> Any:
+    """Other values than the probe's, and more or fewer: a mask of ones has no other values."""
+    count, shared = count_of(samples.probe), samples.shared
+    picks = torch.arange(count - 1 if count > 2 else count + 1) % count
+    found = enumerate(map(_disturbed, tensors(samples.probe)))
+    resized = [t if shared is None or i in shared else t[picks] for i, t in found]
+    return with_tensors(samples.probe, resized)
+
+
+def _disturbed(tensor: Tensor) -> Tensor:
+    return (
+        tensor.flip(0) * 0.5
+        if tensor.is_floating_point()
+        else tensor.flip(list(range(tensor.dim())))
+    )
+
+
+def _encoder_side(run: Runner, probe: Any, modules: Iterable[nn.Module]) -> set[nn.Module]:
+    """The layers whose input does not depend on `decoder_input_ids`, if the model takes those."""
+    if not isinstance(probe, dict) or (ids := probe.get("decoder_input_ids")) is None:
+        return set()
+    sums: dict[nn.Module, list[float]] = {module: [] for module in modules}
+
+    def note(module: nn.Module, args: Any, kwargs: Any) -> None:
+        sums[module].append(float(only_input(args, kwargs).double().abs().sum()))
+
+    with tentatively(run.model):
+        for module in sums:
+            module.register_forward_pre_hook(note, with_kwargs=True)
+        run(probe)
+        run({**probe, "decoder_input_ids": (ids == 0).to(ids)})
+    return {
+        module for module, seen in sums.items() if seen[: len(seen) // 2] == seen[len(seen) // 2 :]
+    }

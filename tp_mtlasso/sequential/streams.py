@@ -1,0 +1,164 @@
+"""Running a model on many batches, one site at a time.
+
+Each batch's forward pass is a greenlet that stops at a site and goes on once that site has been
+refitted. So a sweep over all layers costs one pass, for any model. A pass that is not kept, for
+want of memory, starts again from the input.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+
+from greenlet import getcurrent, greenlet
+from torch import Tensor, nn
+
+from tp_mtlasso.graph.sites import Site
+from tp_mtlasso.model.calling import Runner, only_input
+from tp_mtlasso.model.checks import checked_run
+from tp_mtlasso.sequential.branches import Branch
+from tp_mtlasso.sequential.pass_state import Belongings, Commons
+
+
+@dataclass(frozen=True)
+class Sighting:
+    """One call of a site."""
+
+    site: Site
+    x: Tensor
+    y: Tensor | None = None  # None in a pass that stops before the site has computed it
+    skip: Tensor | None = None  # what a residual site's output is added to
+
+
+class Pass(greenlet):
+    """One batch's forward pass, which runs only as far as it is asked to."""
+
+    def __init__(self, stream: Stream, batch: Any) -> None:
+        super().__init__()
+        self.stream, self.batch = stream, batch
+        self.belongings = Belongings(stream.commons)
+        self.wanted: Site | None = None  # None stops at every site
+        self.output: Any = None
+        self.unsummed: Callable[[], Sighting | None] | None = None  # a call of the wanted branch
+
+    def run(self) -> None:
+        self.output = checked_run(self.stream.run, self.batch)
+
+    def advance(self, wanted: Site | None) -> Sighting | None:
+        """Go on to the next call of `wanted`, or to the end."""
+        self.wanted = wanted
+        sighting: Sighting | None = None if self.dead else self.belongings.during(self.switch)
+        return sighting
+
+    def stop_at(self, sighting: Sighting) -> None:
+        if self.wanted in (None, sighting.site):
+            assert self.parent is not None
+            self.parent.switch(sighting)
+
+    def abandon(self) -> None:
+        """Unwind the pass now, which frees its activations and leaves any context it is in."""
+        self.belongings.during(self.throw)
+
+
+class Stream:
+    """The passes of one model. One that is `edited` stops before a site and heeds its changes."""
+
+    def __init__(self, run: Runner, sites: Iterable[Site], *, edited: bool) -> None:
+        self.run, self._sites, self._edited = run, list(sites), edited
+        self.commons = Commons(run.model)
+        self._passes: dict[int, Pass] = {}
+
+    @contextmanager
+    def open(self) -> Iterator[Stream]:
+        with ExitStack() as stack:
+            for site in self._sites:
+                self._watch(site, stack)
+            stack.callback(self.keep_only, ())
+            yield self
+
+    def sightings(self, site: Site, number: int, batch: Any) -> list[Sighting]:
+        """All calls of `site` on the batch with that number, whose pass then waits if it can."""
+        resumed = number in self._passes
+        if not resumed:
+            self._passes[number] = Pass(self, batch)
+        current, found = self._passes[number], []
+        while (sighting := current.advance(site)) is not None:
+            if site.calls == 1:
+                found.append(sighting)
+                break
+            # Copies, since the pass may yet overwrite them.
+            y = None if sighting.y is None else sighting.y.clone()
+            found.append(Sighting(site, sighting.x.clone(), y))
+        if not found and current.unsummed is not None:  # this batch took another route to the sum
+            found = list(filter(None, [current.unsummed()]))
+        current.unsummed = None
+        if current.dead:
+            self.drop(number)
+        if resumed and not found:  # on this batch the site came earlier than usual, if at all
+            return self.sightings(site, number, batch)
+        return found
+
+    def drop(self, number: int) -> None:
+        if number in self._passes:
+            self._passes.pop(number).abandon()
+
+    def keep_only(self, numbers: Iterable[int]) -> None:
+        for number in self._passes.keys() - set(numbers):
+            self.drop(number)
+
+    def _current(self) -> Pass | None:
+        current = getcurrent()
+        return current if isinstance(current, Pass) and current.stream is self else None
+
+    def _watch(self, site: Site, undo: ExitStack) -> None:
+        module, stop = site.module, partial(self._stop, site)
+        if site.residual:
+            _wrap(module, partial(self._put_off, site), undo)
+            if site.norm is not None:
+                _wrap(site.norm, _put_off_norm, undo)
+        elif self._edited:
+            undo.enter_context(module.register_forward_pre_hook(stop, with_kwargs=True))
+        else:
+            undo.enter_context(module.register_forward_hook(stop, with_kwargs=True))
+
+    def _stop(self, site: Site, _: nn.Module, args: Any, kwargs: Any, y: Any = None) -> None:
+        if (current := self._current()) is not None:
+            current.stop_at(Sighting(site, only_input(args, kwargs), y))
+
+    def _put_off(
+        self, site: Site, forward: Callable[..., Tensor], *args: Any, **kwargs: Any
+    ) -> Any:
+        if (current := self._current()) is None:
+            return forward(*args, **kwargs)
+        x, output = only_input(args, kwargs), cache(lambda: forward(*args, **kwargs))
+        version = x._version
+
+        def meet(skip: Tensor) -> Tensor:
+            if x._version == version:  # if `x` is overwritten by now, the sum is no place to stop
+                current.stop_at(Sighting(site, x, None if self._edited else output(), skip))
+            return forward(*args, **kwargs) if self._edited else output()
+
+        def alone() -> Sighting | None:
+            return Sighting(site, x, forward(*args, **kwargs)) if x._version == version else None
+
+        if current.wanted is site:
+            current.unsummed = alone
+        return Branch.of(output, meet)
+
+
+def _put_off_norm(forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    x = only_input(args, kwargs)
+    return x.through(forward) if isinstance(x, Branch) else forward(*args, **kwargs)
+
+
+def _wrap(module: nn.Module, wrapper: Callable[..., Any], undo: ExitStack) -> None:
+    """Call `wrapper(forward, ...)` in place of the module's `forward`, which no hook can skip."""
+    attributes = vars(module)
+    if "forward" in attributes:
+        undo.callback(attributes.update, forward=attributes["forward"])
+    else:
+        undo.callback(attributes.pop, "forward", None)
+    attributes["forward"] = partial(wrapper, module.forward)

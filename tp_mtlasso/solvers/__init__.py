@@ -1,0 +1,1 @@
+"""The convex problems, their solvers and their certificates."""

@@ -1,0 +1,1 @@
+"""What knows neither pruning nor models."""
