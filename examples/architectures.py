@@ -24,7 +24,7 @@ from torchvision.models import get_model
 from tp_mtlasso.graph.size import count_parameters
 from tp_mtlasso.graph.structure import Scope, Structure, find_structure
 from tp_mtlasso.model.calling import Runner
-from tp_mtlasso.model.state import editing
+from tp_mtlasso.model.transaction import transaction
 
 
 def images(count: int, size: int = 64) -> torch.Tensor:
@@ -90,7 +90,7 @@ STOCK: dict[str, tuple[Callable[[], nn.Module], Callable[[int], Any]]] = {
 def examine(model: nn.Module, batch: Any) -> tuple[Structure, int]:
     """The model's structure, heads included, and the forward passes that it took to find."""
     passes: list[None] = []
-    with model.register_forward_pre_hook(lambda *_: passes.append(None)), editing(model):
+    with model.register_forward_pre_hook(lambda *_: passes.append(None)), transaction(model):
         return find_structure(Runner(model), batch, batch, Scope(num_heads={})), len(passes)
 
 

@@ -24,8 +24,8 @@ import tp_mtlasso as mtl
 
 # The function under which each part of the work is done. None of them calls another.
 PARTS = {
-    "tracing": "tp_mtlasso.pipeline.Job.__init__",
-    "weighing": "tp_mtlasso.pipeline.measure_influence",
+    "tracing": "tp_mtlasso.pipeline.prepare",
+    "weighing": "tp_mtlasso.calibration.calibration.measure_influence",
     "forward": "tp_mtlasso.calibration.passes.Passes.calls",
     "moments": "tp_mtlasso.regression.moments.Accumulator.add",
     "choosing": "tp_mtlasso.regression.selection.Selector.choose",

@@ -24,7 +24,8 @@ from tp_mtlasso.plugin.importance import MultiTaskLassoImportance
 from tp_mtlasso.plugin.pruner import MultiTaskLassoPruner
 from tp_mtlasso.plugin.refit import refit
 from tp_mtlasso.plugin.registration import register
-from tp_mtlasso.report.report import LayerReport, PruningReport
+from tp_mtlasso.report.layers import LayerReport
+from tp_mtlasso.report.report import PruningReport
 from tp_mtlasso.solvers.solve import Solution, solve
 
 __all__ = [

@@ -14,13 +14,15 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from tp_mtlasso.config import SETTINGS, Data, Settings
+from tp_mtlasso.config import SETTINGS, Settings
+from tp_mtlasso.data.reading import Data
 from tp_mtlasso.errors import ArgumentError, MTLassoWarning
 from tp_mtlasso.model.checks import check_model
-from tp_mtlasso.plugin.magnitude import MagnitudeBaseline
+from tp_mtlasso.plugin.magnitude import Magnitude, MagnitudeBaseline
 from tp_mtlasso.plugin.pruner import MultiTaskLassoPruner
 from tp_mtlasso.report import plots
 from tp_mtlasso.report.report import PruningReport
+from tp_mtlasso.search.targets import TARGETS
 from tp_mtlasso.utils.arguments import check_choice, check_number
 from tp_mtlasso.utils.files import PathLike
 from tp_mtlasso.utils.tables import Table
@@ -28,7 +30,6 @@ from tp_mtlasso.utils.tables import Table
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_TARGETS = ("tolerance", "pruning_ratio", "target_macs", "target_params", "lam_ratio", "exact")
 _NAMING_LAYERS = (
     "ignored_layers",
     "pruning_ratio_dict",
@@ -126,7 +127,7 @@ def compare(
     check_model(model)
     ratios = _checked(evaluate, ratios, keywords)
     settings = Settings(**{key: keywords[key] for key in SETTINGS if key in keywords})
-    data = Data.read(model, example_inputs, calibration, settings)
+    data = settings.read(model, example_inputs, calibration)
     trial = _Trial(model, data, evaluate, keywords)
     metric = _measured(evaluate, copy.deepcopy(model))
     results: list[Result] = []
@@ -150,12 +151,13 @@ class _Trial:
 
     def baselines(self, ratio: float, lasso: PruningReport) -> list[Result]:
         widths = {layer.name: layer.width_after for layer in lasso.layers}
-        baseline = partial(MagnitudeBaseline, widths=widths)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", MTLassoWarning)  # the lasso has given the same ones
             return [
-                self.run(method, ratio, partial(baseline, refitted=refitted))[0]
-                for method, refitted in (("magnitude", False), ("magnitude + refit", True))
+                self.run(method, ratio, partial(MagnitudeBaseline, target=Magnitude(widths, fit)))[
+                    0
+                ]
+                for method, fit in (("magnitude", False), ("magnitude + refit", True))
             ]
 
     def run(
@@ -191,7 +193,7 @@ def _checked(evaluate: Any, ratios: Any, keywords: dict[str, Any]) -> Sequence[f
         raise ArgumentError(
             "`evaluate` must be a function that takes a model and returns a number."
         )
-    for key in (*_TARGETS, "iterative_steps"):
+    for key in (*TARGETS, "iterative_steps"):
         if key in keywords:
             raise ArgumentError(f"`compare` prunes once to each of `ratios`, so leave `{key}` out.")
     listed = ratios.tolist() if hasattr(ratios, "tolist") else ratios

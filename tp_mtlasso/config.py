@@ -1,4 +1,4 @@
-"""The keywords that everything which fits a model shares, and the data that it is fitted on."""
+"""The keywords that everything which fits a model shares, checked once."""
 
 from __future__ import annotations
 
@@ -8,15 +8,18 @@ from typing import Any, TypedDict, get_args
 
 from torch import nn
 
-from tp_mtlasso.data.reading import BatchFn, read_batches, read_example
+from tp_mtlasso.data.example import guess_example, read_example
+from tp_mtlasso.data.parsing import BatchFn
+from tp_mtlasso.data.reading import Data, own_randomness, read_batches
+from tp_mtlasso.data.signature import Signature
 from tp_mtlasso.errors import ArgumentError
-from tp_mtlasso.memory.limit import parse_limit
 from tp_mtlasso.model.calling import ForwardFn
 from tp_mtlasso.model.cost import Decayed
 from tp_mtlasso.model.outputs import ErrorFn
 from tp_mtlasso.regression.selection import Method
 from tp_mtlasso.solvers.backends import Solver
 from tp_mtlasso.utils.arguments import check_choice, check_functions, check_integer, check_number
+from tp_mtlasso.utils.units import parse_limit
 
 _LARGEST_SEED = 2**63 - 1
 
@@ -76,26 +79,23 @@ class Settings:
             check_choice(switch, getattr(self, switch), (True, False))
         parse_limit(self.memory_limit)
 
-
-SETTINGS = tuple(field.name for field in fields(Settings))
-
-
-@dataclass(frozen=True)
-class Data:
-    example: Any
-    batches: list[Any]
-    validation: float | list[Any]  # the share of `batches` to set aside, or batches of its own
-
-    @classmethod
     def read(
-        cls, model: nn.Module, example_inputs: Any, calibration: Any, settings: Settings
+        self, model: nn.Module, example: Any, calibration: Any, *, guess: bool = False
     ) -> Data:
-        example = read_example(example_inputs)
+        """The user's data. With `guess`, an `example` of None is taken from `calibration`."""
+        signature = Signature(model, self.forward_fn)
+        if guess and example is None:
+            with own_randomness(f"example {self.seed}"):
+                return self.read(model, *guess_example(calibration, signature, self.batch_fn))
+        example = read_example(example)
 
         def batches(data: Any, what: str) -> list[Any]:
-            return read_batches(data, model, example, settings.batch_fn, what, settings.seed)
+            return read_batches(data, signature, example, self.batch_fn, what, self.seed)
 
         fitted = batches(calibration, "calibration")
-        if isinstance(settings.validation, numbers.Real):
-            return cls(example, fitted, float(settings.validation))
-        return cls(example, fitted, batches(settings.validation, "validation"))
+        if isinstance(self.validation, numbers.Real):
+            return Data(example, fitted, float(self.validation))
+        return Data(example, fitted, batches(self.validation, "validation"))
+
+
+SETTINGS = tuple(field.name for field in fields(Settings))

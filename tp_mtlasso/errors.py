@@ -35,3 +35,9 @@ class MissingPackageError(MTLassoError, ImportError):
 
 class MTLassoWarning(UserWarning):
     """The result is usable, but not as good as it may look."""
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of another library's error, whose full text stays in the traceback."""
+    line = next(iter(str(error).strip().splitlines()), "")
+    return f"{type(error).__name__}: {line[:400].rstrip('. ')}"

@@ -1,238 +1,141 @@
-"""One piece of work on one model: what all its steps share."""
+"""One step of pruning, from top to bottom."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator
-from dataclasses import replace
-from functools import cached_property
-from typing import Any, TypeVar
+from dataclasses import dataclass
+from typing import Any
 
-import torch
-from torch import Tensor
-from tqdm.auto import tqdm
+from torch import nn
 
-from tp_mtlasso.balance.layers import balance, neuron_norms
-from tp_mtlasso.calibration.calibration import Calibration, Teacher
+from tp_mtlasso.calibration.calibration import Calibration
 from tp_mtlasso.calibration.influence import measure_influence
-from tp_mtlasso.calibration.norms import Spread, measure_spreads
-from tp_mtlasso.calibration.validation import Referee
-from tp_mtlasso.config import Data, Settings
+from tp_mtlasso.calibration.validation import Validation
+from tp_mtlasso.config import Settings
 from tp_mtlasso.data.pieces import count_of
 from tp_mtlasso.data.processes import Processes
-from tp_mtlasso.data.samples import arrange, leading
-from tp_mtlasso.data.shortening import Route, following, shortened
-from tp_mtlasso.errors import ArgumentError, ModelError
-from tp_mtlasso.graph.layer import HiddenLayer
-from tp_mtlasso.graph.sites import Site
-from tp_mtlasso.graph.size import count_macs, count_parameters
-from tp_mtlasso.graph.structure import Scope, find_structure
-from tp_mtlasso.memory.activations import Activations, watched_run
-from tp_mtlasso.memory.limit import Allowance, default_limit, parse_limit
-from tp_mtlasso.memory.plan import Footprint, Overhead, check_overhead
+from tp_mtlasso.data.reading import Data
+from tp_mtlasso.data.samples import Samples, arrange
+from tp_mtlasso.data.shortening import following, shortened
+from tp_mtlasso.errors import ModelError
+from tp_mtlasso.graph.layer import HiddenLayer, Supports
+from tp_mtlasso.graph.size import Sizes
+from tp_mtlasso.graph.structure import Scope, Structure, find_structure
+from tp_mtlasso.memory.activations import watched_run
+from tp_mtlasso.memory.limit import HeapTrimmer, default_limit
+from tp_mtlasso.memory.plan import MemoryPlan, Overhead
 from tp_mtlasso.model.calling import Runner, device_of
-from tp_mtlasso.model.checks import checked_run
-from tp_mtlasso.model.cost import decayed_parameters, weight_decay_cost
-from tp_mtlasso.model.outputs import OutputError, side_outputs
-from tp_mtlasso.model.padding import Padding
-from tp_mtlasso.model.state import Snapshot, Values, Workbench, tentatively
-from tp_mtlasso.reconstruction.shared_inputs import restorable
-from tp_mtlasso.regression.selection import Selector
-from tp_mtlasso.sequential.schedule import rehearse
-from tp_mtlasso.utils.fingerprint import fingerprint
-from tp_mtlasso.utils.trees import tensors
-
-T = TypeVar("T")
-
-_NORM_SAMPLES = 64
-_NEARLY_ONE = 0.999
+from tp_mtlasso.model.outputs import check_error_fn, side_outputs
+from tp_mtlasso.model.state import Snapshot
+from tp_mtlasso.model.teacher import Teacher
+from tp_mtlasso.model.transaction import Transaction, transaction
+from tp_mtlasso.reconstruction.candidates import Reconstructor
+from tp_mtlasso.reconstruction.student import Student
+from tp_mtlasso.report.report import PruningReport
+from tp_mtlasso.report.summary import summarise
+from tp_mtlasso.search.targets import Target
+from tp_mtlasso.search.widths import Limits
+from tp_mtlasso.sequential.schedule import Schedule, make_schedule
+from tp_mtlasso.utils.units import parse_limit
 
 
-class Job:
-    """A model on the workbench, with its structure, its data and the dense model to stay near.
+@dataclass(frozen=True)
+class Result:
+    report: PruningReport
+    layers: list[HiddenLayer]  # as they were before the step
+    sizes: Sizes  # likewise
+    supports: Supports
 
-    The dense model is `teacher`'s if there is one. Otherwise it is the model as it came, which is
-    rebalanced at once, so that the neurons' scales have no say in what follows.
-    """
 
-    def __init__(
-        self,
-        bench: Workbench,
-        data: Data,
-        settings: Settings,
-        scope: Scope,
-        teacher: Teacher | None = None,
-    ) -> None:
-        self.bench, self.model, self.settings = bench, bench.model, settings
-        self.run = Runner(self.model, settings.forward_fn)
-        self.selector = Selector(settings.selection, settings.solver)
-        self.processes = Processes.current(settings.distributed, device_of(self.model))
-        self.unmet: list[str] = []
-        limit, dense = self._agreed_limit(), (teacher or self).run
-        # The private copy of the data is there already, and leaves less room for freed memory.
-        copied = sum(tensor.nbytes for tensor in tensors([data.batches, data.validation]))
-        allowance = Allowance(limit - copied)
-        self.samples = samples = arrange(
-            dense, data.batches, data.validation, settings.seed, self.processes
+def prune(
+    model: nn.Module, data: Data, target: Target, limits: Limits, scope: Scope, settings: Settings
+) -> Result:
+    """Make `model` the slim one that meets `target`. If anything fails, it stays as it was."""
+    with transaction(model) as edit:
+        teacher = Teacher.of(Runner(model, settings.forward_fn), settings.decayed)
+        student, calibration, validation = prepare(edit, teacher, data, scope, settings)
+        student.rebalance(student.layers)  # so that the neurons' scales have no say in the choice
+        teacher = teacher.rebalanced(settings.decayed)
+        reconstructor = Reconstructor(student, teacher, calibration, validation, settings)
+        best = target.search(reconstructor, limits)
+        best.commit()
+        report = summarise(best, reconstructor)
+    return Result(report, student.layers, student.sizes, best.sweep.supports)
+
+
+def prepare(
+    edit: Transaction, teacher: Teacher, data: Data, scope: Scope, settings: Settings
+) -> tuple[Student, Calibration, Validation]:
+    """Split the samples, trace the model, try each group and plan the memory. Nothing changes."""
+    model, run = edit.model, Runner(edit.model, settings.forward_fn)
+    processes = Processes.current(settings.distributed, device_of(model))
+    limit = _agreed_limit(model, settings, processes)
+    heap = HeapTrimmer(limit - data.nbytes)  # the copy of the data is there already
+    samples = arrange(teacher.run, data.batches, data.validation, settings.seed, processes)
+
+    with following(model) as route:
+        output, activations = watched_run(run, samples.probe)
+    if teacher.run.model is not model or samples.largest is not None:
+        largest = samples.probe if samples.largest is None else samples.largest
+        activations = activations.or_else(watched_run(teacher.run, largest)[1])
+    unmeasured = _unmeasured_outputs(output, settings)
+    overhead = Overhead.of(edit, activations, data.example, samples)
+    overhead.check(limit, processes)
+
+    structure = find_structure(run, data.example, shortened(run, samples.probe, route), scope)
+    schedule = make_schedule(run, structure.sites.values(), samples, output)
+    skipped = structure.skipped | _not_on_every_route(structure, schedule)
+    if unmeasured:
+        skipped |= _not_reaching_logits(structure, schedule, run, samples, processes)
+    layers = [layer for layer in structure.layers if layer.name not in skipped]
+    sizes = Sizes.of(structure.trace, layers, count_of(data.example))
+
+    student = Student(
+        run, edit, settings.decayed, structure.trace, layers, skipped, sizes, Snapshot(model)
+    )
+    memory = MemoryPlan(
+        limit, heap, overhead, activations, samples, processes, schedule.stops, layers
+    )
+    calibration = Calibration(
+        run, samples, schedule, memory, processes, settings.seed, settings.progress
+    )
+    return student, calibration, Validation(teacher, calibration, settings.error_fn, unmeasured)
+
+
+def _agreed_limit(model: nn.Module, settings: Settings, processes: Processes) -> int:
+    """The least memory limit among the ranks, once they are known to start alike."""
+    if not processes.agree(model, settings.seed):
+        raise ModelError(
+            "The ranks differ in their models or in `seed`. Load one checkpoint in all of them "
+            "(a BatchNorm's statistics too), or pass distributed=False."
         )
-        probed, route, activations = self._probed(dense)
-        self.side_outputs = self._unmeasured_outputs(probed)
-        overhead = Overhead.of(bench, activations, data.example, samples)
-        check_overhead(max(self.processes.gather(overhead.peak)), limit)
+    default = default_limit(device_of(model), processes.count)
+    return min(processes.gather(parse_limit(settings.memory_limit) or default))
 
-        short = shortened(self.run, samples.probe, route)
-        self.structure = find_structure(self.run, data.example, short, scope)
-        self.schedule = rehearse(self.run, self.structure.sites.values(), samples, probed)
-        self.layers, self.skipped = self._reached_layers()
-        self.macs = count_macs(self.structure.trace, self.layers, count_of(data.example))
-        self.parameters = count_parameters(self.model, self.layers)
 
-        self.original = Snapshot(self.model)
-        self.cost_before = weight_decay_cost(dense.model, decayed=settings.decayed)
-        if teacher is None:
-            self.balance(self.layers)
-        self.cost_balanced = self.cost()
-        self.start = Snapshot(self.model)
-        self.teacher = teacher or Teacher(self.run, Values(self.model))
-        fit, aside = map(self.processes.sum, samples.volumes)
-        calibration = Calibration(
-            self.run,
-            samples,
-            self.schedule,
-            activations,
-            self.processes,
-            allowance,
-            settings.seed,
-            (fit, aside),
-        )
-        probed_bytes = sum(tensor.nbytes for tensor in tensors(probed))
-        self.footprint = Footprint(limit, overhead, calibration, self.layers, probed_bytes)
-        self.calibration = replace(calibration, memory=self.footprint.for_sweeps)
-        self.referee = Referee(
-            self.run,
-            self._dense_output,
-            settings.error_fn,
-            self.processes,
-            self.footprint.for_outputs,
-        )
+def _unmeasured_outputs(output: Any, settings: Settings) -> list[str]:
+    if settings.error_fn is None:
+        return list(side_outputs(output))
+    check_error_fn(settings.error_fn, output)
+    return []
 
-    def cost(self) -> float:
-        return weight_decay_cost(self.model, decayed=self.settings.decayed)
 
-    def balance(self, layers: Iterable[HiddenLayer]) -> None:
-        balance(layers, self._decayed(), self.bench.frozen)
+def _not_on_every_route(structure: Structure, schedule: Schedule) -> dict[str, str]:
+    return {
+        layer.name: "the model runs it on some inputs only"
+        for layer in structure.layers
+        if not all(port.module in schedule.stops for port in layer.consumers)
+    }
 
-    def in_norms(self, layer: HiddenLayer) -> Tensor:
-        """Each neuron's ‖wₖ‖. Penalising ‖wₖ‖‖vₖ‖ is the lasso on unit-norm in-weights."""
-        if not layer.homogeneous:
-            return torch.ones(layer.width, dtype=torch.float64, device=device_of(self.model))
-        norms = neuron_norms(layer, self._decayed())[0]
-        return norms.clamp(min=1e-12 * float(norms.max()) or 1.0)
 
-    def ranks_agree(self) -> bool:
-        """Whether all processes have the same model, as it now stands, and the same seed."""
-        if self.processes.count == 1:
-            return True
-        weights = fingerprint([*self.model.named_parameters(), *self.model.named_buffers()])
-        return len(set(self.processes.gather((weights, self.settings.seed)))) == 1
-
-    def sites(self, modules: Collection[Any]) -> list[Site]:
-        """The sites of `modules`, in the order in which a sweep comes to them."""
-        return [stop.site for module, stop in self.schedule.stops.items() if module in modules]
-
-    def restorable(
-        self, sites: list[Site], starved: Collection[Any], *, penalised: bool
-    ) -> dict[Site, list[Site]]:
-        """None of them if the dense model is another, whose weights are not those of `sites`."""
-        sites = sites if self.teacher.run is self.run else []
-        return restorable(sites, starved, self.schedule, self.bench.frozen, penalised=penalised)
-
-    def progress(self, items: Collection[T], what: str) -> Iterator[T]:
-        """A bar on a terminal or in a notebook, once the work has taken two seconds."""
-        hidden = None if self.settings.progress else True
-        with tqdm(items, desc=what, delay=2, leave=False, disable=hidden) as bar:
-            yield from bar
-
-    @cached_property
-    def weighted(self) -> Calibration:
-        """The calibration, with its samples and channels weighed by their influence."""
-        batches = self.progress(self.samples.fit + self.samples.validation, "Weighing")
-        sites, parts_of = self.sites(self.structure.sites), self.calibration.for_weighing
-        with tentatively(self.model):
-            self.start.restore()
-            influence = measure_influence(
-                self.run, sites, batches, self.settings.seed, self.processes, parts_of
-            )
-        if not influence:
-            self.unmet.append(
-                "The model's backward pass fails, as it does after some in-place operations, so "
-                "all samples and channels count alike. The output error holds, but could be lower."
-            )
-        return replace(self.calibration, influence=influence)
-
-    @cached_property
-    def dense_spreads(self) -> dict[str, Spread]:
-        with self.teacher.values.active():
-            spreads = self.spreads(self.teacher.run)
-        return {name: s.of(self.teacher.kept_outputs.get(name)) for name, s in spreads.items()}
-
-    def spreads(self, run: Runner) -> dict[str, Spread]:
-        return measure_spreads(run, leading(self.samples.fit, _NORM_SAMPLES), self.processes)
-
-    def _agreed_limit(self) -> int:
-        """The least memory limit among the ranks, once they are known to start alike."""
-        if not self.ranks_agree():
-            raise ModelError(
-                "The ranks differ in their models or in `seed`. Load one checkpoint in all of them "
-                "(a BatchNorm's statistics too), or pass distributed=False."
-            )
-        default = default_limit(device_of(self.model), self.processes.count)
-        return min(self.processes.gather(parse_limit(self.settings.memory_limit) or default))
-
-    def _probed(self, dense: Runner) -> tuple[Any, Route, Activations]:
-        """The probe's output and route, and the memory of a pass of either model on any batch."""
-        probe, largest = self.samples.probe, self.samples.largest
-        with following(self.model) as route:
-            output, activations = watched_run(self.run, probe)
-        if dense is not self.run or largest is not None:
-            _, other = watched_run(dense, probe if largest is None else largest)
-            activations = activations.or_else(other)
-        return output, route, activations
-
-    def _decayed(self) -> set[Tensor]:
-        return set(decayed_parameters(self.model, self.settings.decayed).values())
-
-    def _dense_output(self, batch: Any) -> Any:
-        with tentatively(self.model):
-            self.original.restore()
-            return checked_run(self.teacher.run, batch)
-
-    def _unmeasured_outputs(self, output: Any) -> list[str]:
-        """Their names. This also tries `error_fn`, which should fail now and not after the work."""
-        if self.settings.error_fn is None:
-            return list(side_outputs(output))
-        error = OutputError(self.settings.error_fn)
-        error.add(output, output, Padding())
-        if _NEARLY_ONE < error.value < 2 - _NEARLY_ONE:
-            raise ArgumentError(
-                f"`error_fn` gives {error.value:.3g} for two equal outputs, as a similarity would. "
-                "It must be a distance, which is least for those."
-            )
-        return []
-
-    def _reached_layers(self) -> tuple[list[HiddenLayer], dict[str, str]]:
-        layers, skipped = [], dict(self.structure.skipped)
-        influence = None
-        if self.side_outputs:
-            sites = self.sites(self.structure.sites)
-            influence = measure_influence(self.run, sites, [self.samples.probe], 0, self.processes)
-        for layer in self.structure.layers:
-            if not all(port.module in self.schedule.stops for port in layer.consumers):
-                skipped[layer.name] = "the model runs it on some inputs only"
-            elif influence and all(influence[p.name].channels is None for p in layer.consumers):
-                skipped[layer.name] = (
-                    "it does not affect the logits, which are all that the output error measures; "
-                    "pass a forward_fn that returns all outputs as a tuple"
-                )
-            else:
-                layers.append(layer)
-        return layers, skipped
+def _not_reaching_logits(
+    structure: Structure, schedule: Schedule, run: Runner, samples: Samples, processes: Processes
+) -> dict[str, str]:
+    sites = schedule.sites(structure.sites)
+    influence = measure_influence(run, sites, [samples.probe], 0, processes)
+    idle = {name for name, found in influence.items() if found.channels is None}
+    return {
+        layer.name: "it does not affect the logits, which are all that the output error measures; "
+        "pass a forward_fn that returns all outputs as a tuple"
+        for layer in structure.layers
+        if all(port.name in idle for port in layer.consumers)
+    }

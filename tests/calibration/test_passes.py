@@ -11,12 +11,10 @@ from torch import nn
 
 import tp_mtlasso as mtl
 from tests.networks import digits, error, mlp, prune, same_state, trained_resnet
-from tp_mtlasso.calibration import calibration as setting
-from tp_mtlasso.calibration import influence, passes
-from tp_mtlasso.calibration import teacher_outputs as tutor
+from tp_mtlasso.calibration import influence, passes, teacher_outputs
 from tp_mtlasso.data import batching
 from tp_mtlasso.memory import limit as memory
-from tp_mtlasso.memory import shapes, waiting
+from tp_mtlasso.memory import plan, shapes, waiting
 from tp_mtlasso.sequential import streams
 
 pytestmark = pytest.mark.filterwarnings("ignore::tp_mtlasso.MTLassoWarning")
@@ -82,7 +80,7 @@ def test_a_tight_limit_trades_time_for_memory_and_nothing_else(monkeypatch):
 
 
 @pytest.mark.parametrize("share", [0.03, 0.1, 0.3])
-def test_any_room_gives_the_same_model_and_notes_spare_the_dense_pass(share, monkeypatch):
+def test_any_room_gives_the_same_model_and_cached_outputs_spare_the_dense_pass(share, monkeypatch):
     monkeypatch.setattr(batching, "_ACTIVATION", 1 << 14)
     monkeypatch.setattr(shapes, "_LEAST_ROWS", 256)
     monkeypatch.setattr(shapes, "_ROWS_PER_FEATURE", 8)
@@ -99,7 +97,7 @@ def test_any_room_gives_the_same_model_and_notes_spare_the_dense_pass(share, mon
 
     roomy, fewest = pruned(math.inf)
     tight, starts = pruned(room := share * max(most))
-    monkeypatch.setattr(tutor.Tutor, "_ahead", lambda *_: {})
+    monkeypatch.setattr(teacher_outputs.TeacherOutputs, "_ahead", lambda *_: {})
     assert fewest < starts < pruned(room)[1]
     assert same_state(tight, roomy)
 
@@ -127,7 +125,7 @@ def test_a_backward_pass_that_would_not_fit_is_made_in_parts():
 
 def test_room_is_made_before_each_part_of_a_backward_pass(monkeypatch):
     x, model, events = torch.randn(2000, 8), mlp(8, *[32] * 40, 4, activation=nn.Tanh), []
-    monkeypatch.setattr(memory.Allowance, "make_room", lambda *_: events.append("room"))
+    monkeypatch.setattr(memory.HeapTrimmer, "make_room", lambda *_: events.append("room"))
     model.register_forward_hook(lambda _, __, y: events.append("part") if y.requires_grad else None)
     keywords = {"calibration": x, "pruning_ratio": 0.1, "memory_limit": "12 MB"}
     mtl.MultiTaskLassoPruner(model, x[:2], **keywords).step()
@@ -160,7 +158,7 @@ def test_neither_parts_nor_the_order_of_axes_change_the_influence(time_first, ou
     other.load_state_dict(plain.state_dict())
     whole, _ = prune(plain, x, pruning_ratio=0.5)
     monkeypatch.setattr(
-        setting.Calibration, "for_weighing", lambda self, batch: self.samples.parts(batch, 500)
+        plan.MemoryPlan, "backward_parts", lambda self, batch: self.samples.parts(batch, 500)
     )
     parted, _ = prune(other, x, pruning_ratio=0.5)
     torch.testing.assert_close(parted(x), whole(x), atol=1e-4, rtol=0)

@@ -10,7 +10,9 @@ from torch import nn
 from tests.stock import noise, tokens
 from tests.trust.witness import random_states
 from tp_mtlasso import DataError, MTLassoWarning
-from tp_mtlasso.data.reading import read_batches, read_example
+from tp_mtlasso.data.example import read_example
+from tp_mtlasso.data.reading import read_batches
+from tp_mtlasso.data.signature import Signature
 
 pytestmark = pytest.mark.filterwarnings("error::tp_mtlasso.MTLassoWarning")
 
@@ -23,7 +25,7 @@ class Model(nn.Module):
 
 
 def read(data, example=X[:1], batch_fn=None, what="calibration", seed=0):
-    return read_batches(data, Model(), read_example(example), batch_fn, what, seed)
+    return read_batches(data, Signature(Model()), read_example(example), batch_fn, what, seed)
 
 
 FORMS = {
@@ -97,7 +99,7 @@ def test_torchs_own_kind_of_mask_is_kept_too():
         torch.zeros(8, 1).masked_fill(X[:, :1] > 0, -torch.inf),
     )
     data = [{"src": X[:, None], "src_key_padding_mask": mask}]
-    [batch] = read_batches(data, model, X[:1, None], None, "calibration", 0)
+    [batch] = read_batches(data, Signature(model), X[:1, None], None, "calibration", 0)
     assert batch["src_key_padding_mask"].equal(mask)
 
 

@@ -16,8 +16,9 @@ from torch import nn
 
 import tp_mtlasso as mtl
 from tests.networks import mlp, same_state
-from tp_mtlasso.memory import limit as memory
-from tp_mtlasso.memory import plan as footprint
+from tp_mtlasso.memory import limit as limits
+from tp_mtlasso.memory import plan
+from tp_mtlasso.utils.units import parse_limit
 
 HALF = {"pruning_ratio": 0.5}
 
@@ -80,21 +81,21 @@ def step(model, x, target, limit, examples=None):
 
 def least_limit(model, x, target, examples=None):
     """What a user finds who does as the refusals say."""
-    limit, check = "1 KB", footprint.Footprint.check
+    limit, check = "1 KB", plan.MemoryPlan.check
 
     def checking(self, sites, *rest, exact=False):
         check(self, sites, *rest, exact=exact)
         if exact or not target.keys() & {"exact", "lam_ratio"}:
             raise StopIteration
 
-    with mock.patch.object(footprint.Footprint, "check", checking):
+    with mock.patch.object(plan.MemoryPlan, "check", checking):
         for _ in range(3):  # for the trials, for the largest layer, and to succeed
             try:
                 step(model, x, target, limit, examples)
             except mtl.MemoryLimitError as refusal:
                 limit = re.search(r"about ([\d.e+]+ .B)", str(refusal))[1]
             except StopIteration:
-                return memory.parse_limit(limit)
+                return parse_limit(limit)
     raise AssertionError(f"{limit} was asked for, and then refused")
 
 
@@ -162,11 +163,11 @@ def test_a_refit_counts_the_activations_of_the_dense_model():
 def test_the_default_limit_heeds_a_container_and_the_ranks_on_this_machine(tmp_path, monkeypatch):
     (tmp_path / "memory.max").write_text("3000\n")
     (tmp_path / "memory.stat").write_text("anon 900\nfile 500\nshmem 100\n")
-    monkeypatch.setattr(memory, "_CGROUP", tmp_path)
+    monkeypatch.setattr(limits, "_CGROUP", tmp_path)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
-    assert memory.default_limit(torch.device("cpu"), processes=8) == 600
+    assert limits.default_limit(torch.device("cpu"), processes=8) == 600
     (tmp_path / "memory.max").write_text("max\n")
-    assert memory.default_limit(torch.device("cpu"), processes=8) > 10**6
+    assert limits.default_limit(torch.device("cpu"), processes=8) > 10**6
 
 
 def test_weights_that_are_widened_count():

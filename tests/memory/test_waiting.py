@@ -13,7 +13,7 @@ def test_what_is_held_fits_at_every_moment_of_a_site(sites):
         claims = granted(Use, sizes, held, room)
         # Batches move on one at a time, so each may hold its old size or its new one.
         assert sum(max(size, held.get(claim, 0)) for claim, size in claims.items()) <= room + 1e-9
-        assert all((Use.NOTES, n) in claims for use, n in claims if use is Use.DENSE)
+        assert all((Use.OUTPUTS, n) in claims for use, n in claims if use is Use.DENSE)
         held = claims
 
 
@@ -24,4 +24,4 @@ def test_room_for_two_passes_lets_both_wait():
 
 def test_an_idle_slim_pass_stays_before_a_dense_one_that_could_leave_notes():
     claims = granted(Use, {0: 8.0}, {(Use.SLIM, 1): 8.0}, 18)
-    assert claims.keys() == {(Use.NOTES, 0), (Use.SLIM, 0), (Use.SLIM, 1)}
+    assert claims.keys() == {(Use.OUTPUTS, 0), (Use.SLIM, 0), (Use.SLIM, 1)}

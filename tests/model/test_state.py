@@ -7,7 +7,8 @@ from torch import nn
 from tests.stock import mlp, noise
 from tests.trust.witness import everything_about, random_states
 from tp_mtlasso.model.calling import Runner, evaluating
-from tp_mtlasso.model.state import Values, assign, editing, tentatively
+from tp_mtlasso.model.state import Values, assign, tentatively
+from tp_mtlasso.model.transaction import transaction
 
 
 class Observer(nn.Module):
@@ -32,7 +33,7 @@ class Merging(nn.Linear):
         return super().train(mode)
 
 
-@pytest.mark.parametrize("context", [evaluating, editing])
+@pytest.mark.parametrize("context", [evaluating, transaction])
 def test_what_a_model_writes_to_itself_is_undone(context):
     model = nn.Sequential(nn.Embedding(5, 4, max_norm=0.1), Observer(), Merging(4, 2))
     model[2].merged = False
@@ -47,7 +48,7 @@ def test_what_a_model_writes_to_itself_is_undone(context):
 
 def test_an_edit_to_a_buffer_stays():
     model = nn.BatchNorm1d(3)
-    with editing(model):
+    with transaction(model):
         assign(model.running_mean, torch.ones(3))
     assert model.running_mean.tolist() == [1, 1, 1]
 
@@ -64,7 +65,7 @@ def test_a_failed_edit_leaves_nothing_behind():
     model = mlp().half().train()
     model(noise(2, 6).half()).sum().backward()
     before = everything_about(model), random_states()
-    with pytest.raises(KeyboardInterrupt), editing(model):
+    with pytest.raises(KeyboardInterrupt), transaction(model):
         assert model[0].weight.dtype == torch.float32
         Runner(model)(noise(2, 6))
         assign(model[0].weight, torch.zeros(32, 6))

@@ -5,7 +5,6 @@ import torch
 from torch import nn
 
 from tests.networks import error, mlp, prune
-from tp_mtlasso import pipeline as job
 from tp_mtlasso.reconstruction import sweep
 
 pytestmark = pytest.mark.filterwarnings("ignore::tp_mtlasso.MTLassoWarning")
@@ -35,7 +34,7 @@ def pruned(dense, x, monkeypatch, *, alone, **keywords):
     with monkeypatch.context() as patch:
         patch.setattr(sweep, "restore", noting)
         if alone:
-            patch.setattr(job, "restorable", lambda *_, **__: {})
+            patch.setattr(sweep, "restorable", lambda *_, **__: {})
         slim, _ = prune(dense, x, pruning_ratio=0.8, max_cost_ratio=None, **keywords)
     return slim, groups
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tp_mtlasso.regression.in_weights import Pair, turn
+from tp_mtlasso.regression.in_weights import Pair, refit_pair
 from tp_mtlasso.regression.moments import Rows
 
 
@@ -26,7 +26,7 @@ def teacher():
 def test_neurons_that_point_astray_turn_back(teacher):
     astray = Pair(teacher.in_weights + 0.3 * torch.randn(10, 6), *list(vars(teacher).values())[1:])
     held_out, unseen = rows(teacher, 300), rows(teacher, 1000)
-    turned, share = turn(astray, rows(teacher, 3000), held_out, torch.ones(4))
+    turned, share = refit_pair(astray, rows(teacher, 3000), held_out, torch.ones(4))
     assert share == pytest.approx(loss(turned, held_out) / loss(astray, held_out), rel=1e-3)
     assert loss(turned, unseen) < 0.1 * loss(astray, unseen)
 
@@ -34,4 +34,4 @@ def test_neurons_that_point_astray_turn_back(teacher):
 def test_steps_that_only_fit_noise_are_not_taken(teacher):
     noisy = rows(teacher, 40)
     noisy.targets.add_(torch.randn(1, 40, 4))
-    assert turn(teacher, noisy, rows(teacher, 300), torch.ones(4))[0] is teacher
+    assert refit_pair(teacher, noisy, rows(teacher, 300), torch.ones(4))[0] is teacher

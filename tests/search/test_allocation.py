@@ -2,7 +2,8 @@ import itertools
 
 import numpy as np
 
-from tp_mtlasso.search.allocation import Path, Size, cheapest_path, even_path
+from tp_mtlasso.graph.size import Size
+from tp_mtlasso.search.allocation import Path, cheapest_path, even_path
 
 FULL = np.array([8, 6, 5])
 LADDERS = [np.arange(width, 0, -1) for width in FULL]

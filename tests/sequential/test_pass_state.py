@@ -15,7 +15,7 @@ from tp_mtlasso.calibration import passes
 from tp_mtlasso.data import batching
 from tp_mtlasso.model.calling import global_modes
 from tp_mtlasso.sequential import streams
-from tp_mtlasso.sequential.pass_state import Belongings, Commons
+from tp_mtlasso.sequential.pass_state import PassState, SharedState
 
 pytestmark = pytest.mark.filterwarnings("ignore::tp_mtlasso.MTLassoWarning")
 
@@ -104,14 +104,14 @@ def test_the_dense_and_the_slim_pass_draw_the_same_noise():
 
 def test_a_turn_takes_back_its_own_notes_and_not_an_edit_between_sites():
     model = Noisy()
-    belongings = Belongings(commons := Commons(model))
-    with commons.settled():
-        belongings.during(lambda: setattr(model, "mask", "noted"))
+    state = PassState(shared := SharedState(model))
+    with shared.settled():
+        state.during(lambda: setattr(model, "mask", "noted"))
         assert not hasattr(model, "mask")
     model.width = 3
-    assert belongings.during(lambda: (model.mask, model.width)) == ("noted", 3)
+    assert state.during(lambda: (model.mask, model.width)) == ("noted", 3)
     assert model.width == 3
-    assert belongings.values == ["noted"]
+    assert state.values == ["noted"]
 
 
 class Within(nn.Module):

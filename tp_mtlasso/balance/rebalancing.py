@@ -11,23 +11,24 @@ import torch
 from torch import Tensor, nn
 
 from tp_mtlasso.balance.layers import balance, neuron_norms
-from tp_mtlasso.data.reading import read_example
+from tp_mtlasso.data.example import read_example
 from tp_mtlasso.errors import ModelError, MTLassoWarning
 from tp_mtlasso.graph.layer import HiddenLayer
 from tp_mtlasso.graph.structure import Scope, find_structure, unseen_readers
 from tp_mtlasso.graph.tracing import Trace, TraceOptions
 from tp_mtlasso.graph.trials import Trials, rounding_tolerance
-from tp_mtlasso.model.calling import ForwardFn, Runner, outcome_of
+from tp_mtlasso.model.calling import ForwardFn, Runner, result_or_error
 from tp_mtlasso.model.checks import check_model, checked_run
 from tp_mtlasso.model.cost import Decayed, decayed_parameters
 from tp_mtlasso.model.outputs import output_error
-from tp_mtlasso.model.state import editing, tentatively
+from tp_mtlasso.model.state import tentatively
+from tp_mtlasso.model.transaction import transaction
 from tp_mtlasso.utils.arguments import check_functions
 from tp_mtlasso.utils.trees import map_tensors
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_LOUD, _DRAWS = 30.0, 3
+_AMPLITUDE, _DRAWS = 30.0, 3
 _NARROW = 16  # so few neurons may all be on one side by chance
 
 
@@ -47,12 +48,12 @@ def rebalance(
     check_model(model)
     check_functions(forward_fn=forward_fn)
     run, example = Runner(model, forward_fn), read_example(example_inputs)
-    with editing(model) as bench:
+    with transaction(model) as edit:
         layers = homogeneous_layers(run, example, decayed)
-        for doubt in unseen_readers(Trace(run, example, TraceOptions()), layers):
-            warnings.warn(doubt, MTLassoWarning, stacklevel=2)
+        for message in unseen_readers(Trace(run, example, TraceOptions()), layers):
+            warnings.warn(message, MTLassoWarning, stacklevel=2)
         before = run(example)
-        balance(layers, set(decayed_parameters(model, decayed).values()), bench.frozen)
+        balance(layers, set(decayed_parameters(model, decayed).values()), edit.frozen)
         if not (error := output_error(run, example, before)) <= rounding_tolerance(model):
             raise ModelError(
                 f"Rebalancing would change the outputs by {error:.2g}, so it was undone. The "
@@ -71,7 +72,7 @@ def variation_norm(
     """Σₖ ‖wₖ‖‖vₖ‖ over the neurons of all homogeneous hidden layers."""
     check_model(model)
     check_functions(forward_fn=forward_fn)
-    with tentatively(model), editing(model):
+    with tentatively(model), transaction(model):
         layers = homogeneous_layers(
             Runner(model, forward_fn), read_example(example_inputs), decayed
         )
@@ -83,37 +84,39 @@ def homogeneous_layers(run: Runner, example: Any, decayed: Decayed) -> list[Hidd
     """Found without data, from the example, which is often one sample of zeros.
 
     ReLU6 passes for ReLU while all its neurons are off, and ELU while all are on. So each layer
-    is tried on loud noise of both signs too, and a narrow one with its neurons turned round.
+    is tried on strong noise of both signs too, and a narrow one with its neurons negated.
     """
     checked_run(run, example)
-    probe = _stirred(example, 1, 0)
+    probe = _with_noise(example, 1, 0)
     layers = find_structure(
         run, example, probe, Scope(homogeneous_only=True, decayed=decayed)
     ).layers
-    for seed, loudness in product(range(_DRAWS), (_LOUD, -_LOUD)):
-        layers = _confirmed(run, _stirred(example, loudness, seed), layers)
-    return [layer for layer in layers if layer.width > _NARROW or _bears_turning(run, probe, layer)]
+    for seed, amplitude in product(range(_DRAWS), (_AMPLITUDE, -_AMPLITUDE)):
+        layers = _confirmed(run, _with_noise(example, amplitude, seed), layers)
+    return [
+        layer for layer in layers if layer.width > _NARROW or _survives_negation(run, probe, layer)
+    ]
 
 
-def _stirred(example: Any, loudness: float, seed: int) -> Any:
+def _with_noise(example: Any, amplitude: float, seed: int) -> Any:
     generator = torch.Generator().manual_seed(seed)
 
-    def stirred(tensor: Tensor) -> Tensor:
+    def noisy(tensor: Tensor) -> Tensor:
         if not tensor.is_floating_point():
             return tensor
-        return tensor + loudness * torch.rand(tensor.shape, generator=generator).to(tensor)
+        return tensor + amplitude * torch.rand(tensor.shape, generator=generator).to(tensor)
 
-    return map_tensors(stirred, example)
+    return map_tensors(noisy, example)
 
 
 def _confirmed(run: Runner, probe: Any, layers: list[HiddenLayer]) -> list[HiddenLayer]:
-    if isinstance(outcome_of(lambda: checked_run(run, probe)), Exception):
+    if isinstance(result_or_error(lambda: checked_run(run, probe)), Exception):
         return layers  # the model takes no such input
     guesses = {replace(layer, sources=()): [layer.sources] for layer in layers}
     return [layer for layer in Trials(run, probe).homogeneous(guesses) if layer.homogeneous]
 
 
-def _bears_turning(run: Runner, probe: Any, layer: HiddenLayer) -> bool:
+def _survives_negation(run: Runner, probe: Any, layer: HiddenLayer) -> bool:
     if layer.heads:  # there is no activation between V and O
         return True
     with tentatively(run.model):

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from tp_mtlasso.balance.shrinkage import gradient_factors, proximal_factors
-from tp_mtlasso.config import Data, Settings
 from tp_mtlasso.data.processes import Processes
+from tp_mtlasso.data.reading import Data
 from tp_mtlasso.data.samples import arrange
 from tp_mtlasso.errors import ArgumentError, ModelError, MTLassoWarning
 from tp_mtlasso.graph.adapters import find_adapter
@@ -22,15 +22,16 @@ from tp_mtlasso.graph.layer import HiddenLayer, Port, Role
 from tp_mtlasso.graph.structure import Scope, find_structure
 from tp_mtlasso.model.calling import Runner
 from tp_mtlasso.model.cost import decayed_parameters
-from tp_mtlasso.model.state import editing, tentatively, widened
+from tp_mtlasso.model.state import tentatively, widened
+from tp_mtlasso.model.transaction import transaction
 from tp_mtlasso.utils.arguments import check_number
 
 
 class Regularizer:
     """The variation norm of a model's homogeneous layers, which are found at the first call."""
 
-    def __init__(self, model: nn.Module, data: Data, settings: Settings, scope: Scope) -> None:
-        self._model, self._data, self._settings = model, data, settings
+    def __init__(self, run: Runner, data: Data, scope: Scope, seed: int) -> None:
+        self._run, self._model, self._data, self._seed = run, run.model, data, seed
         self._scope = replace(scope, homogeneous_only=True)
         self._layers: list[_Neurons] = []
         self._traced: list[tuple[Any, ...]] | None = None
@@ -85,10 +86,9 @@ class Regularizer:
         return self._layers
 
     def _trace(self) -> list[_Neurons]:
-        data, settings = self._data, self._settings
-        run = Runner(self._model, settings.forward_fn)
-        with tentatively(self._model), editing(self._model):
-            probe = arrange(run, data.batches, 0.0, settings.seed, Processes()).probe
+        run, data, decayed = self._run, self._data, self._scope.decayed
+        with tentatively(self._model), transaction(self._model):
+            probe = arrange(run, data.batches, 0.0, self._seed, Processes()).probe
             layers = find_structure(run, data.example, probe, self._scope).layers
         if not layers:
             raise ModelError(
@@ -96,8 +96,8 @@ class Regularizer:
                 "variation norm to train with. That takes an activation such as ReLU, with "
                 "decayed weights on both sides."
             )
-        decayed: set[Tensor] = set(decayed_parameters(self._model, settings.decayed).values())
-        return [_Neurons(layer, decayed) for layer in layers]
+        counted: set[Tensor] = set(decayed_parameters(self._model, decayed).values())
+        return [_Neurons(layer, counted) for layer in layers]
 
 
 @dataclass(frozen=True)

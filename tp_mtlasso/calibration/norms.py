@@ -14,11 +14,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from tp_mtlasso.data.processes import Processes
 from tp_mtlasso.model.calling import Runner, only_input
 from tp_mtlasso.model.state import assign, tentatively
+from tp_mtlasso.utils import compat
 
 _MOST_STRETCH = 4.0
 _FAINT = 1e-4  # a variance, in units of the running one, too small to say anything
@@ -39,7 +39,9 @@ def measure_spreads(run: Runner, batches: Iterable[Any], processes: Processes) -
     norms = {
         name: module
         for name, module in run.model.named_modules()
-        if isinstance(module, _BatchNorm) and module.affine and module.running_mean is not None
+        if isinstance(module, compat.BatchNorm)
+        and module.affine
+        and module.running_mean is not None
     }
     sums: dict[str, Tensor] = {}
 
@@ -67,7 +69,7 @@ def restandardise(
     norm: nn.Module, found: Spread, wanted: Spread, frozen: Collection[Tensor]
 ) -> None:
     """Change the norm's terms, not its function, so that its standardised input is as `wanted`."""
-    assert isinstance(norm, _BatchNorm)
+    assert isinstance(norm, compat.BatchNorm)
     assert norm.running_mean is not None and norm.running_var is not None
     if norm.weight in frozen or norm.bias is None or norm.bias in frozen:
         return

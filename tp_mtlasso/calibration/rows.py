@@ -4,24 +4,26 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from tp_mtlasso.calibration.sampling import Lesson
+from tp_mtlasso.calibration.sampling import SiteOutput
 from tp_mtlasso.graph.sites import Site
 from tp_mtlasso.regression.moments import Rows
-from tp_mtlasso.sequential.streams import Sighting
+from tp_mtlasso.sequential.streams import SiteCall
 
 _MUTED = 0.1  # a norm's gain, relative to its others, below which errors there are let be
 
 
-def rows_of(slim: Sighting, lesson: Lesson, influence: Tensor | None, *, less_bias: bool) -> Rows:
+def rows_of(
+    slim: SiteCall, dense: SiteOutput, influence: Tensor | None, *, less_bias: bool
+) -> Rows:
     """The slim site's features, and the targets that would bring the dense result back.
 
-    `influence` is that of each position. This uses the lesson up.
+    `influence` is that of each position. This overwrites `dense`.
     """
-    site, rows = slim.site, lesson.rows.to(slim.x.device)
-    features = site.adapter.features(site.module, slim.x, lesson.positions, rows)
-    weights, targets = lesson.weights, lesson.outputs
-    if influence is not None and len(influence) == lesson.positions.numel():
-        weights = weights * influence[lesson.rows]
+    site, rows = slim.site, dense.rows.to(slim.x.device)
+    features = site.adapter.features(site.module, slim.x, dense.positions, rows)
+    weights, targets = dense.weights, dense.outputs
+    if influence is not None and len(influence) == dense.positions.numel():
+        weights = weights * influence[dense.rows]
 
     def grouped(values: Tensor) -> Tensor:
         return (
@@ -31,10 +33,10 @@ def rows_of(slim: Sighting, lesson: Lesson, influence: Tensor | None, *, less_bi
         )
 
     skip: Tensor | float = 0.0
-    if lesson.skip is not None and slim.skip is not None:
+    if dense.skip is not None and slim.skip is not None:
         # The branch makes up for what the skip connection has lost.
         skip = site.adapter.outputs(site.module, slim.skip, rows)
-        targets += (lesson.skip - skip).mul_(_inverse_gain(site))
+        targets += (dense.skip - skip).mul_(_inverse_gain(site))
     slack = None
     if site.rectified and site.residual == isinstance(skip, Tensor):
         slack = grouped((site.normalised(targets) + skip).clamp_(max=0).mul_(-_inverse_gain(site)))

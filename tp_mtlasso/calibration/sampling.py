@@ -1,4 +1,4 @@
-"""The dense model's side of each regression: which positions are read, and what it gives there."""
+"""Which positions each regression samples, and what a site gives there."""
 
 from __future__ import annotations
 
@@ -16,14 +16,14 @@ from tp_mtlasso.data.pieces import volume_of
 from tp_mtlasso.graph.sites import Site
 from tp_mtlasso.memory.shapes import HELD_OUT_ROWS, Shape
 from tp_mtlasso.model.padding import Padding
-from tp_mtlasso.sequential.streams import Sighting
+from tp_mtlasso.sequential.streams import SiteCall
 
 _SPARSEST_SAMPLING = 16  # once a site has seen this many times its quota, it reads no more batches
 
 
 @dataclass(frozen=True)
-class Lesson:
-    """One call of a site in the dense model, at the positions that are drawn from it."""
+class SiteOutput:
+    """One call of a site, at the positions that are drawn from it."""
 
     layout: torch.Size  # the positions of its input, which another route would change
     positions: torch.Size  # of its output
@@ -39,7 +39,7 @@ class Lesson:
 
 
 @dataclass(frozen=True, eq=False)
-class Reading:
+class Sampling:
     """What one site's regression reads of the calibration data."""
 
     calibration: Calibration
@@ -49,19 +49,19 @@ class Reading:
 
     @cached_property
     def shape(self) -> Shape:
-        return self.calibration.shape(self.site, exact=self.exact, restoring=self.restoring)
+        return self.calibration.memory.shape(self.site, exact=self.exact, restoring=self.restoring)
 
     @cached_property
     def shares(self) -> dict[int, float]:
         """The numbers of the batches, and the share of its positions that each gives."""
         samples = self.calibration.samples
         # Each process gives rows in proportion to its data.
-        pairs = zip(samples.volumes, self.calibration.volumes, strict=True)
+        pairs = zip(samples.volumes, samples.total_volumes, strict=True)
         fit, aside = (own / max(total, 1) for own, total in pairs)
         shares = self._shares(samples.fit, 0, fit * self.shape.rows)
         return shares | self._shares(samples.validation, len(samples.fit), aside * HELD_OUT_ROWS)
 
-    def lesson(self, number: int, seen: Sighting, kept: Tensor | None = None) -> Lesson:
+    def output(self, number: int, seen: SiteCall, kept: Tensor | None = None) -> SiteOutput:
         """`kept` are the outputs that the slim site still has, if not all."""
         adapter, module = self.site.adapter, self.site.module
         y = seen.x if self.restoring else seen.y
@@ -74,9 +74,9 @@ class Reading:
             return values if kept is None else values[:, kept]
 
         skip = at_rows(seen.skip) if seen.skip is not None and seen.skip.shape == y.shape else None
-        return Lesson(self.layout(seen), positions, rows, weights, at_rows(y), skip)
+        return SiteOutput(self.layout(seen), positions, rows, weights, at_rows(y), skip)
 
-    def layout(self, seen: Sighting) -> torch.Size:
+    def layout(self, seen: SiteCall) -> torch.Size:
         return self.site.adapter.positions(self.site.module, seen.x)
 
     def _shares(self, batches: list[Any], first: int, rows: float) -> dict[int, float]:

@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from tp_mtlasso.calibration.calibration import Calibration, Teacher
+from tp_mtlasso.calibration.calibration import Calibration
 from tp_mtlasso.calibration.influence import Influence
-from tp_mtlasso.calibration.passes import Passes, open_passes
+from tp_mtlasso.calibration.passes import Passes
 from tp_mtlasso.calibration.rows import rows_of
-from tp_mtlasso.calibration.sampling import Reading
+from tp_mtlasso.calibration.sampling import Sampling
+from tp_mtlasso.calibration.teacher_outputs import TeacherOutputs
 from tp_mtlasso.data.pieces import count_of
 from tp_mtlasso.errors import DataError, ModelError
 from tp_mtlasso.graph.sites import Site
 from tp_mtlasso.model.checks import is_finite
+from tp_mtlasso.model.teacher import Teacher
 from tp_mtlasso.regression.least_squares import Regression
 from tp_mtlasso.regression.moments import Accumulator, Moments, Rows
+from tp_mtlasso.sequential.streams import Stream
 
 
 @contextmanager
@@ -30,25 +33,33 @@ def collecting(
     *,
     exact: bool = False,
     restoring: Collection[Site] = (),
+    targets: Mapping[Site, Site] | None = None,
 ) -> Iterator[Collector]:
     """Without a `teacher`, each site's targets are its own outputs.
 
     `exact` takes every position, unweighted and in double precision. The sites in `restoring` are
-    those whose `restoration` will be asked for.
+    those whose `restoration` will be asked for. `targets` gives each site another, whose outputs
+    it is fitted to.
     """
-    agenda = {site: Reading(calibration, site, exact, site in restoring) for site in sites}
-    with open_passes(calibration, list(agenda.values()), teacher) as passes:
-        yield Collector(calibration, passes, agenda)
+    samplings = {site: Sampling(calibration, site, exact, site in restoring) for site in sites}
+    fitted_to = {s: targets[site] if targets else site for site, s in samplings.items()}
+    student = Stream(calibration.run, sites, edited=teacher is not None)
+    dense = None if teacher is None else TeacherOutputs(teacher, fitted_to)
+    passes = Passes(calibration, student, dense)
+    with ExitStack() as stack:
+        for stream in passes.streams:
+            stack.enter_context(stream.open())
+        yield Collector(calibration, passes, samplings)
 
 
 @dataclass(frozen=True)
 class _Request:
     """The rows that are wanted of one site."""
 
-    reading: Reading
+    sampling: Sampling
     influence: Influence
     less_bias: bool = False
-    taught_only: bool = False
+    teacher_only: bool = False
 
 
 @dataclass(frozen=True)
@@ -57,11 +68,11 @@ class Collector:
 
     calibration: Calibration
     passes: Passes
-    agenda: Mapping[Site, Reading]
+    samplings: Mapping[Site, Sampling]
 
     def regression(self, site: Site, *, has_intercept: bool, less_bias: bool) -> Regression:
         """With `less_bias`, the site's bias stays as it is and is taken off the targets."""
-        request = _Request(self.agenda[site], self._influence(site), less_bias)
+        request = _Request(self.samplings[site], self._influence(site), less_bias)
         moments, held_out, rectified = self._gathered(request)
         prior = site.adapter.matrix(site.module).to(moments.feature_mean)
         importance = self.importance(site).double().view(len(prior), 1, -1)
@@ -69,19 +80,19 @@ class Collector:
 
     def restoration(self, sites: Sequence[Site], *, has_intercept: bool) -> Regression:
         """The regression of the input that `sites` share in the dense model on that in the slim."""
-        reading = self.agenda[sites[0]]
-        assert reading.restoring
+        sampling = self.samplings[sites[0]]
+        assert sampling.restoring
         influence = Influence.shared([self._influence(site) for site in sites])
-        moments, held_out, _ = self._gathered(_Request(reading, influence))
+        moments, held_out, _ = self._gathered(_Request(sampling, influence))
         like = moments.feature_mean
-        prior = torch.eye(reading.shape.features, dtype=like.dtype, device=like.device)[None]
+        prior = torch.eye(sampling.shape.features, dtype=like.dtype, device=like.device)[None]
         parts = [site.adapter.matrix(site.module).square() @ self._shares(site) for site in sites]
         importance = torch.stack(parts).double().sum(0)[:, None]
         return Regression(moments, prior, has_intercept, importance, held_out)
 
     def all_rows(self, site: Site) -> tuple[list[Rows], list[Rows]]:
         """The rows to fit and those held out, themselves, for a fit that moments cannot serve."""
-        request = _Request(self.agenda[site], self._influence(site), taught_only=True)
+        request = _Request(self.samplings[site], self._influence(site), teacher_only=True)
         parts = self.calibration.processes.chain(list(self._parts(request)))
         return [p for fitted, p in parts if fitted], [p for fitted, p in parts if not fitted]
 
@@ -98,8 +109,8 @@ class Collector:
 
     def _gathered(self, request: _Request) -> tuple[Moments, Rows | None, list[Rows]]:
         """The moments, the held-out rows, and the fitted rows if they are worth keeping."""
-        processes, name = self.calibration.processes, request.reading.site.name
-        keeping = self.passes.tutor is not None and request.reading.shape.keeps_rows
+        processes, name = self.calibration.processes, request.sampling.site.name
+        keeping = self.passes.teacher is not None and request.sampling.shape.keeps_rows
         accumulator, held_out, rectified = Accumulator(), [], []
         for fitted, part in self._parts(request):
             if not fitted:
@@ -123,19 +134,19 @@ class Collector:
 
     def _parts(self, request: _Request) -> Iterator[tuple[bool, Rows]]:
         """The site's rows, a batch at a time, and whether they are to be fitted."""
-        with self.passes.at(reading := request.reading):
-            for number in reading.shares:
+        with self.passes.at(sampling := request.sampling):
+            for number in sampling.shares:
                 for part in self._of_batch(request, number):
                     fitted = number < len(self.calibration.samples.fit)
-                    yield fitted, part.double() if reading.exact else part
-        self.calibration.allowance.make_room(reading.shape.working_bytes())
+                    yield fitted, part.double() if sampling.exact else part
+        self.calibration.memory.heap.make_room(sampling.shape.working_bytes())
 
     def _of_batch(self, request: _Request, number: int) -> list[Rows]:
         samples, parts = count_of(self.calibration.samples[number]), []
-        for slim, lesson in self.passes.calls(
-            request.reading, number, taught_only=request.taught_only
+        for slim, dense in self.passes.calls(
+            request.sampling, number, teacher_only=request.teacher_only
         ):
-            if len(lesson.rows):
-                influence = request.influence.of_batch(number, samples, lesson.positions.numel())
-                parts.append(rows_of(slim, lesson, influence, less_bias=request.less_bias))
+            if len(dense.rows):
+                influence = request.influence.of_batch(number, samples, dense.positions.numel())
+                parts.append(rows_of(slim, dense, influence, less_bias=request.less_bias))
         return parts

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from tp_mtlasso.data.pieces import Piece, by_kind, joined, varied, volume_of
 from tp_mtlasso.graph.trials import rounding_tolerance
-from tp_mtlasso.model.calling import Runner, device_of, outcome_of
+from tp_mtlasso.model.calling import Runner, device_of, result_or_error
 from tp_mtlasso.model.checks import checked_run
 from tp_mtlasso.model.state import tentatively
 from tp_mtlasso.utils.trees import tensors, with_tensors
@@ -44,14 +44,15 @@ def batching_for(run: Runner, pieces: list[Piece]) -> Batching | None:
     """None unless the first axis holds independent samples."""
     some = varied(pieces, 3)
     three = [some[i % len(some)] for i in range(3)]
-    if isinstance(first := outcome_of(lambda: _first_run(run, joined(three))), Exception):
+    if isinstance(first := result_or_error(lambda: _first_run(run, joined(three))), Exception):
         return None
     (outputs, sizes), rtol = first, max(rounding_tolerance(run.model), 1e-3)
 
     def reproduces(picks: list[int], layout: Callable[[Any], Any] = _unchanged) -> bool:
         batch = layout(joined([three[i] for i in picks]))
         return (
-            outcome_of(lambda: _is_part_of(outputs, picks, tensors(run.once(batch)), rtol)) is True
+            result_or_error(lambda: _is_part_of(outputs, picks, tensors(run.once(batch)), rtol))
+            is True
         )
 
     faster = _takes_images(run.model, pieces) and reproduces([2, 0], _channels_last)

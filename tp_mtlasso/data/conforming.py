@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from tp_mtlasso.errors import DataError
 from tp_mtlasso.model.checks import is_finite
-from tp_mtlasso.model.padding import Padding, could_mask, mask_names
+from tp_mtlasso.model.padding import Padding, could_mask
 from tp_mtlasso.model.state import widened
 from tp_mtlasso.utils.trees import (
     map_tensors,
@@ -22,26 +22,29 @@ from tp_mtlasso.utils.trees import (
 )
 
 
-def as_inputs(item: Any, example: Any, model: nn.Module, where: str) -> Any:
-    """A checked copy on the CPU of what the model takes of `item`. `where` names it, for errors."""
-    return _conformed(*_trimmed(item, example, model, where), where)
+def as_inputs(item: Any, example: Any, model: nn.Module, masks: list[str], where: str) -> Any:
+    """A checked copy on the CPU of what the model takes of `item`. `where` names it, for errors.
+
+    The keys in `masks` are kept even if the example lacks them.
+    """
+    return _conformed(*_trimmed(item, example, model, masks, where), where)
 
 
 def loses_mask(item: Any, batch: Any, model: nn.Module) -> bool:
     """As `(ids, mask, labels)` does, if the example is `ids` alone. Its place does not name it."""
-    if not isinstance(item, tuple | list) or not mask_names(model):
-        return False
-    if Padding.of(model, batch).source is not None:
+    if not isinstance(item, tuple | list) or Padding.of(model, batch).source is not None:
         return False
     given = tensors(map_tensors(Tensor.detach, item))
     return any(could_mask(value, given[0]) for value in given[len(tensors(batch)) :])
 
 
-def _trimmed(item: Any, example: Any, model: nn.Module, where: str) -> tuple[Any, Any]:
+def _trimmed(
+    item: Any, example: Any, model: nn.Module, masks: list[str], where: str
+) -> tuple[Any, Any]:
     """The part of `item` that the model takes, and the example of that."""
     names = list(inspect.signature(model.forward).parameters)
     if isinstance(example, dict):
-        return _by_keyword(item, example, model, where)
+        return _by_keyword(item, example, masks, where)
     wanted = example if isinstance(example, tuple) else (example,)
     if isinstance(item, Mapping):
         if missing := [name for name in names[: len(wanted)] if name not in item]:
@@ -49,8 +52,8 @@ def _trimmed(item: Any, example: Any, model: nn.Module, where: str) -> tuple[Any
                 f"{where} is a dict without {missing[0]!r}. Make `example_inputs` a dict too, or "
                 "pass a `batch_fn` that picks the model's inputs."
             )
-        if any(name in item and name in names[len(wanted) :] for name in mask_names(model)):
-            return _by_keyword(item, dict(zip(names, wanted, strict=False)), model, where)
+        if any(name in item and name in names[len(wanted) :] for name in masks):
+            return _by_keyword(item, dict(zip(names, wanted, strict=False)), masks, where)
         item = [item[name] for name in names[: len(wanted)]]
     if isinstance(item, list) and item and not tensors(map_tensors(Tensor.detach, item)):
         item = item if len(tensors(wanted)) > 1 else [item]  # plain numbers: all one input
@@ -68,7 +71,7 @@ def _trimmed(item: Any, example: Any, model: nn.Module, where: str) -> tuple[Any
 
 
 def _by_keyword(
-    item: Any, example: dict[str, Any], model: nn.Module, where: str
+    item: Any, example: dict[str, Any], masks: list[str], where: str
 ) -> tuple[Any, Any]:
     if isinstance(item, tuple | list) and item and isinstance(item[0], Mapping):
         item = item[0]
@@ -79,7 +82,7 @@ def _by_keyword(
             f"{where} has no {missing[0]!r}, which `example_inputs` has. Give both the same keys, "
             "or pass a `batch_fn`."
         )
-    for name in mask_names(model):  # dropping one would let padding into the statistics
+    for name in masks:  # dropping one would let padding into the statistics
         if item.get(name) is not None and example.get(name) is None:
             mask = torch.as_tensor(_as_tensor(item[name], torch.empty(0), where))
             example = {**example, name: widened(mask.reshape(1, -1))}

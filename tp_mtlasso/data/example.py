@@ -1,93 +1,89 @@
-"""`example_inputs` for what works beside a stock pruner, which does not keep its own."""
+"""`example_inputs`: as the user gives them, or guessed from the data."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from itertools import chain
 from typing import Any
 
-import numpy as np
+import torch
 from torch import Tensor, nn
-from torch.utils.data import Dataset, IterableDataset
 
-from tp_mtlasso.config import Data, Settings
+from tp_mtlasso.data.parsing import BatchFn, Parser, is_indexed
 from tp_mtlasso.data.pieces import count_of
-from tp_mtlasso.data.reading import own_randomness
+from tp_mtlasso.data.signature import Signature
 from tp_mtlasso.errors import DataError
 from tp_mtlasso.model.calling import Runner, device_of
 from tp_mtlasso.model.checks import checked_run
-from tp_mtlasso.model.state import editing, tentatively, widened
+from tp_mtlasso.model.state import tentatively, widened
+from tp_mtlasso.model.transaction import transaction
 from tp_mtlasso.utils.trees import map_tensors, tensors
 
 _SAMPLES = 2  # some models squeeze a batch of one away
 
 
-def read_data(model: nn.Module, example_inputs: Any, calibration: Any, settings: Settings) -> Data:
-    """With `example_inputs` None, they are what `model.forward` takes of the first samples."""
-    if example_inputs is None:
-        with own_randomness(f"example {settings.seed}"):
-            first, calibration = _peek(calibration, _required(model))
-            single = _is_indexed(calibration)
-            example_inputs = _example(model, first, settings, single=single)
-            _check_guess(Runner(model, settings.forward_fn), example_inputs)
-            return Data.read(model, example_inputs, calibration, settings)
-    return Data.read(model, example_inputs, calibration, settings)
+def read_example(example_inputs: Any) -> Any:
+    """A private copy of `example_inputs`, in the precision in which the model is worked on."""
+    with torch.inference_mode(False):
+        example = map_tensors(lambda tensor: widened(tensor.detach().clone()), example_inputs)
+    if not tensors(example):
+        raise DataError(
+            "`example_inputs` holds no tensor. Pass what the model is called with: a tensor, a "
+            "tuple of arguments or a dict of keyword arguments."
+        )
+    if any(tensor.is_meta for tensor in tensors(example)):
+        raise DataError("`example_inputs` is on the meta device and has no values. Pass real data.")
+    return tuple(example) if isinstance(example, list) else example
 
 
-def _check_guess(run: Runner, example: Any) -> None:
+def guess_example(data: Any, signature: Signature, batch_fn: BatchFn | None) -> tuple[Any, Any]:
+    """What `forward` requires of the first samples, and the data with those still in it."""
+    model, required = signature.model, _required(signature.model)
+    items = Parser(signature, dict.fromkeys(required), batch_fn, "calibration").items(data)
+    item, single = next(items, None), is_indexed(data)
+    if not isinstance(data, Tensor | Mapping | tuple | list) and not single:
+        data = chain([item], items)  # it may not give that item again
+    if item is not None and batch_fn is not None:
+        item = batch_fn(item)
+    elif signature.forward_fn is None:
+        item = _arguments_in(item, model, len(required))
+    example = _first_samples(map_tensors(lambda t: t[None] if single else t, item), model)
     try:
-        with tentatively(run.model), editing(run.model):
-            checked_run(run, example)
+        with tentatively(model), transaction(model):
+            checked_run(Runner(model, signature.forward_fn), example)
     except DataError as error:
         raise DataError(
             f"{error}\nThese were guessed from the first item of `calibration`. If that is not a "
             "batch of the model's inputs, pass `example_inputs`."
         ) from error
+    return example, data
 
 
-def _is_indexed(data: Any) -> bool:
-    return isinstance(data, Dataset) and not isinstance(data, IterableDataset)
-
-
-def _peek(data: Any, required: int) -> tuple[Any, Any]:
-    """The first batch, and the data with that batch still in it."""
-    if isinstance(data, Tensor | np.ndarray | Mapping):
-        return data, data
-    if _is_indexed(data):
-        return (data[0] if len(data) else None), data
-    if isinstance(data, tuple | list) and data:
-        together = required > 1 and isinstance(data[0], Tensor | np.ndarray)
-        return (data if together else data[0]), data
-    if isinstance(data, Iterable) and not isinstance(data, str | bytes):
-        rest = iter(data)
-        first = next(rest, None)
-        return first, chain([first], rest)
-    return None, data
-
-
-def _required(model: nn.Module) -> int:
-    """How many positional arguments the model needs."""
+def _required(model: nn.Module) -> list[str]:
+    """The positional arguments that the model needs: at least one."""
     parameters = inspect.signature(model.forward).parameters.values()
-    positional = (p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD))
-    return max(sum(p.default is p.empty for p in positional), 1)
+    positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    names = [p.name for p in positional if p.default is p.empty] or [p.name for p in positional[:1]]
+    return names or ["input_0"]
 
 
-def _example(model: nn.Module, item: Any, settings: Settings, *, single: bool) -> Any:
-    if item is not None and settings.batch_fn is not None:
-        item = settings.batch_fn(item)
-    elif isinstance(item, tuple | list) and item and settings.forward_fn is None:
-        item = item[0] if (count := _required(model)) == 1 else tuple(item[:count])
-    if isinstance(item, Mapping) and settings.batch_fn is None and settings.forward_fn is None:
+def _arguments_in(item: Any, model: nn.Module, count: int) -> Any:
+    if isinstance(item, tuple | list) and item:
+        item = item[0] if count == 1 else tuple(item[:count])
+    if isinstance(item, Mapping):
         names = inspect.signature(model.forward).parameters
-        item = {key: value for key, value in item.items() if key in names and key != "labels"}
-    item = map_tensors(lambda tensor: tensor[None] if single else tensor, item)
-    if not tensors(item):
+        return {key: value for key, value in item.items() if key in names and key != "labels"}
+    return item
+
+
+def _first_samples(batch: Any, model: nn.Module) -> Any:
+    if not tensors(batch):
         raise DataError(
             "`calibration` is empty, or its first batch holds no tensor that the model takes. Pass "
             "inputs like those that the model will see, and if need be `example_inputs`."
         )
-    count = count_of(item)
+    count = count_of(batch)
     like = next((widened(p) for p in model.parameters() if p.is_floating_point()), None)
 
     def shortened(tensor: Tensor) -> Tensor:
@@ -96,4 +92,4 @@ def _example(model: nn.Module, item: Any, settings: Settings, *, single: bool) -
         floating = like is not None and tensor.is_floating_point()
         return tensor.to(like) if floating else tensor.to(device_of(model))
 
-    return map_tensors(shortened, item)
+    return map_tensors(shortened, batch)

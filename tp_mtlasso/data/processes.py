@@ -8,7 +8,10 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
+
+from tp_mtlasso.model.state import named_state
+from tp_mtlasso.utils.fingerprint import fingerprint
 
 T = TypeVar("T")
 
@@ -46,6 +49,12 @@ class Processes:
         """Replace a tensor, which has one shape in all processes, with their sum."""
         if self.count > 1:
             dist.all_reduce(part)
+
+    def agree(self, model: nn.Module, seed: int) -> bool:
+        """Whether all have the same model, as it now stands, and the same seed."""
+        return (
+            self.count == 1 or len(set(self.gather((fingerprint(named_state(model)), seed)))) == 1
+        )
 
     def _brought_here(self, storage: Any, location: str) -> Any:
         return storage if location == "cpu" else storage.to(device=self.device)

@@ -34,13 +34,18 @@ class Samples:
     validation: list[Any]  # empty if none were set aside
     probe: Any  # a few real samples, for experiments
     largest: Any  # as few of the largest samples, or None if they are no larger
-    validated: bool  # whether any process has samples set aside
+    total_volumes: tuple[int, int]  # `volumes`, in all processes together
     shared: set[int] | None  # the tensors that are not of samples; None if batches must stay whole
 
     def __getitem__(self, number: int) -> Any:
         """A batch by its number. Those set aside come after the others."""
         fitted = len(self.fit)
         return self.fit[number] if number < fitted else self.validation[number - fitted]
+
+    @property
+    def validated(self) -> bool:
+        """Whether any process has samples set aside."""
+        return self.total_volumes[1] > 0
 
     @property
     def measured(self) -> list[Any]:
@@ -101,12 +106,13 @@ def arrange(
     _, probe = min(processes.gather((few[0].digest, joined(few))), key=itemgetter(0))
     alike = max(by_kind(pieces + aside), key=lambda alike: volume_of(alike[0].batch))
     larger = _sample_volume(alike[0].batch) > _sample_volume(probe)
+    fit, held_out = batching.batches(pieces), batching.batches(aside)
     return Samples(
-        batching.batches(pieces),
-        batching.batches(aside),
+        fit,
+        held_out,
         probe,
         joined(alike[: min(batching.probe_samples, 2)]) if larger else None,
-        any(processes.gather(bool(aside))),
+        (processes.sum(sum(map(volume_of, fit))), processes.sum(sum(map(volume_of, held_out)))),
         shared,
     )
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from tp_mtlasso.model.calling import Runner, outcome_of
+from tp_mtlasso.model.calling import Runner, result_or_error
 from tp_mtlasso.model.checks import checked_run
 from tp_mtlasso.model.padding import Padding
 from tp_mtlasso.model.state import tentatively
@@ -44,4 +44,4 @@ def shortened(run: Runner, probe: Any, route: Route) -> Any:
             checked_run(run, short)
         return taken == route
 
-    return short if outcome_of(takes_the_route) is True else probe
+    return short if result_or_error(takes_the_route) is True else probe

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from tp_mtlasso.errors import ArgumentError
 from tp_mtlasso.graph.cutting import NormPruner, is_frozen_norm
 from tp_mtlasso.model.state import assign
+from tp_mtlasso.utils import compat
 
 
 class Adapter(tp.pruner.BasePruningFunc):  # type: ignore[misc]
@@ -175,8 +176,7 @@ class ConvAdapter(Adapter):
 
     def _margins(self, layer: Any, axis: int, before: int, after: int) -> tuple[int, int]:
         """The padding at the start and at the end of one axis."""
-        end, start = layer._reversed_padding_repeated_twice[::-1][2 * axis : 2 * axis + 2]
-        return start, end
+        return compat.padding_of(layer, axis)
 
 
 class SameConvAdapter(ConvAdapter):
@@ -195,7 +195,7 @@ def _qualified(kind: type) -> str:
 # A name stands for a type that is not worth importing.
 _ADAPTERS: dict[type | str, Adapter] = {
     nn.Linear: Adapter(),
-    nn.modules.conv._ConvNd: ConvAdapter(),
+    compat.Convolution: ConvAdapter(),
     "transformers.pytorch_utils.Conv1D": Conv1DAdapter(),
     "timm.layers.conv2d_same.Conv2dSame": SameConvAdapter(),
 }

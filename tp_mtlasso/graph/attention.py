@@ -11,7 +11,7 @@ from torch import nn
 
 from tp_mtlasso.graph.adapters import find_adapter
 from tp_mtlasso.graph.grouping import (
-    Candidate,
+    CandidateGroup,
     Unsupported,
     common_ancestor,
     integer_attributes,
@@ -28,9 +28,9 @@ _INNER_SIZES = ("all_head_size", "attn_dim", "dim", "embed_dim", "inner_dim", "s
 _NOT_A_HEAD_COUNT = re.compile("dim|size|len|idx|index|layer|features|^d_")
 
 
-def attention_candidates(
+def attention_groups(
     trace: Trace, num_heads: Mapping[nn.Module, int] | None
-) -> Iterator[Candidate]:
+) -> Iterator[CandidateGroup]:
     """One candidate for each attention block. With `num_heads` None, all are left alone."""
     seen: set[Node] = set()
     for node in trace.nodes():
@@ -52,9 +52,9 @@ def attention_candidates(
             layers = _heads(trace, name, node, inside, edge, num_heads or {})
             if num_heads is None:
                 raise Unsupported("it is attention; pass prune_num_heads=True to drop whole heads")
-            yield Candidate(name, members, layers)
+            yield CandidateGroup(name, members, layers)
         except Unsupported as reason:
-            yield Candidate(name, members, reason=str(reason))
+            yield CandidateGroup(name, members, reason=str(reason))
 
 
 def _enclosed(trace: Trace, start: Node) -> tuple[set[Node], list[Any]]:

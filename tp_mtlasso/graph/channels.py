@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 
 from tp_mtlasso.graph.cutting import MultiplierPruner
 from tp_mtlasso.graph.tracing import Node, Trace, operation, shape_of
+from tp_mtlasso.utils import compat
 
 # For each channel at some node, the root's channel that it goes with, or -1.
 Owners = NDArray[np.int64]
@@ -57,7 +58,7 @@ class Channels:
             reach.owners[key] = owners
             reach.dependencies.setdefault(key, dependency)
             if operation(node) in _SPLITS and _splits_channels(node, len(owners)):
-                reach.splits.add(len(node.grad_fn._input_metadata))
+                reach.splits.add(len(compat.output_shapes(node.grad_fn)))
             elif operation(node) == "Glu":
                 reach.splits.add(2)
             for position, onward in enumerate(node.dependencies):
@@ -128,7 +129,7 @@ def _as_tuple(parts: Any) -> tuple[Any, ...]:
 
 
 def _dim(node: Node) -> int:
-    dim = int(node.grad_fn._saved_dim)
+    dim = int(compat.saved(node.grad_fn, "dim"))
     return dim - 2**64 + len(shape_of(node)) if dim >= 2**63 else dim % len(shape_of(node))
 
 
@@ -137,7 +138,7 @@ def _may_be_channels(node: Node) -> bool:
 
 
 def _split_sizes(split: Node) -> list[int]:
-    outputs = range(len(split.grad_fn._input_metadata))
+    outputs = range(len(compat.output_shapes(split.grad_fn)))
     return [shape_of(split, i)[_dim(split)] if _may_be_channels(split) else 0 for i in outputs]
 
 
@@ -164,7 +165,7 @@ def _embedded(owners: Owners, sizes: list[int], part: int) -> Owners:
 
 def _flattened(owners: Owners, reshape: Node) -> Owners:
     """The owners of the last axis if `reshape` folds the channels into it, first or last."""
-    before, after = tuple(reshape.grad_fn._saved_self_sym_sizes), shape_of(reshape)
+    before, after = tuple(compat.saved(reshape.grad_fn, "self_sym_sizes")), shape_of(reshape)
     stay = len(after) - 1
     if stay < 1 or len(before) <= len(after) or len(owners) in before[1:stay]:
         return owners

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 import torch_pruning as tp
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
-from torch.nn.modules.conv import _ConvNd
+
+from tp_mtlasso.utils import compat
 
 _STATISTICS = ("weight", "bias", "running_mean", "running_var")
 
@@ -82,10 +82,10 @@ def correction(layer: object, *, reads_layer: bool) -> Any | None:
 
     `reads_layer` is false for a layer that reads the model's input, which cannot be narrowed.
     """
-    if isinstance(layer, _NormBase):
+    if isinstance(layer, compat.ChannelNorm):
         usual = isinstance(layer, tp.ops.TORCH_BATCHNORM) and layer.bias is not None
         return None if usual else NormPruner()
-    if not isinstance(layer, _ConvNd) or layer.groups == 1:
+    if not isinstance(layer, compat.Convolution) or layer.groups == 1:
         return None
     if layer.groups == layer.in_channels == layer.out_channels:
         return None

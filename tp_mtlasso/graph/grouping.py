@@ -12,13 +12,12 @@ import numpy as np
 import torch
 import torch_pruning as tp
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
-from torch.nn.modules.instancenorm import _InstanceNorm
 
 from tp_mtlasso.graph.adapters import adapter_of, find_adapter
 from tp_mtlasso.graph.channels import Channels, Owners, Reach
 from tp_mtlasso.graph.layer import HiddenLayer, Port, Role
 from tp_mtlasso.graph.tracing import Node, Trace, operation
+from tp_mtlasso.utils import compat
 
 _JOINT_NORMS = re.compile("(Layer|Group|RMS)Norm")  # most libraries have classes of their own
 
@@ -28,7 +27,7 @@ class Unsupported(Exception):
 
 
 @dataclass(frozen=True)
-class Candidate:
+class CandidateGroup:
     """A group, with the ways in which it might be a hidden layer or the reason why it is none."""
 
     name: str
@@ -37,7 +36,7 @@ class Candidate:
     reason: str = ""
 
 
-def candidates(trace: Trace, taken: set[nn.Module]) -> Iterator[Candidate]:
+def candidate_groups(trace: Trace, taken: set[nn.Module]) -> Iterator[CandidateGroup]:
     """Every group with a root outside `taken`, but those that make the model's outputs."""
     channels = Channels(trace)
     taken = set(taken)
@@ -57,9 +56,9 @@ def candidates(trace: Trace, taken: set[nn.Module]) -> Iterator[Candidate]:
             continue
         name = trace.name(node)
         try:
-            yield Candidate(name, members, _hidden_layers(trace, name, reach))
+            yield CandidateGroup(name, members, _hidden_layers(trace, name, reach))
         except Unsupported as reason:
-            yield Candidate(name, members, reason=str(reason))
+            yield CandidateGroup(name, members, reason=str(reason))
 
 
 def losing_outputs(trace: Trace, dependencies: list[Any]) -> list[Any]:
@@ -74,7 +73,9 @@ def role_of(trace: Trace, dependency: Any) -> Role:
     outward = trace.is_out_channel_pruning_fn(dependency.handler)
     if isinstance(module, nn.Parameter):
         return Role.CARRIER
-    known = find_adapter(module) or isinstance(module, _BatchNorm | _InstanceNorm | nn.PReLU)
+    known = find_adapter(module) or isinstance(
+        module, compat.BatchNorm | compat.InstanceNorm | nn.PReLU
+    )
     if not known and not (type(module) in trace.CUSTOMIZED_PRUNERS and inward and outward):
         raise Unsupported(
             f"these channels reach {name!r} ({type(module).__name__}), which has no adapter; if "
@@ -207,7 +208,7 @@ def source_guesses(layer: HiddenLayer) -> list[tuple[int, ...]]:
         seen.add(node)
         if node in scaling:
             last.add(scaling[node])
-        elif isinstance(node.module, _BatchNorm | _InstanceNorm):
+        elif isinstance(node.module, compat.BatchNorm | compat.InstanceNorm):
             continue  # it undoes any scale in train(), though at a mean of zero eval() hides that
         elif find_adapter(node.module) is None:
             pending.extend(node.inputs)
@@ -217,5 +218,5 @@ def source_guesses(layer: HiddenLayer) -> list[tuple[int, ...]]:
 
 
 def _can_scale(module: Any) -> bool:
-    affine = isinstance(module, _BatchNorm | _InstanceNorm) and module.affine
+    affine = isinstance(module, compat.BatchNorm | compat.InstanceNorm) and module.affine
     return affine or find_adapter(module) is not None

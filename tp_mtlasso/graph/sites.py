@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from tp_mtlasso.graph.adapters import Adapter, adapter_of
 from tp_mtlasso.graph.tracing import Node, Trace, operation, shape_of
+from tp_mtlasso.utils import compat
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,7 +20,7 @@ class Site:
     name: str
     module: nn.Module
     calls: int = 1
-    norm: _BatchNorm | None = None  # a BatchNorm with running statistics that alone reads it
+    norm: compat.BatchNorm | None = None  # a BatchNorm with running statistics that alone reads it
     residual: bool = False  # whether all that happens next is a sum with a skip connection
     rectified: bool = False  # whether a ReLU alone reads the result of these
 
@@ -54,7 +54,7 @@ def find_sites(trace: Trace) -> dict[nn.Module, Site]:
         node = trace.module2node[module]
         norm = _norm_after(node) if calls == 1 else None
         # A subclass of BatchNorm may have an activation inside, as timm's has.
-        linear = norm is None or type(norm.module).forward is _BatchNorm.forward
+        linear = norm is None or type(norm.module).forward is compat.BatchNorm.forward
         rectified = calls == 1 and linear and _is_rectified(norm or node)
         site = Site(trace.name(node), module, calls, norm and norm.module, rectified=rectified)
         sites[module] = site
@@ -92,7 +92,7 @@ def _is_rectified(node: Node) -> bool:
 
 def _norm_after(node: Node) -> Node | None:
     reader = _only_reader(node)
-    if reader is None or not isinstance(reader.module, _BatchNorm) or len(reader.inputs) > 1:
+    if reader is None or not isinstance(reader.module, compat.BatchNorm) or len(reader.inputs) > 1:
         return None
     axis = adapter_of(node.module).channel_axis(node.module) % len(shape_of(node))
     return reader if axis == 1 and reader.module.running_mean is not None else None
@@ -102,5 +102,5 @@ def _sum_after(node: Node) -> Node | None:
     reader = node.outputs[0] if len(node.outputs) == 1 else None
     if reader is None or operation(reader) != "Add" or len(reader.inputs) != 2:
         return None
-    plain = getattr(reader.grad_fn, "_saved_alpha", None) == 1
+    plain = compat.saved(reader.grad_fn, "alpha") == 1
     return reader if plain and shape_of(reader) == shape_of(node) else None

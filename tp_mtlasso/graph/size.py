@@ -4,17 +4,71 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from torch import nn
 
 from tp_mtlasso.graph.adapters import find_adapter
 from tp_mtlasso.graph.layer import HiddenLayer, Role
 from tp_mtlasso.graph.tracing import Node, Trace, operation, shape_of
-from tp_mtlasso.search.allocation import Size
+from tp_mtlasso.utils import compat
 
+Floats = NDArray[np.float64]
+Widths = NDArray[np.int64]
 _Item = tuple[float, Any, bool]  # an amount, its module or bare parameter, and if inputs count
+
+
+@dataclass(frozen=True)
+class Size:
+    """A count, such as of MACs or parameters, as a function of the layers' widths.
+
+    It is a sum of items, each in proportion to the share of its inputs and of its outputs left.
+    """
+
+    amounts: Floats  # of each item at the full widths
+    inputs: Floats  # items × layers: the share of an item's inputs that one neuron is
+    outputs: Floats
+    full: Widths
+
+    def __call__(self, widths: Widths) -> float:
+        dropped = self.full - widths
+        return float(self.amounts @ ((1 - self.inputs @ dropped) * (1 - self.outputs @ dropped)))
+
+    @property
+    def total(self) -> float:
+        return self(self.full)
+
+    def slopes(self, widths: Widths) -> Floats:
+        """What one neuron of each layer adds."""
+        dropped = self.full - widths
+        by_inputs = (self.amounts * (1 - self.outputs @ dropped)) @ self.inputs
+        slopes: Floats = by_inputs + (self.amounts * (1 - self.inputs @ dropped)) @ self.outputs
+        return slopes
+
+    @staticmethod
+    def of_neurons(full: Widths, units: Widths | int = 1) -> Size:
+        return Size(
+            (full * units).astype(float), np.diag(1 / full), np.zeros((len(full),) * 2), full
+        )
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """How large a model is, and would be at other widths."""
+
+    widths: dict[str, int]  # in neurons, by the names of the hidden layers
+    macs: Size
+    parameters: Size
+
+    @classmethod
+    def of(cls, trace: Trace, layers: Sequence[HiddenLayer], samples: int) -> Sizes:
+        widths = {layer.name: layer.width for layer in layers}
+        return cls(
+            widths, count_macs(trace, layers, samples), count_parameters(trace.model, layers)
+        )
 
 
 def count_macs(trace: Trace, layers: Sequence[HiddenLayer], samples: int) -> Size:
@@ -56,11 +110,11 @@ def _functional_macs(node: Node) -> int:
     """Of a product outside any layer with an adapter, as in nn.MultiheadAttention."""
     match operation(node):
         case "Addmm":
-            inner = node.grad_fn._saved_mat1_sym_sizes[1]
+            inner = compat.saved(node.grad_fn, "mat1_sym_sizes")[1]
         case "Mm":
-            inner = node.grad_fn._saved_self_sym_sizes[1]
+            inner = compat.saved(node.grad_fn, "self_sym_sizes")[1]
         case "Convolution":
-            inner = node.grad_fn._saved_weight[0].numel()
+            inner = compat.saved(node.grad_fn, "weight")[0].numel()
         case _:
             return 0
     return int(inner) * math.prod(shape_of(node))

@@ -11,8 +11,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from tp_mtlasso.graph.adapters import find_adapter
-from tp_mtlasso.graph.attention import attention_candidates
-from tp_mtlasso.graph.grouping import Candidate, candidates, source_guesses
+from tp_mtlasso.graph.attention import attention_groups
+from tp_mtlasso.graph.grouping import CandidateGroup, candidate_groups, source_guesses
 from tp_mtlasso.graph.layer import HiddenLayer
 from tp_mtlasso.graph.sites import Site, find_sites
 from tp_mtlasso.graph.tracing import Node, Trace, TraceOptions, operation
@@ -47,10 +47,12 @@ class Structure:
 def find_structure(run: Runner, example: Any, probe: Any, scope: Scope) -> Structure:
     """Trace the model on `example`, and try each of its groups on the batch `probe`."""
     trace = Trace(run, example, scope.tracing)
-    attention = list(attention_candidates(trace, scope.num_heads))
+    attention = list(attention_groups(trace, scope.num_heads))
     taken = {member for candidate in attention for member in candidate.members}
-    order = {trace._module2name[module]: position for position, module in enumerate(trace.calls)}
-    groups = sorted([*attention, *candidates(trace, taken)], key=lambda group: order[group.name])
+    order = {trace.name_of(module): position for position, module in enumerate(trace.calls)}
+    groups = sorted(
+        [*attention, *candidate_groups(trace, taken)], key=lambda group: order[group.name]
+    )
     groups = [_scoped(group, scope) for group in groups]
 
     trials = Trials(run, probe)
@@ -89,7 +91,7 @@ def unseen_readers(trace: Trace, layers: Iterable[HiddenLayer]) -> Iterator[str]
         )
 
 
-def _scoped(group: Candidate, scope: Scope) -> Candidate:
+def _scoped(group: CandidateGroup, scope: Scope) -> CandidateGroup:
     ignored = {id(item) for item in scope.ignored}
     modules = [member for member in group.members if isinstance(member, nn.Module)]
     parts = [*group.members, *(p for module in modules for p in module.parameters())]
@@ -102,7 +104,9 @@ def _scoped(group: Candidate, scope: Scope) -> Candidate:
     return group
 
 
-def _tried(groups: list[Candidate], trials: Trials) -> tuple[list[HiddenLayer], dict[str, str]]:
+def _tried(
+    groups: list[CandidateGroup], trials: Trials
+) -> tuple[list[HiddenLayer], dict[str, str]]:
     """Each group as the first of its layers that can be cut, and the reasons for the others."""
     skipped = {group.name: group.reason for group in groups if not group.layers}
     found: dict[str, HiddenLayer] = {}

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 import torch_pruning as tp
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
 
 from tp_mtlasso.errors import ModelError
 from tp_mtlasso.graph.adapters import Adapter, find_adapter, pruning_functions
@@ -19,6 +18,7 @@ from tp_mtlasso.graph.cutting import correction
 from tp_mtlasso.model.calling import Runner, only_input
 from tp_mtlasso.model.checks import checked_run
 from tp_mtlasso.model.state import tentatively
+from tp_mtlasso.utils import compat
 from tp_mtlasso.utils.trees import tensors
 
 Node = Any  # Torch-Pruning has no type annotations
@@ -41,7 +41,7 @@ class _Opaque(torch.autograd.Function):
         return output.clone()
 
 
-class Trace(tp.DependencyGraph):  # type: ignore[misc]
+class Trace(compat.DependencyGraph):
     """The dependency graph of one run, and what was seen of each matrix layer during it."""
 
     def __init__(self, run: Runner, example: Any, options: TraceOptions) -> None:
@@ -56,7 +56,7 @@ class Trace(tp.DependencyGraph):  # type: ignore[misc]
             for parameter in model.parameters():
                 parameter.requires_grad_(parameter.is_floating_point())
             for module in model.modules():
-                if find_adapter(module) or isinstance(module, _NormBase | nn.PReLU):
+                if find_adapter(module) or isinstance(module, compat.ChannelNorm | nn.PReLU):
                     module.register_forward_hook(self._watch, with_kwargs=True)
             self.build_dependency(
                 model,
@@ -70,9 +70,7 @@ class Trace(tp.DependencyGraph):  # type: ignore[misc]
         self.shared = self._shared_parameters()
 
     def name(self, node: Node) -> str:
-        if isinstance(node.module, nn.Parameter):
-            return str(self._param_to_name[node.module])
-        return str(self._module2name.get(node.module) or operation(node))
+        return self.name_of(node.module) or operation(node)
 
     def nodes(self) -> list[Node]:
         return list(self.module2node.values())
@@ -106,16 +104,16 @@ class Trace(tp.DependencyGraph):  # type: ignore[misc]
         if not _is_as_described(layer, adapter, x, y):
             self.irregular.add(layer)
 
-    def _build_dependency(self, module2node: dict[Any, Node]) -> None:
+    def link(self, nodes: dict[Any, Node], stock: Callable[[dict[Any, Node]], None]) -> None:
         self._corrections = {
             module: correction(module, reads_layer=bool(node.inputs))
-            for module, node in module2node.items()
+            for module, node in nodes.items()
             if type(module) not in self.CUSTOMIZED_PRUNERS
         }
-        super()._build_dependency(module2node)
+        stock(nodes)
         # Torch-Pruning guesses offsets and strides from the layers nearby, at times wrongly or
         # without end. `channels.py` reads them from the tensors' shapes, so this turns that off.
-        for node in module2node.values():
+        for node in nodes.values():
             if operation(node):
                 node.type = tp.ops.OPTYPE.ELEMENTWISE
 
@@ -134,13 +132,13 @@ def operation(node: Node) -> str:
     """Autograd's name for the operation at `node`, such as "Add"; empty for a layer."""
     if type(node.module).__module__ != tp.ops.__name__:
         return ""
-    if isinstance(node.module, tp.ops._OutputOp):
+    if isinstance(node.module, compat.OutputOperation):
         return "Output"
     return str(node.grad_fn.name()).partition("Backward")[0]
 
 
 def shape_of(node: Node, output: int = 0) -> tuple[int, ...]:
-    return tuple(node.grad_fn._input_metadata[output].shape)
+    return compat.output_shapes(node.grad_fn)[output]
 
 
 def _ends(output: Any, transform: Callable[[Any], Any] | None) -> list[Tensor]:

@@ -15,14 +15,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
 
 from tp_mtlasso.graph.adapters import adapter_of
 from tp_mtlasso.graph.layer import HiddenLayer, Role, complement, cut, removed_channels
-from tp_mtlasso.model.calling import Runner, device_of, outcome_of
+from tp_mtlasso.model.calling import Runner, device_of, result_or_error
 from tp_mtlasso.model.outputs import OutputError
 from tp_mtlasso.model.padding import Padding
 from tp_mtlasso.model.state import tentatively
+from tp_mtlasso.utils import compat
 from tp_mtlasso.utils.trees import tensors
 
 # Powers of two rescale without rounding. They are huge so that even faint activations saturate.
@@ -177,7 +177,9 @@ class Trials:
             for tensor in (*model.parameters(), *model.buffers()):
                 tensor.data = tensor.data.clone()  # moving averages are updated in place
             for module in model.modules():
-                module.training = not isinstance(module, _NormBase)  # those refuse a lone sample
+                module.training = not isinstance(
+                    module, compat.ChannelNorm
+                )  # those refuse a lone sample
             output = self._survived(lambda: self._run(self._probe), layers, _CRASHES_IN_TRAINING)
         return output if isinstance(output, _Failure) else None
 
@@ -189,7 +191,7 @@ class Trials:
         for module in {port.module for layer in layers for port in layer.ports}:
             if isinstance(module, nn.Module):
                 module.register_forward_hook(lambda finished, _, __: done.add(finished))
-        if not isinstance(output := outcome_of(experiment), Exception):
+        if not isinstance(output := result_or_error(experiment), Exception):
             return output
         under_way = [
             layer

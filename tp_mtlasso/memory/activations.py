@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from tp_mtlasso.data.pieces import volume_of
-from tp_mtlasso.model.calling import Runner, outcome_of
+from tp_mtlasso.model.calling import Runner, result_or_error
 from tp_mtlasso.model.checks import checked_run
 from tp_mtlasso.model.state import tentatively
+from tp_mtlasso.utils import compat
 from tp_mtlasso.utils.trees import tensors
 
 
@@ -26,51 +26,50 @@ class Activations:
     forward: float  # at its peak
     backward: float  # with autograd, which keeps what the forward pass has made
     graph: float  # what autograd still holds once the outputs are gone
+    output: float  # what the model returns
     growth: float = 1.0  # of `forward`, over what it is for the probe
 
     def or_else(self, other: Activations) -> Activations:
         """Enough for either pass."""
         forward = max(self.forward, other.forward)
         backward, graph = max(self.backward, other.backward), max(self.graph, other.graph)
-        return Activations(forward, backward, graph, self.growth * forward / max(self.forward, 1))
+        growth = self.growth * forward / max(self.forward, 1)
+        return Activations(forward, backward, graph, self.output, growth)
 
 
 def watched_run(run: Runner, batch: Any) -> tuple[Any, Activations]:
     """The model's output, and the memory that it took."""
     with tentatively(run.model):
-        ledger = Ledger(run.model, batch)
-        output = outcome_of(lambda: _Operators(ledger).watch(run, batch))
+        tracker = MemoryTracker(run.model, batch)
+        output = result_or_error(lambda: _Operators(tracker).watch(run, batch))
         if isinstance(output, Exception):  # not every operator can be watched
             output = checked_run(run, batch)
     # Kernels need scratch space, outputs are copied to be compared, and gradients come on top.
-    forward = ledger.peak_bytes + 2 * ledger.largest_bytes
-    backward = ledger.total_bytes + forward
-    graph = ledger.total_bytes - sum(tensor.nbytes for tensor in tensors(output))
-    sizes = (max(size, 0) / volume_of(batch) for size in (forward, backward, graph))
+    forward = tracker.peak_bytes + 2 * tracker.largest_bytes
+    backward = tracker.total_bytes + forward
+    returned = sum(tensor.nbytes for tensor in tensors(output))
+    graph = tracker.total_bytes - returned
+    sizes = (max(size, 0) / volume_of(batch) for size in (forward, backward, graph, returned))
     return output, Activations(*sizes)
 
 
-class _Operators(TorchDispatchMode):
-    """Shows a ledger what comes and goes within modules, as attention's scores do."""
+class _Operators(compat.DispatchMode):
+    """Shows a tracker what comes and goes within modules, as attention's scores do."""
 
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, tracker: MemoryTracker) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._ledger = ledger
+        self._tracker = tracker
 
     def watch(self, run: Runner, batch: Any) -> Any:
         with self:
             return checked_run(run, batch)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self._ledger.note(result := func(*args, **kwargs or {}))
+        self._tracker.note(result := func(*args, **kwargs or {}))
         return result
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # or else the compiler is imported, which takes seconds
 
-
-class Ledger:
+class MemoryTracker:
     """The memory of the tensors that go into and out of a model's modules, while `watching`.
 
     The weights and the batch are there anyway. Its hooks are for the caller to undo.
@@ -87,9 +86,9 @@ class Ledger:
             module.register_forward_pre_hook(lambda _, args: self.note(args))
             module.register_forward_hook(lambda _, __, output: self.note(output), prepend=True)
 
-    def held_by(self, frame: FrameType | None, belongings: Any) -> int:
+    def held_by(self, frame: FrameType | None, state: Any) -> int:
         """By a pass that waits at `frame`: what it has shown, and its local variables too."""
-        held = {*self._live, *_storages(tensors(belongings))}
+        held = {*self._live, *_storages(tensors(state))}
         while frame is not None:
             for value in frame.f_locals.values():
                 held.update(_storages(value if isinstance(value, tuple | list) else [value]))
@@ -109,5 +108,5 @@ class Ledger:
 
 def _storages(values: Iterable[object]) -> Iterator[torch.UntypedStorage]:
     for value in values:
-        if isinstance(value, Tensor) and torch._C._has_storage(value):
+        if isinstance(value, Tensor) and compat.has_storage(value):
             yield value.untyped_storage()

@@ -5,38 +5,16 @@ from __future__ import annotations
 import ctypes
 import math
 import os
-import re
 import sys
 from pathlib import Path
 
 import psutil
 import torch
 
-from tp_mtlasso.errors import ArgumentError
-
-_UNITS = {
-    prefix + suffix: base**power
-    for power, prefix in enumerate("kmgt", start=1)
-    for suffix, base in (("", 1000), ("i", 1024))
-}
 _SHARE_OF_FREE = 0.6
 _CGROUP = Path("/sys/fs/cgroup")
 _GROWTH = 2 * 10**9  # of the process, after which it is trimmed however far off the limit is
 _TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
-
-
-def parse_limit(limit: float | str | None) -> int | None:
-    """A number of bytes, given as such or as in "4GB" or "512 MiB"."""
-    if limit is None:
-        return None
-    match = re.fullmatch(r"((?:\d+\.?\d*|\.\d+)(?:e\+?\d+)?) ?([kmgt]i?)?b?", str(limit).lower())
-    size = float(match[1]) * _UNITS.get(match[2], 1) if match else 0
-    if not _UNITS["k"] <= size < math.inf:  # less was meant as a share, or as gigabytes
-        raise ArgumentError(
-            "`memory_limit` must be a size such as '4GB' or '512 MiB', or a number of bytes from "
-            f"1,000 up, not {limit!r}."
-        )
-    return int(size)
 
 
 def default_limit(device: torch.device, processes: int) -> int:
@@ -56,14 +34,7 @@ def _free_in_container() -> float:
         return math.inf
 
 
-def readable(size: float) -> str:
-    for unit in ("g", "m", "k"):
-        if size >= _UNITS[unit] or unit == "k":
-            break
-    return f"{size / _UNITS[unit]:.3g} {unit.upper()}B"
-
-
-class Allowance:
+class HeapTrimmer:
     """The memory that the work may add to the process from now on.
 
     glibc keeps freed activations for reuse, but takes large matrices straight from the system, and

@@ -10,13 +10,13 @@ from itertools import accumulate
 class Use(IntEnum):
     """What a batch may hold from one site to the next, with the most work saved per byte first."""
 
-    NOTES = 0  # the lessons of the next few sites, which spare the dense pass most of its replays
+    OUTPUTS = 0  # the teacher's at the next few sites, which spare its pass most of its replays
     SLIM = 1  # its waiting pass
-    DENSE = 2  # its waiting pass, which takes the place of the notes
+    DENSE = 2  # its waiting pass, which takes the place of those outputs
 
 
 # Of a waiting pass's size.
-_SHARES = {Use.NOTES: 0.25, Use.SLIM: 1.0, Use.DENSE: 0.75}
+_SHARES = {Use.OUTPUTS: 0.25, Use.SLIM: 1.0, Use.DENSE: 0.75}
 
 Claims = dict[tuple[Use, int], float]  # bytes, by use and by the number of the batch
 

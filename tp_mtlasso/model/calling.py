@@ -67,7 +67,7 @@ class Runner:
         return call(self.model, batch, self.forward_fn)
 
 
-def outcome_of(experiment: Callable[[], T]) -> T | Exception:
+def result_or_error(experiment: Callable[[], T]) -> T | Exception:
     """What `experiment` returns or raises. An error that does not recur goes up instead."""
     try:
         return experiment()

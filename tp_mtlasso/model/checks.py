@@ -10,6 +10,7 @@ from torch import nn
 from tp_mtlasso.errors import ArgumentError, DataError, ModelError
 from tp_mtlasso.model.calling import Runner
 from tp_mtlasso.model.state import is_learnt
+from tp_mtlasso.utils import compat
 from tp_mtlasso.utils.trees import map_tensors, tensors
 
 
@@ -72,7 +73,7 @@ def _problem_with(module: nn.Module) -> str | None:
     kind = type(module)
     if isinstance(module, torch.jit.ScriptModule):
         return "is TorchScript, whose shapes are fixed. Prune the eager model, then script it."
-    if kind.__name__ == "OptimizedModule" or module._compiled_call_impl is not None:
+    if compat.is_compiled(module):
         return "is compiled. Prune the uncompiled model (`._orig_mod`), then compile it again."
     if hasattr(vars(module).get("forward"), "get_compiler_config"):
         return "has a compiled `forward`. Prune the uncompiled model, then compile it again."

@@ -19,6 +19,7 @@ from tp_mtlasso.utils.trees import named_tensors, tensors
 ErrorFn = Callable[[Any, Any], float | Tensor]
 
 _ROUNDING = 1e-4
+_NEARLY_ONE = 0.999
 _NOT_A_RESULT = re.compile(r"^logits$|loss|hidden_state|attention|past_|cache|router|feature")
 
 
@@ -109,6 +110,15 @@ class OutputError:
         ]
         worst = math.nan if any(map(math.isnan, ratios)) else max(ratios)
         return worst if self._error_fn is not None else math.sqrt(worst)
+
+
+def check_error_fn(error_fn: ErrorFn, output: Any) -> None:
+    """Try it on the dense model's `output`, so that it fails now and not after the work."""
+    if _NEARLY_ONE < (error := _distance(error_fn(output, output))) < 2 - _NEARLY_ONE:
+        raise ArgumentError(
+            f"`error_fn` gives {error:.3g} for two equal outputs, as a similarity would. "
+            "It must be a distance, which is least for those."
+        )
 
 
 def cache_sized(tensor: Tensor) -> tuple[Tensor, ...]:

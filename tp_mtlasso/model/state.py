@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tp_mtlasso.model.calling import evaluating
+from tp_mtlasso.utils import compat
 
 HALF_PRECISION = (torch.float16, torch.bfloat16)
 
@@ -34,7 +34,8 @@ def is_learnt(name: str, tensor: Tensor) -> bool:
     return isinstance(tensor, nn.Parameter) or "running_" in name
 
 
-def _named_state(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+def named_state(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """All parameters and buffers, under all their names."""
     yield from model.named_parameters(remove_duplicate=False)
     yield from model.named_buffers(remove_duplicate=False)
 
@@ -53,7 +54,7 @@ class Values:
     """What a model's parameters and buffers hold now."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._values = [(tensor, tensor.data) for _, tensor in _named_state(model)]
+        self._values = [(tensor, tensor.data) for _, tensor in named_state(model)]
 
     def restore(self) -> None:
         _point(self._values)
@@ -83,7 +84,7 @@ class Snapshot:
             (held, dict(held)) for held in owners + nested
         ]
         # A recurrent layer keeps its weights in a list too, which it updates in place.
-        recurrent = (m._flat_weights for m in model.modules() if isinstance(m, nn.RNNBase))
+        recurrent = (compat.flat_weights(m) for m in model.modules() if isinstance(m, nn.RNNBase))
         self._lists = [(held, list(held)) for held in recurrent]
 
     def restore(self) -> None:
@@ -109,64 +110,12 @@ def tentatively(model: nn.Module) -> AbstractContextManager[None]:
     return _Undoing(Snapshot(model).restore)
 
 
-@dataclass(frozen=True)
-class Workbench:
-    """A model that is being edited, and what is to be given back to it."""
-
-    model: nn.Module
-    dtypes: dict[str, torch.dtype]  # of the tensors that are held in higher precision
-    frozen: frozenset[Tensor]  # parameters to leave alone as long as their shape stays
-
-    def round_off(self) -> None:
-        """Round every value as it will be when the model has its own dtypes back."""
-        for name, tensor in _named_state(self.model):
-            if name in self.dtypes and is_learnt(name, tensor):
-                tensor.data = tensor.data.to(self.dtypes[name]).float()
-
-
 @contextmanager
-def editing(model: nn.Module) -> Iterator[Workbench]:
-    """A transaction on `model`, which inside is `evaluating`, frozen and in float32 or better."""
+def atomically(model: nn.Module) -> Iterator[None]:
+    """Undo whatever is done to `model` inside, if that ends in an exception."""
     before = Snapshot(model)
     try:
-        with torch.inference_mode(False):
-            _replace_inference_tensors(model)
-            trainable = {name: p.requires_grad for name, p in _named_state(model)}
-            gradients = [(p, p.grad) for p in model.parameters()]
-            bench = _prepare(model)
-            with evaluating(model):
-                yield bench
-            for name, tensor in _named_state(model):
-                if name in bench.dtypes:
-                    tensor.data = tensor.data.to(bench.dtypes[name])
-                tensor.requires_grad_(trainable.get(name, False))
-            for parameter, grad in gradients:
-                if grad is not None and grad.dtype == parameter.dtype:
-                    parameter.grad = grad
+        yield
     except BaseException:
         before.restore()
         raise
-
-
-def _prepare(model: nn.Module) -> Workbench:
-    frozen = frozenset(p for p in model.parameters() if not p.requires_grad)
-    if len(frozen) == len(list(model.parameters())):
-        frozen = frozenset()  # freezing everything means "for inference", and singles out nothing
-    dtypes = {name: t.dtype for name, t in _named_state(model) if t.dtype in HALF_PRECISION}
-    for _, tensor in _named_state(model):
-        tensor.requires_grad_(False)
-        tensor.grad = None
-        tensor.data = widened(tensor.data)
-    return Workbench(model, dtypes, frozen)
-
-
-def _replace_inference_tensors(model: nn.Module) -> None:
-    """Autograd, and so tracing, refuses tensors that were made under `inference_mode`."""
-    copies: dict[Tensor, Tensor] = {}
-    for name, tensor in list(_named_state(model)):
-        if tensor.is_inference():
-            copy = tensor.detach().clone()
-            if isinstance(tensor, nn.Parameter):
-                copy = nn.Parameter(copy, tensor.requires_grad)
-            owner, _, attribute = name.rpartition(".")
-            setattr(model.get_submodule(owner), attribute, copies.setdefault(tensor, copy))

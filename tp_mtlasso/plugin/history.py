@@ -23,6 +23,16 @@ def history_of(supports: Supports) -> History:
     return entries
 
 
+def heads_left(supports: Supports) -> dict[nn.Module, int]:
+    """The number of heads after the cuts, for each module of an attention block."""
+    return {
+        port.module: len(kept) * layer.unit
+        for layer, kept in supports.items()
+        if layer.heads
+        for port in layer.ports
+    }
+
+
 def neurons_left(layer: HiddenLayer, side: tuple[str, bool], channels: Iterable[Any]) -> Tensor:
     """The neurons that stay when `channels` of one of the layer's modules go."""
     gone = torch.tensor(sorted({int(channel) for channel in channels}), dtype=torch.long)

@@ -10,15 +10,19 @@ import torch
 import torch_pruning as tp
 from torch import Tensor, nn
 
+from tp_mtlasso.calibration.calibration import Calibration
 from tp_mtlasso.config import SETTINGS, Keywords, Settings
-from tp_mtlasso.data.example import read_data
 from tp_mtlasso.errors import ArgumentError, MemoryLimitError, MTLassoWarning
 from tp_mtlasso.graph.layer import HiddenLayer
 from tp_mtlasso.graph.structure import Scope
+from tp_mtlasso.model.calling import Runner
 from tp_mtlasso.model.checks import check_model
-from tp_mtlasso.model.state import editing, tentatively
-from tp_mtlasso.pipeline import Job
-from tp_mtlasso.search.sensitivity import Curve, survey
+from tp_mtlasso.model.state import named_state, tentatively
+from tp_mtlasso.model.teacher import Teacher
+from tp_mtlasso.model.transaction import transaction
+from tp_mtlasso.pipeline import prepare
+from tp_mtlasso.reconstruction.candidates import Reconstructor
+from tp_mtlasso.search.sensitivity import Curve, measure_sensitivity
 from tp_mtlasso.utils.arguments import check_choice, check_known
 from tp_mtlasso.utils.fingerprint import fingerprint
 
@@ -72,7 +76,7 @@ class MultiTaskLassoImportance(tp.importance.Importance):  # type: ignore[misc]
         self._scope = Scope(
             num_heads={} if prune_num_heads else None, decayed=self._settings.decayed
         )
-        self._data = read_data(model, example_inputs, calibration, self._settings)
+        self._data = self._settings.read(model, example_inputs, calibration, guess=True)
         self._scores: _Scores | None = None
 
     def __call__(self, group: tp.Group) -> Tensor | None:
@@ -105,23 +109,33 @@ class MultiTaskLassoImportance(tp.importance.Importance):  # type: ignore[misc]
         return None
 
     def _fresh_scores(self) -> _Scores:
-        now = fingerprint([*self.model.named_parameters(), *self.model.named_buffers()])
+        now = fingerprint(named_state(self.model))
         if self._scores is None or self._scores.fingerprint != now:
             check_model(self.model)
-            with tentatively(self.model), editing(self.model) as bench:
-                job = Job(bench, self._data, self._settings, self._scope)
-                too_large = _too_large(job)
-                layers = [layer for layer in job.layers if layer.name not in too_large]
-                curves = survey(job, layers, curves=True).curves
-            self._scores = _Scores(now, _by_channel(curves), job.skipped | too_large)
+            self._scores = _Scores(now, *self._measured())
         return self._scores
 
+    def _measured(self) -> tuple[dict[tuple[str, bool], Tensor], dict[str, str]]:
+        model, settings = self.model, self._settings
+        with tentatively(model), transaction(model) as edit:
+            teacher = Teacher.of(Runner(model, settings.forward_fn), settings.decayed)
+            student, calibration, validation = prepare(
+                edit, teacher, self._data, self._scope, settings
+            )
+            student.rebalance(student.layers)
+            sweep = Reconstructor(student, teacher, calibration, validation, settings).sweep
+            too_large = _too_large(student.layers, calibration)
+            layers = [layer for layer in student.layers if layer.name not in too_large]
+            curves = measure_sensitivity(sweep, validation, layers, curves=True).curves
+        return _by_channel(curves), student.skipped | too_large
 
-def _too_large(job: Job) -> dict[str, str]:
+
+def _too_large(layers: list[HiddenLayer], calibration: Calibration) -> dict[str, str]:
     reasons = {}
-    for layer in job.layers:
+    for layer in layers:
         try:
-            job.footprint.check(job.sites({port.module for port in layer.consumers}))
+            consumers = {port.module for port in layer.consumers}
+            calibration.memory.check(calibration.schedule.sites(consumers))
         except MemoryLimitError:
             reasons[layer.name] = "scoring it needs more memory than `memory_limit` allows"
     return reasons

@@ -8,10 +8,10 @@ from typing import Any
 import torch_pruning as tp
 from torch import nn
 
-from tp_mtlasso.config import Settings
 from tp_mtlasso.errors import ArgumentError
 from tp_mtlasso.graph.tracing import TraceOptions
-from tp_mtlasso.search.widths import Pin, Target
+from tp_mtlasso.search.targets import Target
+from tp_mtlasso.search.widths import FixedRatio
 from tp_mtlasso.utils.arguments import (
     check_choice,
     check_functions,
@@ -35,28 +35,28 @@ REFUSED = {
 }
 
 
-def pins_of(model: nn.Module, ratios: Ratios | None, name: str) -> list[Pin]:
+def fixed_ratios(model: nn.Module, ratios: Ratios | None, name: str) -> list[FixedRatio]:
     check_mappings(**{name: ratios})
-    pins = []
+    fixed = []
     for modules, ratio in (ratios or {}).items():
         check_number(name, ratio, "[0, 1)")
         if not (parts := parts_of(model, modules, name)):
             raise ArgumentError(f"`{name}` names {modules!r}, and this model has none. Remove it.")
-        pins.append(Pin(parts, ratio, heads=name.startswith("head")))
-    return pins
+        fixed.append(FixedRatio(parts, ratio, heads=name.startswith("head")))
+    return fixed
 
 
-def head_pins_of(
+def fixed_head_ratios(
     model: nn.Module, wanted: bool, ratio: float | None, ratios: Ratios | None
-) -> list[Pin]:
+) -> list[FixedRatio]:
     check_choice("prune_num_heads", wanted, (True, False))
-    pins = pins_of(model, ratios, "head_pruning_ratio_dict")
-    if ratio is not None or pins:
+    fixed = fixed_ratios(model, ratios, "head_pruning_ratio_dict")
+    if ratio is not None or fixed:
         check_number("head_pruning_ratio", ratio or 0.0, "[0, 1)")
-        pins.insert(0, Pin(None, ratio or 0.0, heads=True))
-    if not wanted and any(pin.ratio > 0 for pin in pins):
+        fixed.insert(0, FixedRatio(None, ratio or 0.0, heads=True))
+    if not wanted and any(entry.ratio > 0 for entry in fixed):
         raise ArgumentError("A ratio for the heads needs prune_num_heads=True.")
-    return pins
+    return fixed
 
 
 def trace_options(output_transform: Any, customized: Any, unwrapped: Any) -> TraceOptions:
@@ -77,10 +77,10 @@ def trace_options(output_transform: Any, customized: Any, unwrapped: Any) -> Tra
 def check_steps(steps: int, scheduler: Scheduler, target: Target) -> None:
     check_integer("iterative_steps", steps, 1)
     check_functions(iterative_pruning_ratio_scheduler=scheduler)
-    if steps > 1 and target.kind in ("tolerance", "lam_ratio", "exact"):
+    if steps > 1 and not target.iterative:
         raise ArgumentError(
-            f"`iterative_steps` cannot be honoured: `{target.kind}` has no share to schedule. Use "
-            "`pruning_ratio`, `target_macs` or `target_params`."
+            f"`iterative_steps` cannot be honoured: `{target.keyword}` has no share to schedule. "
+            "Use `pruning_ratio`, `target_macs` or `target_params`."
         )
     schedule = list(scheduler(0.5, steps))
     if len(schedule) != steps + 1 or not all(0 <= share < 1 for share in schedule):
@@ -90,7 +90,7 @@ def check_steps(steps: int, scheduler: Scheduler, target: Target) -> None:
         )
 
 
-def check_honoured(isomorphic: bool, head_dims: bool, target: Target, settings: Settings) -> None:
+def check_honoured(isomorphic: bool, head_dims: bool) -> None:
     if isomorphic:
         raise ArgumentError(
             "`isomorphic` cannot be honoured, and is not needed: `global_pruning` compares layers "
@@ -101,5 +101,3 @@ def check_honoured(isomorphic: bool, head_dims: bool, target: Target, settings: 
             "`prune_head_dims` cannot be honoured: narrower heads attend differently. Pass "
             "prune_num_heads=True to drop whole heads."
         )
-    if target.kind in ("exact", "lam_ratio") and settings.selection != Settings.selection:
-        raise ArgumentError(f"`selection` cannot be honoured: `{target.kind}` is the plain lasso.")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,43 +14,45 @@ from torch import Tensor, nn
 from tp_mtlasso.graph.adapters import find_adapter
 from tp_mtlasso.graph.layer import HiddenLayer, Port, Role, cut
 from tp_mtlasso.model.state import Snapshot, tentatively
-from tp_mtlasso.pipeline import Job
 from tp_mtlasso.plugin.pruner import MultiTaskLassoPruner
-from tp_mtlasso.reconstruction.candidates import Outcome, judged
-from tp_mtlasso.reconstruction.sweep import Swept
+from tp_mtlasso.reconstruction.candidates import Candidate, Reconstructor
+from tp_mtlasso.reconstruction.sweep import SweepResult
 from tp_mtlasso.regression.selection import Choice
-from tp_mtlasso.search.sensitivity import Survey
-from tp_mtlasso.search.targets import follow
+from tp_mtlasso.search.targets import GivenNeurons, Target
+from tp_mtlasso.search.widths import Limits
+from tp_mtlasso.utils import compat
+
+
+@dataclass(frozen=True)
+class Magnitude(Target):
+    """Keeps the neurons that `GroupMagnitudeImportance` scores highest, and may refit."""
+
+    widths: Mapping[str, int]
+    refitted: bool
+
+    def search(self, reconstructor: Reconstructor, limits: Limits) -> Candidate:
+        student = reconstructor.student
+        with tentatively(student.model):
+            student.original.restore()  # magnitudes are those of the weights before rebalancing
+            supports = {
+                x: magnitudes(x).topk(self.widths[x.name] // x.unit).indices.sort().values
+                for x in student.layers
+            }
+            layers = cut(student.model, student.layers, supports)
+            result = SweepResult({layer: Choice(kept) for layer, kept in supports.items()})
+            candidate = Candidate(Snapshot(student.model), layers, result, student.cost())
+        if not self.refitted:
+            return reconstructor.measured(candidate)
+        given = GivenNeurons({layer.name: kept for layer, kept in supports.items()})
+        return given.search(reconstructor, limits)
 
 
 class MagnitudeBaseline(MultiTaskLassoPruner):
-    """Keeps the neurons that `GroupMagnitudeImportance` scores highest, and may refit.
+    """It has the lasso's groups, samples and refit, so that only the choice of neurons differs."""
 
-    It has the lasso's groups, samples and refit, so that only the choice of neurons differs.
-    """
-
-    def __init__(
-        self, *args: Any, widths: Mapping[str, int], refitted: bool, **keywords: Any
-    ) -> None:
+    def __init__(self, *args: Any, target: Magnitude, **keywords: Any) -> None:
         super().__init__(*args, **keywords)
-        self._widths, self._refitted = widths, refitted
-
-    def _pursue(self, job: Job) -> tuple[Outcome, Survey]:
-        with tentatively(job.model):
-            job.original.restore()  # magnitudes are those of the weights before rebalancing
-            supports = {
-                layer: magnitudes(layer)
-                .topk(self._widths[layer.name] // layer.unit)
-                .indices.sort()
-                .values
-                for layer in job.layers
-            }
-            layers = cut(job.model, job.layers, supports)
-            swept = Swept({layer: Choice(kept) for layer, kept in supports.items()})
-            outcome = Outcome(Snapshot(job.model), layers, swept, job.cost())
-        if self._refitted:
-            return follow(job, {layer.name: kept for layer, kept in supports.items()})
-        return judged(job, outcome), Survey()
+        self._target = target
 
 
 def magnitudes(layer: HiddenLayer) -> Tensor:
@@ -66,7 +69,7 @@ def magnitudes(layer: HiddenLayer) -> Tensor:
 def _known_to_stock(port: Port) -> Any:
     """The criterion passes over other matrix layers, such as GPT-2's: show them as `nn.Linear`."""
     adapter = find_adapter(port.module)
-    if adapter is None or isinstance(port.module, nn.Linear | nn.modules.conv._ConvNd):
+    if adapter is None or isinstance(port.module, nn.Linear | compat.Convolution):
         return port.dependency
     linear = nn.Linear(1, 1, bias=False, device="meta")
     linear.weight = nn.Parameter(adapter.matrix(port.module)[0].T)

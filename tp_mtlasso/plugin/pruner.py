@@ -1,4 +1,4 @@
-"""The pruner: Torch-Pruning's interface to the whole job."""
+"""The pruner: Torch-Pruning's interface to the pipeline."""
 
 from __future__ import annotations
 
@@ -14,15 +14,19 @@ from torch import Tensor, nn
 from torch_pruning.pruner.algorithms.scheduler import linear_scheduler
 
 from tp_mtlasso.balance.regularizer import Regularizer
-from tp_mtlasso.config import SETTINGS, Data, Keywords, Settings
+from tp_mtlasso.config import SETTINGS, Keywords, Settings
 from tp_mtlasso.errors import ArgumentError, DataError, MTLassoWarning
 from tp_mtlasso.graph.adapters import find_adapter, pruning_functions
+from tp_mtlasso.graph.layer import Supports
+from tp_mtlasso.graph.size import Sizes
 from tp_mtlasso.graph.structure import Scope
 from tp_mtlasso.model.calling import Runner
 from tp_mtlasso.model.checks import check_model
-from tp_mtlasso.model.state import Workbench, editing, tentatively
-from tp_mtlasso.pipeline import Job
-from tp_mtlasso.plugin.history import Cutter, History, history_of
+from tp_mtlasso.model.state import Snapshot, atomically, tentatively
+from tp_mtlasso.model.teacher import Teacher
+from tp_mtlasso.model.transaction import transaction
+from tp_mtlasso.pipeline import Result, prepare, prune
+from tp_mtlasso.plugin.history import Cutter, History, heads_left, history_of
 from tp_mtlasso.plugin.interactive import Session
 from tp_mtlasso.plugin.keywords import (
     REFUSED,
@@ -30,17 +34,16 @@ from tp_mtlasso.plugin.keywords import (
     Scheduler,
     check_honoured,
     check_steps,
-    head_pins_of,
-    pins_of,
+    fixed_head_ratios,
+    fixed_ratios,
     trace_options,
 )
 from tp_mtlasso.plugin.replay import stock_graph
-from tp_mtlasso.reconstruction.candidates import Outcome
 from tp_mtlasso.report.report import PruningReport
-from tp_mtlasso.report.summary import announce, conclude
-from tp_mtlasso.search.sensitivity import Survey
-from tp_mtlasso.search.targets import follow, pursue
-from tp_mtlasso.search.widths import Limits, Stage, Target
+from tp_mtlasso.report.warnings import warn_of
+from tp_mtlasso.search.targets import GivenNeurons, Target, target_among
+from tp_mtlasso.search.widths import Limits
+from tp_mtlasso.utils import compat
 from tp_mtlasso.utils.arguments import (
     check_choice,
     check_known,
@@ -118,7 +121,7 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
         check_choice("homogeneous_only", homogeneous_only, (True, False))
         check_number("reg", reg, "[0, inf)")
         self._settings, self.reg = Settings(**keywords), reg
-        self._target = Target.among(
+        self._target = target_among(
             exact,
             tolerance=tolerance,
             pruning_ratio=pruning_ratio,
@@ -127,10 +130,13 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
             lam_ratio=lam_ratio,
         )
         check_steps(iterative_steps, iterative_pruning_ratio_scheduler, self._target)
-        check_honoured(isomorphic, prune_head_dims, self._target, self._settings)
-        pins = pins_of(model, pruning_ratio_dict, "pruning_ratio_dict")
-        pins += head_pins_of(model, prune_num_heads, head_pruning_ratio, head_pruning_ratio_dict)
-        self._limits = Limits(pins, max_pruning_ratio, round_to, global_pruning)
+        check_honoured(isomorphic, prune_head_dims)
+        self._target.check(self._settings)
+        fixed = fixed_ratios(model, pruning_ratio_dict, "pruning_ratio_dict")
+        fixed += fixed_head_ratios(
+            model, prune_num_heads, head_pruning_ratio, head_pruning_ratio_dict
+        )
+        self._limits = Limits(fixed, max_pruning_ratio, round_to, global_pruning)
 
         self.model = model
         self.ignored_layers = parts_of(
@@ -157,10 +163,12 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
             raise DataError(
                 "`calibration` is missing. Pass some inputs like those that the model will see."
             )
-        self._data = Data.read(model, example_inputs, calibration, self._settings)
-        self._regularizer = Regularizer(model, self._data, self._settings, self._scope)
+        self._data = self._settings.read(model, example_inputs, calibration)
+        self._regularizer = Regularizer(
+            Runner(model, self._settings.forward_fn), self._data, self._scope, self._settings.seed
+        )
         self._history: History = []
-        self._first: Stage | None = None
+        self._first: Sizes | None = None
 
     @overload
     def step(self, interactive: Literal[False] = False) -> PruningReport: ...
@@ -180,7 +188,7 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
                 stacklevel=2,
             )
             return iter(()) if interactive else self.report
-        return self._groups() if interactive else self._take_step(self._pursue)
+        return self._groups() if interactive else self._take_step(self._target)
 
     def regularize(
         self, model: nn.Module, loss: Tensor | None = None, *, reg: float | None = None
@@ -231,97 +239,89 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
             Runner(self.model, self._settings.forward_fn),
             replace(tracing, customized_pruners=functions),
         )
-        with tentatively(self.model), editing(self.model):
+        with tentatively(self.model), transaction(self.model):
             graph = stock_graph(run, self._data.example, options)
-        graph._pruning_history = self._history
+        compat.share_history(graph, self._history)
         return graph
 
     def load_pruning_history(self, pruning_history: History) -> None:
         """Repeat the cuts of `pruning_history` on this model, without any refit."""
-        with editing(self.model) as bench:
-            job = self._job(bench)
-            job.original.restore()
-            cutter = Cutter(self.model, job.layers)
+        settings = self._settings
+        with transaction(self.model) as edit:
+            teacher = Teacher.of(Runner(self.model, settings.forward_fn), settings.decayed)
+            student, _, _ = prepare(edit, teacher, self._data, self._scope, settings)
+            cutter = Cutter(self.model, student.layers)
             for name, outward, channels in pruning_history:
                 cutter.cut((name, not outward), channels)
         self._history += pruning_history
 
     def _ratio_due(self, module: nn.Module, step: int, *, heads: bool) -> float:
         ratio = self._target.ratio
-        for pin in self._limits.pins:
-            if pin.heads == heads and (
-                pin.modules is None or any(m is module for m in pin.modules)
+        for entry in self._limits.ratios:
+            if entry.heads == heads and (
+                entry.modules is None or any(m is module for m in entry.modules)
             ):
-                ratio = pin.ratio
+                ratio = entry.ratio
         if ratio is None:
             raise ArgumentError(
-                f"`{self._target.kind}` sets no ratio ahead; see the report's widths."
+                f"`{self._target.keyword}` sets no ratio ahead; see the report's widths."
             )
         schedule = self.iterative_pruning_ratio_scheduler(ratio, self.iterative_steps)
         return float(schedule[self.current_step if step < 0 else step])
 
-    def _job(self, bench: Workbench) -> Job:
-        return Job(bench, self._data, self._settings, self._scope)
-
-    def _stage(self, job: Job) -> Stage:
-        def share_of(ratio: float) -> float:
+    def _prune(self, target: Target) -> Result:
+        def share_due(ratio: float) -> float:
             schedule = self.iterative_pruning_ratio_scheduler(ratio, self.iterative_steps)
             return float(schedule[min(self.current_step + 1, self.iterative_steps)])
 
-        if self._first is not None:
-            return replace(self._first, share_of=share_of)
-        sizes = {"target_macs": job.macs, "target_params": job.parameters}
-        widths = {layer.name: layer.width for layer in job.layers}
-        return Stage(share_of, widths, {kind: size(size.full) for kind, size in sizes.items()})
+        limits = replace(self._limits, share_due=share_due, first=self._first)
+        return prune(self.model, self._data, target, limits, self._scope, self._settings)
 
-    def _pursue(self, job: Job) -> tuple[Outcome, Survey]:
-        return pursue(job, self._target, self._limits, self._stage(job))
-
-    def _take_step(
-        self, decide: Callable[[Job], tuple[Outcome, Survey]], job: Job | None = None
-    ) -> PruningReport:
+    def _take_step(self, target: Target) -> PruningReport:
         check_model(self.model)
-        with editing(self.model) as bench:
-            job = job or self._job(bench)
-            outcome, survey = decide(job)
-            report = conclude(job, outcome, survey, exact=self._target.kind == "exact")
-            announce(report)  # here, so that a warning turned into an error undoes the step
-            stage, cuts = self._stage(job), history_of(outcome.swept.supports)
-        # Bookkeeping only from here on: the model is committed.
-        self._first, self.report, self.current_step = stage, report, self.current_step + 1
+        with atomically(self.model):
+            result = self._prune(target)
+            self._accept(result)
+        return result.report
+
+    def _accept(self, result: Result) -> None:
+        warn_of(result.report, stacklevel=4)  # first, since a warning may be made an error
+        self._record(result.sizes, result.supports)
+        self.report = result.report
+
+    def _record(self, sizes: Sizes, supports: Supports) -> None:
+        cuts, heads = history_of(supports), heads_left(supports)
+        # No call from here on, so that Ctrl-C cannot leave the record half made.
+        self._first, self.current_step = self._first or sizes, self.current_step + 1
         self._history += cuts
-        for before, after in zip(job.layers, outcome.layers, strict=True):
-            for module in (port.module for port in before.ports if before.heads):
-                if module in self.num_heads:
-                    self.num_heads[module] = after.width * after.unit
-        return report
+        self.num_heads |= {module: heads[module] for module in heads.keys() & self.num_heads}
 
     def _groups(self) -> Iterator[tp.Group]:
         check_model(self.model)
-        with tentatively(self.model), editing(self.model) as bench:
-            job = self._job(bench)
-            planned = self._pursue(job)
-        proposed = planned[0].swept.supports
-        session = Session(self.model, job.layers)
+        with tentatively(self.model):
+            planned, slim = self._prune(self._target), Snapshot(self.model)
+        proposed = {x: planned.supports.get(x, torch.arange(x.width)) for x in planned.layers}
+        session = Session(self.model, planned.layers)
         try:
-            for layer in job.layers:
-                if len(proposed.get(layer, range(layer.width))) < layer.width:
-                    yield session.group(layer, proposed[layer])
+            for layer, kept in proposed.items():
+                if len(kept) < layer.width:
+                    yield session.group(layer, kept)
         except GeneratorExit:
             pass  # the loop was left early; what it has cut is refitted all the same
         finally:
             untouched = session.close()
-        kept = session.supports
+        supports = session.supports
         if not untouched:
-            self._first, self.current_step = self._stage(job), self.current_step + 1
-            self._history += history_of(kept)
+            self._record(planned.sizes, supports)
             warnings.warn(
                 "The model's weights were changed during an interactive step, so its cuts are not "
                 "refitted. Call `refit`; to train between cuts, use `iterative_steps`.",
                 MTLassoWarning,
                 stacklevel=2,
             )
-        elif all(kept[x].equal(proposed.get(x, torch.arange(x.width))) for x in job.layers):
-            self._take_step(lambda _: planned, job)
+        elif all(supports[layer].equal(kept) for layer, kept in proposed.items()):
+            with atomically(self.model):
+                slim.restore()
+                self._accept(planned)
         else:
-            self._take_step(lambda job: follow(job, {x.name: k for x, k in kept.items()}))
+            self._take_step(GivenNeurons({layer.name: kept for layer, kept in supports.items()}))

@@ -2,36 +2,38 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Any, Unpack
 
 import torch_pruning as tp
-from torch import nn
+from torch import Tensor, nn
 
 from tp_mtlasso.balance.layers import balance
-from tp_mtlasso.calibration.calibration import Teacher
 from tp_mtlasso.config import SETTINGS, Keywords, Settings
-from tp_mtlasso.data.example import read_data
 from tp_mtlasso.data.pieces import count_of
 from tp_mtlasso.errors import ArgumentError, ModelError
 from tp_mtlasso.graph.adapters import adapter_of
-from tp_mtlasso.graph.sites import Site
 from tp_mtlasso.graph.size import count_macs
 from tp_mtlasso.graph.structure import Scope, find_structure
-from tp_mtlasso.model.calling import Runner, device_of, outcome_of
+from tp_mtlasso.graph.tracing import Trace
+from tp_mtlasso.model.calling import Runner, device_of, result_or_error
 from tp_mtlasso.model.checks import check_model, checked_run
 from tp_mtlasso.model.cost import decayed_parameters, weight_decay_cost
 from tp_mtlasso.model.outputs import compared_outputs
 from tp_mtlasso.model.padding import Padding
-from tp_mtlasso.model.state import Values, Workbench, editing, tentatively
-from tp_mtlasso.pipeline import Job
+from tp_mtlasso.model.state import tentatively
+from tp_mtlasso.model.teacher import Teacher
+from tp_mtlasso.model.transaction import transaction
+from tp_mtlasso.pipeline import prepare
 from tp_mtlasso.plugin.replay import Cuts, replay, tracing_options
-from tp_mtlasso.reconstruction.candidates import Outcome, attempt
-from tp_mtlasso.reconstruction.sweep import Plan, refitted_sites
-from tp_mtlasso.report.report import LayerReport, PruningReport
-from tp_mtlasso.report.summary import announce, conclude
-from tp_mtlasso.search.sensitivity import Survey
+from tp_mtlasso.reconstruction.candidates import Reconstructor
+from tp_mtlasso.reconstruction.student import Student
+from tp_mtlasso.reconstruction.sweep import Plan
+from tp_mtlasso.report.layers import LayerReport
+from tp_mtlasso.report.report import PruningReport
+from tp_mtlasso.report.summary import summarise
+from tp_mtlasso.report.warnings import warn_of
 from tp_mtlasso.utils.arguments import check_known
 
 _REFUSED = dict.fromkeys(("selection", "solver", "rank_rtol"), "`refit` chooses no neurons")
@@ -60,27 +62,28 @@ def refit(
     check_known(keywords, ["example_inputs", *SETTINGS], _REFUSED)
     settings = Settings(**keywords)
     model = _checked_model(pruner, dense)
-    data = read_data(dense, example_inputs, calibration, settings)
+    data = settings.read(dense, example_inputs, calibration, guess=True)
     graph, run = pruner.DG, Runner(dense, settings.forward_fn)
-    with tentatively(dense), editing(dense) as dense_bench, editing(model) as bench:
+    with tentatively(dense), transaction(dense) as dense_edit, transaction(model) as edit:
         _check_outputs(Runner(model, settings.forward_fn), run, data.example)
         dense_scope = _scope(pruner, graph, dense, settings)
         cuts = replay(pruner.pruning_history(), model, run, data.example, dense_scope.tracing)
-        teacher = Teacher(run, Values(dense), cuts.kept_outputs)
-        job = Job(bench, data, settings, _scope(pruner, graph, model, settings), teacher)
-        sites = {
-            stop.site: _counterpart(stop.site, model, dense) for stop in job.schedule.stops.values()
-        }
-        job.teacher = replace(teacher, sites=sites)
+        teacher = replace(Teacher.of(run, settings.decayed), kept_outputs=cuts.kept_outputs)
+        scope = _scope(pruner, graph, model, settings)
+        student, calibrated, validation = prepare(edit, teacher, data, scope, settings)
+        reconstructor = Reconstructor(student, teacher, calibrated, validation, settings)
 
-        starved = {model.get_submodule(name) for name in cuts.starved}
-        starved &= job.structure.trace.module2node.keys()
-        job.footprint.check(refitted_sites(job, starved))
-        outcome = attempt(job, Plan(starved=starved), Survey())
-        report = conclude(job, outcome, Survey())
-        report = _about_the_cuts(report, job, cuts, outcome)
-        report = _about_dense(report, job, dense_bench, dense_scope, data.example)
-        announce(report)
+        losing_inputs = {model.get_submodule(name) for name in cuts.losing_inputs}
+        losing_inputs &= student.trace.module2node.keys()
+        calibrated.memory.check(reconstructor.sweep.sites(losing_inputs))
+        best = reconstructor.candidate(Plan(losing_inputs=losing_inputs))
+        best.commit()
+
+        report = summarise(best, reconstructor)
+        report = _about_the_cuts(report, student, dense, cuts, best.sweep.errors)
+        probe = calibrated.samples.probe
+        report = _about_dense(report, run, dense_edit.frozen, dense_scope, data.example, probe)
+        warn_of(report, stacklevel=2)
     return report
 
 
@@ -115,7 +118,7 @@ def _checked_model(pruner: Any, dense: nn.Module) -> nn.Module:
 
 def _check_outputs(slim: Runner, dense: Runner, example: Any) -> None:
     expected = checked_run(dense, example)
-    if isinstance(found := outcome_of(lambda: slim(example)), Exception):
+    if isinstance(found := result_or_error(lambda: slim(example)), Exception):
         raise ModelError(
             f"The model no longer runs after the cut ({type(found).__name__}: {found}). Update "
             "the attributes that hold a width, such as `num_heads`, before `refit`, or put the "
@@ -144,36 +147,33 @@ def _scope(pruner: Any, graph: Any, model: nn.Module, settings: Settings) -> Sco
     )
 
 
-def _counterpart(site: Site, model: nn.Module, dense: nn.Module) -> Site:
-    norm: Any = next(
-        (dense.get_submodule(n) for n, m in model.named_modules() if m is site.norm), None
-    )
-    return replace(site, module=dense.get_submodule(site.name), norm=norm)
-
-
-def _about_the_cuts(report: PruningReport, job: Job, cuts: Cuts, outcome: Outcome) -> PruningReport:
-    """The job has seen the slim model only, so its report knows of no cut."""
+def _about_the_cuts(
+    report: PruningReport, student: Student, dense: nn.Module, cuts: Cuts, errors: dict[str, float]
+) -> PruningReport:
+    """The pipeline has seen the slim model only, so its report knows of no cut."""
     hidden = {layer.name: layer for layer in report.layers}
-    layers = hidden | {layer.name: layer for layer in _cut_layers(job, cuts, outcome, hidden)}
-    order = [name for name, _ in job.model.named_modules()]
+    layers = hidden | {
+        layer.name: layer for layer in _cut_layers(student.trace, dense, cuts, errors, hidden)
+    }
+    order = [name for name, _ in student.model.named_modules()]
     skipped = {
         name: "it has lost inputs, but is not a plain linear or convolutional layer with weights "
         "of its own, so it was not refitted"
         for name in order
-        if name in cuts.starved - outcome.swept.errors.keys()
-        and _mixes_channels(job.model.get_submodule(name))
+        if name in cuts.losing_inputs - errors.keys()
+        and _mixes_channels(student.model.get_submodule(name))
     }
     # A model without hidden layers that we would cut is no cause for a warning here.
-    doubts = report.warnings if report.layers else ()
+    messages = report.warnings if report.layers else ()
     if not cuts.groups:
-        doubts += (
+        messages += (
             "`dense` is no wider than the pruner's model, so nothing was refitted. Either the step "
             "cut nothing, or `dense` was copied after it.",
         )
     if skipped:
-        doubts += (f"{len(skipped)} layer(s) could not be refitted, such as {min(skipped)!r}.",)
+        messages += (f"{len(skipped)} layer(s) could not be refitted, such as {min(skipped)!r}.",)
     ordered = tuple(layers[name] for name in order if name in layers)
-    return replace(report, layers=ordered, skipped=skipped, warnings=doubts)
+    return replace(report, layers=ordered, skipped=skipped, warnings=messages)
 
 
 def _mixes_channels(module: nn.Module) -> bool:
@@ -181,17 +181,20 @@ def _mixes_channels(module: nn.Module) -> bool:
 
 
 def _cut_layers(
-    job: Job, cuts: Cuts, outcome: Outcome, hidden: dict[str, LayerReport]
+    trace: Trace,
+    dense: nn.Module,
+    cuts: Cuts,
+    errors: dict[str, float],
+    hidden: dict[str, LayerReport],
 ) -> Iterator[LayerReport]:
-    trace, errors = job.structure.trace, outcome.swept.errors
-    called = [trace._module2name[module] for module in trace.calls]
+    called = [trace.name_of(module) for module in trace.calls]
     for producers, consumers in cuts.groups.items():
         if (name := next((name for name in called if name in producers), None)) is None:
             continue
-        dense = job.teacher.run.model.get_submodule(name)
+        module = dense.get_submodule(name)
         yield LayerReport(
             name,
-            adapter_of(dense).get_out_channels(dense),
+            adapter_of(module).get_out_channels(module),
             len(cuts.kept_outputs[name]),
             homogeneous=name in hidden and hidden[name].homogeneous,
             error=max((errors[c] for c in consumers if errors.get(c, -1) >= 0), default=None),
@@ -199,16 +202,21 @@ def _cut_layers(
 
 
 def _about_dense(
-    report: PruningReport, job: Job, dense: Workbench, scope: Scope, example: Any
+    report: PruningReport,
+    dense: Runner,
+    frozen: Collection[Tensor],
+    scope: Scope,
+    example: Any,
+    probe: Any,
 ) -> PruningReport:
     """This rebalances the dense model, which the caller undoes."""
-    structure = find_structure(job.teacher.run, example, job.samples.probe, scope)
+    structure = find_structure(dense, example, probe, scope)
     macs = count_macs(structure.trace, [], count_of(example))
     decayed = decayed_parameters(dense.model, scope.decayed)
-    balance(structure.layers, set(decayed.values()), dense.frozen)
+    balance(structure.layers, set(decayed.values()), frozen)
     return replace(
         report,
         cost_balanced=weight_decay_cost(dense.model, decayed=scope.decayed),
-        macs_before=round(macs(macs.full)),
+        macs_before=round(macs.total),
         params_before=sum(parameter.numel() for parameter in dense.model.parameters()),
     )

@@ -28,7 +28,7 @@ class Cuts:
     groups: dict[frozenset[str], set[str]] = field(default_factory=dict)  # producers: consumers
 
     @property
-    def starved(self) -> set[str]:
+    def losing_inputs(self) -> set[str]:
         return {name for consumers in self.groups.values() for name in consumers}
 
 
@@ -56,7 +56,8 @@ def replay(
             root = dense.get_submodule(name)
             function = graph.get_pruner_of_module(root)
             handler = function.prune_out_channels if outward else function.prune_in_channels
-            _repeat(graph.get_pruning_group(root, handler, list(map(int, channels))), slim, cuts)
+            group = graph.get_pruning_group(root, handler, list(map(int, channels)))
+            _repeat(group, graph, slim, cuts)
         _check_shapes(dense, slim)
     return cuts
 
@@ -96,8 +97,7 @@ def _since_dense(history: History, graph: Any, slim: nn.Module) -> History:
     return history
 
 
-def _repeat(group: Any, slim: nn.Module, cuts: Cuts) -> None:
-    graph = group._DG
+def _repeat(group: Any, graph: Any, slim: nn.Module, cuts: Cuts) -> None:
     names = {module: name for name, module in graph.model.named_modules()}
     producers, consumers = set(), set()
     for position, (dependency, channels) in enumerate(group):

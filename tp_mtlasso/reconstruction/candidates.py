@@ -3,118 +3,139 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
+from torch import Tensor
 
-from tp_mtlasso.calibration.norms import restandardise
-from tp_mtlasso.errors import InfeasibleError, ModelError
-from tp_mtlasso.graph.layer import HiddenLayer, Supports, cut
-from tp_mtlasso.graph.trials import rounding_tolerance
-from tp_mtlasso.model.calling import outcome_of
-from tp_mtlasso.model.outputs import output_error
+from tp_mtlasso.calibration.calibration import Calibration
+from tp_mtlasso.calibration.norms import Spread, measure_spreads, restandardise
+from tp_mtlasso.calibration.validation import Validation
+from tp_mtlasso.config import Settings
+from tp_mtlasso.data.samples import leading
+from tp_mtlasso.errors import InfeasibleError
+from tp_mtlasso.graph.layer import HiddenLayer
+from tp_mtlasso.graph.size import Widths
+from tp_mtlasso.model.calling import Runner
 from tp_mtlasso.model.state import Snapshot, tentatively
-from tp_mtlasso.pipeline import Job
-from tp_mtlasso.reconstruction.sweep import Plan, Swept, sweep
-from tp_mtlasso.search.allocation import Widths
-from tp_mtlasso.search.sensitivity import Survey
+from tp_mtlasso.model.teacher import Teacher
+from tp_mtlasso.reconstruction.ranks import Ranks
+from tp_mtlasso.reconstruction.student import Student
+from tp_mtlasso.reconstruction.sweep import Plan, Sweep, SweepResult
+from tp_mtlasso.regression.selection import Selector
 
 _RIDGES = (1e-5, 1e-4, 1e-3, 1e-2, 1e-1, 1.0, 1e1, 1e2, 1e4)
 _BISECTIONS = 2
+_NORM_SAMPLES = 64
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Candidate:
     """A slim model, held as a snapshot."""
 
     state: Snapshot
-    layers: list[HiddenLayer]  # the job's, as they are after the cut
-    swept: Swept
+    layers: list[HiddenLayer]  # the student's, as they are after the cut
+    sweep: SweepResult
     cost: float
     error: float = math.nan
     cap_bound: bool = False
+    exact: bool = False  # whether it is meant to equal the teacher on the fitted samples
+    losses: Mapping[HiddenLayer, Tensor] = field(default_factory=dict)  # expected, at each width
+    warnings: tuple[str, ...] = ()
 
     @property
     def widths(self) -> Widths:
         return np.array([layer.width for layer in self.layers], dtype=int)
 
-
-def cost_limit(job: Job) -> float:
-    ratio = job.settings.max_cost_ratio
-    return math.inf if ratio is None else ratio * job.cost_before
-
-
-def attempt(job: Job, plan: Plan, survey: Survey) -> Outcome:
-    """Carry out `plan`. The model itself is left as it is."""
-    outcome = _carried_out(job, plan, survey)
-    if outcome.cost > cost_limit(job):
-        plan = replace(plan, choices=outcome.swept.choices)
-        del outcome  # which holds a copy of the weights
-        outcome = _capped(job, plan, survey)
-    return judged(job, outcome)
+    def commit(self) -> None:
+        """Make it the model."""
+        self.state.restore()
 
 
-def judged(job: Job, outcome: Outcome) -> Outcome:
-    with tentatively(job.model):
-        outcome.state.restore()
-        return replace(outcome, error=job.referee.error(job.samples.measured))
+class Reconstructor:
+    """Makes candidates. Between its calls the student is as it was."""
 
+    def __init__(
+        self,
+        student: Student,
+        teacher: Teacher,
+        calibration: Calibration,
+        validation: Validation,
+        settings: Settings,
+    ) -> None:
+        self.student, self.teacher, self.validation = student, teacher, validation
+        selector, ranks = Selector(settings.selection, settings.solver), Ranks(settings.rank_rtol)
+        self.sweep = Sweep(student, teacher, calibration, selector, ranks, settings.repair)
+        self.max_cost_ratio = settings.max_cost_ratio
 
-def checked_cut(job: Job, layers: list[HiddenLayer], supports: Supports) -> list[HiddenLayer]:
-    """Cut what has been masked, rebalance, and make sure that neither changed the outputs."""
-    masked = job.run(job.samples.probe)
-    layers = cut(job.model, layers, supports)
-    job.balance(layers)
-    apart = outcome_of(lambda: output_error(job.run, job.samples.probe, masked))
-    if isinstance(apart, Exception) or not apart <= 10 * rounding_tolerance(job.model):
-        widths = {layer.name: len(kept) * layer.unit for layer, kept in supports.items()}
-        what = f"fails ({apart})" if isinstance(apart, Exception) else f"is off by {apart:.2g}"
-        raise ModelError(
-            f"Cut to the widths {widths}, the model {what}, although trial cuts went well. Its "
-            "forward may depend on a width, as `squeeze()` does at one: set `max_pruning_ratio` "
-            "or `round_to`, or put the layer in `ignored_layers`."
-        )
-    return layers
+    @property
+    def cost_limit(self) -> float:
+        return math.inf if self.max_cost_ratio is None else self.max_cost_ratio * self.teacher.cost
 
+    def candidate(self, plan: Plan) -> Candidate:
+        candidate = self._built(plan)
+        if candidate.cost > self.cost_limit:
+            plan = replace(plan, choices=candidate.sweep.choices)
+            del candidate  # which holds a copy of the weights
+            candidate = self._capped(plan)
+        return self.measured(candidate)
 
-def _carried_out(job: Job, plan: Plan, survey: Survey) -> Outcome:
-    with tentatively(job.model):
-        swept = sweep(job, plan, survey)
-        if swept.errors:
-            for name, spread in job.spreads(job.run).items():
-                norm = job.model.get_submodule(name)
-                restandardise(norm, spread, job.dense_spreads[name], job.bench.frozen)
-        layers = checked_cut(job, job.layers, swept.supports)
-        job.bench.round_off()
-        if not swept.errors and job.cost() > job.cost_before:
-            job.original.restore()  # nothing was cut, and rebalancing gained less than it rounded
-        return Outcome(Snapshot(job.model), layers, swept, job.cost())
+    def measured(self, candidate: Candidate) -> Candidate:
+        with tentatively(self.student.model):
+            candidate.state.restore()
+            return replace(candidate, error=self.validation.error(self.validation.samples.measured))
 
+    def _built(self, plan: Plan) -> Candidate:
+        student = self.student
+        with tentatively(student.model):
+            result = self.sweep(plan)
+            if result.errors:
+                for name, spread in self._spreads(student.run).items():
+                    norm = student.model.get_submodule(name)
+                    restandardise(norm, spread, self._dense_spreads[name], student.frozen)
+            layers = student.cut(student.layers, result.supports, self.validation.samples.probe)
+            student.edit.round_off()
+            if not result.errors and student.cost() > self.teacher.cost:
+                # Nothing was cut, and rebalancing gained less than it rounded.
+                student.original.restore()
+            return Candidate(Snapshot(student.model), layers, result, student.cost())
 
-def _capped(job: Job, plan: Plan, survey: Survey) -> Outcome:
-    """The refit with about the least penalty on the kept weights that brings the cost down."""
-    costs = []
+    def _capped(self, plan: Plan) -> Candidate:
+        """The refit with about the least penalty on the kept weights that brings the cost down."""
+        costs = []
 
-    def within_cap(ridge: float) -> Outcome | None:
-        outcome = _carried_out(job, replace(plan, ridge=ridge), survey)
-        costs.append(outcome.cost)
-        return outcome if outcome.cost <= cost_limit(job) else None
+        def within_cap(ridge: float) -> Candidate | None:
+            candidate = self._built(replace(plan, ridge=ridge))
+            costs.append(candidate.cost)
+            return candidate if candidate.cost <= self.cost_limit else None
 
-    low = _RIDGES[0] / 10
-    for high in _RIDGES:
-        if (outcome := within_cap(high)) is not None:
-            break
-        low = high
-    else:
-        raise InfeasibleError(
-            f"No refit at these widths costs less than {min(costs) / job.cost_before:.3g} of the "
-            f"dense model, and `max_cost_ratio` is {job.settings.max_cost_ratio}. Raise it, pass "
-            "None, or prune more."
-        )
-    for _ in range(_BISECTIONS):
-        middle = math.sqrt(low * high)
-        if (trial := within_cap(middle)) is not None:
-            high, outcome = middle, trial
+        low = _RIDGES[0] / 10
+        for high in _RIDGES:
+            if (candidate := within_cap(high)) is not None:
+                break
+            low = high
         else:
-            low = middle
-    return replace(outcome, cap_bound=True)
+            raise InfeasibleError(
+                f"No refit at these widths costs less than {min(costs) / self.teacher.cost:.3g} of "
+                f"the dense model, and `max_cost_ratio` is {self.max_cost_ratio}. Raise it, pass "
+                "None, or prune more."
+            )
+        for _ in range(_BISECTIONS):
+            middle = math.sqrt(low * high)
+            if (trial := within_cap(middle)) is not None:
+                high, candidate = middle, trial
+            else:
+                low = middle
+        return replace(candidate, cap_bound=True)
+
+    @cached_property
+    def _dense_spreads(self) -> dict[str, Spread]:
+        with self.teacher.layer_weights.active():
+            spreads = self._spreads(self.teacher.run)
+        return {name: s.of(self.teacher.kept_outputs.get(name)) for name, s in spreads.items()}
+
+    def _spreads(self, run: Runner) -> dict[str, Spread]:
+        batches = leading(self.validation.samples.fit, _NORM_SAMPLES)
+        return measure_spreads(run, batches, self.sweep.calibration.processes)

@@ -15,10 +15,10 @@ from tp_mtlasso.model.state import assign
 from tp_mtlasso.regression.least_squares import Regression
 from tp_mtlasso.regression.refit import Refit
 
-Readings = list[tuple[HiddenLayer, Port]]
+Inputs = list[tuple[HiddenLayer, Port]]
 
 
-def readings(layers: Iterable[HiddenLayer]) -> dict[nn.Module, Readings]:
+def inputs_of(layers: Iterable[HiddenLayer]) -> dict[nn.Module, Inputs]:
     """The hidden layers that each consumer reads. After a concatenation there are several."""
     found = defaultdict(list)
     for layer in layers:
@@ -33,7 +33,7 @@ def pose(collector: Collector, site: Site, frozen: Collection[Tensor]) -> Regres
     return collector.regression(site, has_intercept=has_intercept, less_bias=not moves)
 
 
-def kept_columns(regression: Regression, read: Readings, supports: Supports) -> Tensor:
+def kept_columns(regression: Regression, read: Inputs, supports: Supports) -> Tensor:
     """The features that are left once the layers with a known support have lost the rest."""
     gone = [
         port.columns[layer.dropped(supports[layer])] for layer, port in read if layer in supports

@@ -9,29 +9,51 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tp_mtlasso.calibration.calibration import Calibration
 from tp_mtlasso.calibration.statistics import collecting
 from tp_mtlasso.graph.layer import HiddenLayer, Supports, complement, removed_channels
 from tp_mtlasso.graph.sites import Site, downstream
-from tp_mtlasso.model.calling import only_input
+from tp_mtlasso.model.calling import Runner, only_input
 from tp_mtlasso.model.state import assign, tentatively
-from tp_mtlasso.pipeline import Job
-from tp_mtlasso.regression.in_weights import Pair, turn
+from tp_mtlasso.model.teacher import Teacher
+from tp_mtlasso.reconstruction.student import Student
+from tp_mtlasso.regression.in_weights import Pair, refit_pair
 from tp_mtlasso.regression.least_squares import MOST_COLUMNS
 from tp_mtlasso.regression.moments import Rows
 
 
-def turn_neurons(
-    job: Job, starved: Collection[nn.Module], refitted: list[Site], supports: Supports
+def find_pairs(
+    student: Student,
+    calibration: Calibration,
+    losing_inputs: Collection[nn.Module],
+    refitted: list[Site],
+) -> list[tuple[Site, Site]]:
+    """The layers on either side of a narrowed ReLU, after which all refitted ones are such too.
+
+    Any other has been fitted to make up for just those errors that new in-weights would change.
+    """
+    pairs: list[tuple[Site, Site]] = []
+    unpaired = {site.module for site in refitted}
+    for layer in reversed(student.layers if calibration.samples.validated else []):
+        pair = _as_pair(layer, calibration, student.frozen)
+        if pair is None or pair[1].module not in losing_inputs:
+            continue
+        first, second = (site.module for site in pair)
+        if not downstream(student.trace, [second]) & (unpaired - {second}):
+            pairs.insert(0, pair)
+            unpaired -= {first, second}
+    return pairs
+
+
+def refit_pairs(
+    pairs: list[tuple[Site, Site]], teacher: Teacher, calibration: Calibration, supports: Supports
 ) -> dict[str, float]:
-    """Refit the pairs whose second layer is `starved`, and say what share of each loss is left."""
+    """Refit both layers of each pair, and return the share of the second's loss that is left."""
     # As one site, a pair has the first layer's inputs and the second's targets and weights.
-    pairs = {
-        replace(first, name=second.name, rectified=second.rectified): (first, second)
-        for first, second in _pairs(job, starved, refitted)
-    }
-    if not pairs:
-        return {}
-    taught = {site: job.teacher.counterpart(second) for site, (_, second) in pairs.items()}
+    sites = [
+        replace(first, name=second.name, rectified=second.rectified) for first, second in pairs
+    ]
+    targets = {site: second for site, (_, second) in zip(sites, pairs, strict=True)}
     removed, shares = removed_channels(supports), {}
 
     def kept(site: Site, *, inputs: bool) -> Tensor:
@@ -39,8 +61,8 @@ def turn_neurons(
         gone = removed[site.name, inputs][1] if (site.name, inputs) in removed else torch.zeros(0)
         return complement(gone.long(), count).to(site.adapter.weight(site.module).device)
 
-    with collecting(job.weighted, list(pairs), replace(job.teacher, sites=taught)) as collector:
-        for site, (first, second) in pairs.items():
+    with collecting(calibration, sites, teacher, targets=targets) as collector:
+        for site, (first, second) in zip(sites, pairs, strict=True):
             index = kept(first, inputs=True), kept(second, inputs=True), kept(second, inputs=False)
             if not all(rows := collector.all_rows(site)):
                 continue
@@ -48,69 +70,49 @@ def turn_neurons(
                 Rows.joined([part.on_features(index[0]).on_outputs(index[2]) for part in parts])
                 for parts in rows
             )
-            importance = collector.importance(second)[index[2]]
-            pair, shares[second.name] = turn(
-                _read(first, second, *index), fit, held_out, importance
-            )
+            pair, importance = _read(first, second, *index), collector.importance(second)[index[2]]
+            pair, shares[second.name] = refit_pair(pair, fit, held_out, importance)
             _write(first, index[0], index[1], pair.in_weights, pair.in_bias)
             _write(second, index[1], index[2], pair.out_weights, pair.out_bias)
     return shares
 
 
-def _pairs(
-    job: Job, starved: Collection[nn.Module], refitted: list[Site]
-) -> list[tuple[Site, Site]]:
-    """The pairs after which all refitted layers are in pairs too.
-
-    Any other has been fitted to make up for just those errors that a turn would change.
-    """
-    if not job.settings.repair or not job.samples.validated:
-        return []
-    pairs: list[tuple[Site, Site]] = []
-    unpaired = {site.module for site in refitted}
-    for layer in reversed(job.layers):
-        if (pair := _as_pair(job, layer)) is None or pair[1].module not in starved:
-            continue
-        first, second = (site.module for site in pair)
-        if not downstream(job.structure.trace, [second]) & (unpaired - {second}):
-            pairs.insert(0, pair)
-            unpaired -= {first, second}
-    return pairs
-
-
-def _as_pair(job: Job, layer: HiddenLayer) -> tuple[Site, Site] | None:
-    stops = [job.schedule.stops.get(port.module) for port in layer.ports]
+def _as_pair(
+    layer: HiddenLayer, calibration: Calibration, frozen: Collection[Tensor]
+) -> tuple[Site, Site] | None:
+    stops = [calibration.schedule.stops.get(port.module) for port in layer.ports]
     if len(stops) != 2 or stops[0] is None or stops[1] is None:
         return None
     first, second = stops[0].site, stops[1].site
-    if not (first.rectified and _is_plain(job, first) and _is_plain(job, second)):
+    if not (first.rectified and _is_plain(first, frozen) and _is_plain(second, frozen)):
         return None
-    shape = job.calibration.shape(first)
+    shape = calibration.memory.shape(first)
     suits = shape.keeps_rows and shape.features <= min(MOST_COLUMNS, shape.rows / 2)
-    return (
-        (first, second) if all(job.processes.gather(suits)) and _is_just_relu(job, layer) else None
-    )
+    if not all(calibration.processes.gather(suits)):
+        return None
+    just_relu = _is_just_relu(layer, calibration.run, calibration.samples.probe)
+    return (first, second) if just_relu else None
 
 
-def _is_plain(job: Job, site: Site) -> bool:
-    adapter, frozen = site.adapter, job.bench.frozen
+def _is_plain(site: Site, frozen: Collection[Tensor]) -> bool:
+    adapter = site.adapter
     bias = adapter.bias(site.module)
     free = bias is not None and bias not in frozen and adapter.weight(site.module) not in frozen
     alone = site.calls == 1 and site.norm is None and not site.residual
     return free and alone and adapter.channel_axis(site.module) == -1
 
 
-def _is_just_relu(job: Job, layer: HiddenLayer) -> bool:
+def _is_just_relu(layer: HiddenLayer, run: Runner, probe: Any) -> bool:
     """Whether the consumer reads the producer's outputs through a ReLU and nothing else."""
     seen: list[Tensor] = []
 
     def note(_: nn.Module, args: Any, kwargs: Any) -> None:
         seen.append(only_input(args, kwargs).clone())
 
-    with tentatively(job.model):
+    with tentatively(run.model):
         layer.ports[0].module.register_forward_hook(lambda _, __, y: seen.append(y.relu()))
         layer.ports[1].module.register_forward_pre_hook(note, with_kwargs=True)
-        job.run(job.samples.probe)
+        run(probe)
     return len(seen) == 2 and torch.equal(*seen)
 
 

@@ -10,13 +10,14 @@ from tp_mtlasso.regression.rank import ranks
 class Ranks:
     """r_Φ and r_Ψ at each consumer of each hidden layer, taken the first time that it is seen."""
 
-    def __init__(self) -> None:
+    def __init__(self, rtol: float) -> None:
+        self._rtol = rtol
         self._found: dict[str, dict[str, tuple[int, int]]] = {}
 
-    def note(self, layer: HiddenLayer, port: Port, regression: Regression, rtol: float) -> None:
+    def note(self, layer: HiddenLayer, port: Port, regression: Regression) -> None:
         found = self._found.setdefault(layer.name, {})
         if port.name not in found:
-            found[port.name] = ranks(regression, port.columns, rtol)
+            found[port.name] = ranks(regression, port.columns, self._rtol)
 
     def of(self, name: str) -> tuple[int, int, int] | tuple[None, None, None]:
         """The largest r_Φ and r_Ψ among the layer's consumers, and the sum of their products."""

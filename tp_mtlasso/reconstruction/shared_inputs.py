@@ -24,7 +24,7 @@ _FAR_WIDER = 8  # than its input: a head, whose own regression would take too mu
 
 def restorable(
     sites: list[Site],
-    starved: Collection[nn.Module],
+    losing_inputs: Collection[nn.Module],
     schedule: Schedule,
     frozen: Collection[Tensor],
     *,
@@ -36,7 +36,7 @@ def restorable(
     """
 
     def key(site: Site) -> object:
-        if site.module in starved or not _is_plain(site):
+        if site.module in losing_inputs or not _is_plain(site):
             return None
         return schedule.stops[site.module].source, moves_bias(site, frozen)
 

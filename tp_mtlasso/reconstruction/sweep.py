@@ -1,6 +1,6 @@
 """One pass from the input to the output that chooses neurons and refits, with masks for cuts.
 
-Each site is fitted to the dense model's outputs from the inputs that it really gets, so it also
+Each site is fitted to the teacher's outputs from the inputs that it really gets, so it also
 repairs what the sites before it have lost.
 """
 
@@ -14,17 +14,19 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from tp_mtlasso.calibration.statistics import Collector, collecting
+from tp_mtlasso.calibration.calibration import Calibration
+from tp_mtlasso.calibration.statistics import collecting
 from tp_mtlasso.graph.layer import HiddenLayer, Supports, removed_channels
 from tp_mtlasso.graph.sites import Site, downstream
-from tp_mtlasso.pipeline import Job
-from tp_mtlasso.reconstruction.fitting import Readings, kept_columns, pose, readings, write
-from tp_mtlasso.reconstruction.in_weights import turn_neurons
-from tp_mtlasso.reconstruction.shared_inputs import restore
+from tp_mtlasso.model.teacher import Teacher
+from tp_mtlasso.reconstruction.fitting import Inputs, inputs_of, kept_columns, pose, write
+from tp_mtlasso.reconstruction.in_weights import find_pairs, refit_pairs
+from tp_mtlasso.reconstruction.ranks import Ranks
+from tp_mtlasso.reconstruction.shared_inputs import restorable, restore
+from tp_mtlasso.reconstruction.student import Student
 from tp_mtlasso.regression.least_squares import LeastSquares, Regression
 from tp_mtlasso.regression.refit import Refit, refit
-from tp_mtlasso.regression.selection import Choice
-from tp_mtlasso.search.sensitivity import Survey
+from tp_mtlasso.regression.selection import Choice, Selector
 
 _FAR_LESS = 0.1
 
@@ -35,105 +37,121 @@ class Plan:
 
     widths: Mapping[HiddenLayer, int] = field(default_factory=dict)
     choices: Mapping[HiddenLayer, Choice] = field(default_factory=dict)  # those already made
-    starved: Collection[nn.Module] = ()  # layers whose inputs have been cut by others
+    # For layers with several consumers, which must choose before the sweep has come to them all.
+    terms: Mapping[HiddenLayer, list[LeastSquares]] = field(default_factory=dict)
+    losing_inputs: Collection[nn.Module] = ()  # layers whose inputs another pruner has cut
     ridge: float = 0.0
 
 
 @dataclass
-class Swept:
+class SweepResult:
     choices: dict[HiddenLayer, Choice] = field(default_factory=dict)
     errors: dict[str, float] = field(default_factory=dict)  # of each site, on held-out rows
-    turned: bool = False  # whether any in-weights were refitted through their ReLU
+    refitted_in_weights: bool = False
 
     @property
     def supports(self) -> Supports:
         return {layer: choice.kept for layer, choice in self.choices.items()}
 
 
-def refitted_sites(job: Job, starved: Collection[nn.Module]) -> list[Site]:
-    """The layers that lose inputs and, to repair, all after them that are not frozen."""
-    after = downstream(job.structure.trace, starved) if job.settings.repair else starved
-    return [
-        site
-        for site in job.sites(after)
-        if site.module in starved or site.adapter.weight(site.module) not in job.bench.frozen
-    ]
+@dataclass(frozen=True)
+class Sweep:
+    student: Student
+    teacher: Teacher
+    calibration: Calibration
+    selector: Selector
+    ranks: Ranks
+    repair: bool  # whether layers that lose no inputs are refitted too
+
+    def __call__(self, plan: Plan) -> SweepResult:
+        narrowed = [layer for layer, width in plan.widths.items() if width < layer.width]
+        result = SweepResult(dict(plan.choices))
+        for layer in narrowed:
+            if layer not in result.choices and layer in plan.terms:
+                result.choices[layer] = self._choose(layer, plan.terms[layer], plan.widths[layer])
+        inputs = inputs_of(narrowed)
+        losing_inputs = {*inputs, *plan.losing_inputs}
+        if not (sites := self.sites(losing_inputs)):
+            return result
+        shared = self.sharing_inputs(sites, losing_inputs, penalised=plan.ridge > 0)
+        posed = [site for site in sites if site not in shared or site is shared[site][0]]
+        calibration, frozen = self.calibration.weighted, self.student.frozen
+        with collecting(calibration, posed, self.teacher, restoring=shared) as collector:
+            for site in calibration.progress(posed, "Refitting"):
+                if site in shared:
+                    error = restore(collector, shared[site], plan.ridge, frozen)
+                    result.errors |= {member.name: error for member in shared[site]}
+                else:
+                    read = inputs[site.module]
+                    self._refit(site, pose(collector, site, frozen), read, plan, result)
+        if self.repair and not plan.ridge:  # the in-weight refit knows no penalty
+            pairs = find_pairs(self.student, calibration, losing_inputs, sites)
+            for name, left in refit_pairs(
+                pairs, self.teacher, calibration, result.supports
+            ).items():
+                result.errors[name] *= math.sqrt(left)
+                result.refitted_in_weights |= left < 1
+        return result
+
+    def sites(self, losing_inputs: Collection[nn.Module]) -> list[Site]:
+        """Those to refit: the layers that lose inputs and, to repair, all free ones after them."""
+        after = downstream(self.student.trace, losing_inputs) if self.repair else losing_inputs
+        return [
+            site
+            for site in self.calibration.schedule.sites(after)
+            if site.module in losing_inputs
+            or site.adapter.weight(site.module) not in self.student.frozen
+        ]
+
+    def sharing_inputs(
+        self, sites: list[Site], losing_inputs: Collection[nn.Module], *, penalised: bool
+    ) -> dict[Site, list[Site]]:
+        """Those that are repaired through their input, which takes the teacher's own weights."""
+        if self.teacher.run.model is not self.student.model:
+            return {}
+        schedule, frozen = self.calibration.schedule, self.student.frozen
+        return restorable(sites, losing_inputs, schedule, frozen, penalised=penalised)
+
+    def _refit(
+        self, site: Site, regression: Regression, inputs: Inputs, plan: Plan, result: SweepResult
+    ) -> None:
+        regression = _ignoring_dropped_outputs(regression, site, result.supports)
+        for layer, port in inputs:
+            self.ranks.note(layer, port, regression)
+        solve = partial(self._solve, regression, inputs, plan, result.supports)
+        choices, fitted = solve(regression.damping)
+        if choices and fitted.damping < _FAR_LESS * regression.damping:
+            # The damping was too cautious, and then favours copies of strong neurons over weak
+            # neurons that nothing else can stand in for.
+            again = solve(fitted.damping)
+            choices, fitted = min((choices, fitted), again, key=lambda pair: pair[1].error)
+        write(site, fitted, self.student.frozen)
+        result.choices.update(choices)
+        result.errors[site.name] = fitted.error
+
+    def _solve(
+        self, regression: Regression, inputs: Inputs, plan: Plan, supports: Supports, damping: float
+    ) -> tuple[dict[HiddenLayer, Choice], Refit]:
+        """Choose the neurons of the layers that are read here and still open, and refit on them."""
+        choices, supports = {}, dict(supports)
+        for layer, port in inputs:
+            if layer not in supports:
+                kept = kept_columns(regression, inputs, supports)
+                others = kept[~torch.isin(kept, port.columns)]
+                terms = regression.choice(port.columns, others, damping)
+                choices[layer] = self._choose(layer, terms, plan.widths[layer])
+                del terms  # to make room for the refit
+                supports[layer] = choices[layer].kept
+        return choices, refit(regression, kept_columns(regression, inputs, supports), plan.ridge)
+
+    def _choose(self, layer: HiddenLayer, terms: list[LeastSquares], width: int) -> Choice:
+        with self.teacher.layer_weights.active():  # the features are in the teacher's scale
+            in_norms = self.student.in_norms(layer)
+        choice = self.selector.choose(terms, in_norms, width)
+        return replace(choice, kept=choice.kept.cpu())
 
 
-def sweep(job: Job, plan: Plan, survey: Survey) -> Swept:
-    narrowed = [layer for layer, width in plan.widths.items() if width < layer.width]
-    swept = Swept(dict(plan.choices))
-    for layer in narrowed:
-        if layer not in swept.choices and layer in survey.terms:
-            swept.choices[layer] = _choose(job, layer, survey.terms[layer], plan.widths[layer])
-    read = readings(narrowed)
-    starved = {*read, *plan.starved}
-    if not (sites := refitted_sites(job, starved)):
-        return swept
-    shared = job.restorable(sites, starved, penalised=plan.ridge > 0)
-    posed = [site for site in sites if site not in shared or site is shared[site][0]]
-    with collecting(job.weighted, posed, job.teacher, restoring=shared) as collector:
-        for site in job.progress(posed, "Refitting"):
-            if site not in shared:
-                _refit_site(job, plan, survey, collector, site, read[site.module], swept)
-            else:
-                error = restore(collector, shared[site], plan.ridge, job.bench.frozen)
-                swept.errors |= {member.name: error for member in shared[site]}
-    if not plan.ridge:  # the turn knows no penalty
-        for name, share in turn_neurons(job, starved, sites, swept.supports).items():
-            swept.errors[name] *= math.sqrt(share)
-            swept.turned |= share < 1
-    return swept
-
-
-def _refit_site(
-    job: Job,
-    plan: Plan,
-    survey: Survey,
-    collector: Collector,
-    site: Site,
-    read: Readings,
-    swept: Swept,
-) -> None:
-    regression = _heeding(pose(collector, site, job.bench.frozen), site, swept.supports)
-    for layer, port in read:
-        survey.ranks.note(layer, port, regression, job.settings.rank_rtol)
-    solve = partial(_solve, job, plan, regression, read, swept.supports)
-    choices, fitted = solve(regression.damping)
-    if choices and fitted.damping < _FAR_LESS * regression.damping:
-        # The damping was too cautious, and then favours copies of strong neurons over weak
-        # neurons that nothing else can stand in for.
-        again = solve(fitted.damping)
-        choices, fitted = min((choices, fitted), again, key=lambda pair: pair[1].error)
-    write(site, fitted, job.bench.frozen)
-    swept.choices.update(choices)
-    swept.errors[site.name] = fitted.error
-
-
-def _solve(
-    job: Job, plan: Plan, regression: Regression, read: Readings, supports: Supports, damping: float
-) -> tuple[dict[HiddenLayer, Choice], Refit]:
-    """Choose the neurons of the layers that are read here and still open, and refit on them."""
-    choices, supports = {}, dict(supports)
-    for layer, port in read:
-        if layer not in supports:
-            kept = kept_columns(regression, read, supports)
-            terms = regression.choice(port.columns, kept[~torch.isin(kept, port.columns)], damping)
-            choices[layer] = _choose(job, layer, terms, plan.widths[layer])
-            del terms  # to make room for the refit
-            supports[layer] = choices[layer].kept
-    return choices, refit(regression, kept_columns(regression, read, supports), plan.ridge)
-
-
-def _choose(job: Job, layer: HiddenLayer, terms: list[LeastSquares], width: int) -> Choice:
-    with job.teacher.values.active():  # the features are in the dense model's scale
-        in_norms = job.in_norms(layer)
-    choice = job.selector.choose(terms, in_norms, width)
-    return replace(choice, kept=choice.kept.cpu())
-
-
-def _heeding(regression: Regression, site: Site, supports: Supports) -> Regression:
-    """The regression with no regard for those outputs that are known to be dropped."""
+def _ignoring_dropped_outputs(regression: Regression, site: Site, supports: Supports) -> Regression:
     owners = {layer: kept for layer, kept in supports.items() if layer.owns([site.module])}
     if (removed := removed_channels(owners).get((site.name, False))) is None:
         return regression

@@ -1,8 +1,8 @@
-"""Turning the kept neurons: refitting the in-weights W of relu(XW + b)·B + c as well as B.
+"""Refitting the in-weights W of relu(XW + b)·B + c as well as B.
 
 The neurons that stay were trained to work beside those that went. A few Gauss-Newton steps, with
 the curvature taken as the Kronecker product of one factor for the inputs and one for the neurons,
-turn them towards what is now missing. B is solved afresh after each, and held-out rows say when
+move them towards what is now missing. B is solved afresh after each, and held-out rows say when
 to stop, which is soon.
 """
 
@@ -40,7 +40,7 @@ class Pair:
         return (errors if rows.slack is None else errors - rows.hidden(errors))[0].neg_()
 
 
-def turn(pair: Pair, rows: Rows, held_out: Rows, importance: Tensor) -> tuple[Pair, float]:
+def refit_pair(pair: Pair, rows: Rows, held_out: Rows, importance: Tensor) -> tuple[Pair, float]:
     """The pair that does best on `held_out`, and the share of the given pair's loss left there."""
     weights = (rows.weights / rows.weights.sum())[:, None]
     importance = (importance / importance.max()).to(weights)

@@ -61,14 +61,14 @@ def lasso_path(
         # Were the others to stay, each neuron would leave the support at this λ. As they go too,
         # it takes more: `boost` is how much more it took last time.
         exits = (rises / (penalty * sizes)).nan_to_num(0, 0)
-        ladder = exits.sort().values.clamp(min=1e-7 * float(exits.max()))
+        thresholds = exits.sort().values.clamp(min=1e-7 * float(exits.max()))
         leaving = len(neurons) - max(aim, len(neurons) // 2)
         for _ in range(_TRIES):
-            lam = boost * float(ladder[leaving - 1])
+            lam = boost * float(thresholds[leaving - 1])
             start = sizes * exits / (exits + lam)
             fit = minimise(problem, lam, penalty, start=start, tol=_GAP, max_steps=8, solver=solver)
             left = len(neurons) - len(fit.support)
-            needed = lam / float(ladder[left - 1]) if left else 3 * boost
+            needed = lam / float(thresholds[left - 1]) if left else 3 * boost
             if len(fit.support) < least:
                 boost = min(max(needed, boost / 2), 0.8 * boost)
                 continue

@@ -17,7 +17,7 @@ from tp_mtlasso.utils.linalg import cholesky_solve
 _DAMPING_STEP = 5.0
 _MOST_DAMPING = 1e3
 _TUNING_OUTPUTS = 192  # enough to choose one number by
-_FORGIVING_ROUNDS = 3
+_RELU_ROUNDS = 3
 _WORTHWHILE = 0.995  # a search goes on while each step leaves less than this of the loss
 
 
@@ -42,7 +42,7 @@ def refit(regression: Regression, kept: Tensor, ridge: float = 0.0, *, tune: boo
         damped = _descend(few, damped, regression.safe)
     best = fit.solved(damped)
     if tune and regression.rectified and isinstance(fit.form, GramForm):
-        best = fit.forgiving(
+        best = fit.relu_aware(
             best, damped, [rows.on_features(kept) for rows in regression.rectified]
         )
     if len(kept) < regression.prior.shape[1]:
@@ -109,7 +109,7 @@ class _Fit:
         centre = self.prior * (1 - self.ridge / penalty)[..., None] if self.ridge else self.prior
         return self._scored(self.form.ridge(damped.factor, penalty, centre), self.target_mean)
 
-    def forgiving(self, plain: Refit, damped: _Damped, batches: list[Rows]) -> Refit:
+    def relu_aware(self, plain: Refit, damped: _Damped, batches: list[Rows]) -> Refit:
         """Spend nothing on errors that the next ReLU hides.
 
         Each round moves the targets by the hidden part of the errors and solves again, which
@@ -117,7 +117,7 @@ class _Fit:
         """
         total = sum(rows.weights.sum() for rows in batches)
         best = previous = plain
-        for count in range(_FORGIVING_ROUNDS):
+        for count in range(_RELU_ROUNDS):
             weights = torch.lerp(previous.weights, best.weights, 1 + count / (count + 2))
             intercept = torch.lerp(previous.intercept, best.intercept, 1 + count / (count + 2))
             cross, shift = torch.zeros_like(weights), torch.zeros_like(intercept)

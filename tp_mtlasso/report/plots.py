@@ -6,13 +6,12 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tp_mtlasso.errors import ArgumentError, MissingPackageError
+from tp_mtlasso.report.layers import LayerReport
 from tp_mtlasso.utils.files import PathLike, writing
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
-
-    from tp_mtlasso.report.report import LayerReport
 
 # Told apart without colour vision too.
 _STYLES: dict[str, dict[str, Any]] = {

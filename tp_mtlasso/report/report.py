@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field
 from html import escape
 from typing import TYPE_CHECKING, Any
 
+from tp_mtlasso.report.layers import LayerReport
 from tp_mtlasso.report.plots import plot_layers
 from tp_mtlasso.utils.tables import Table
 
@@ -16,23 +17,6 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _NAMES_SHOWN = 3
-
-
-@dataclass(frozen=True)
-class LayerReport:
-    """One hidden layer. What was not measured, because the layer was not narrowed, is None."""
-
-    name: str  # of the first module that produces it
-    width_before: int  # in channels, or in heads for attention
-    width_after: int
-    homogeneous: bool  # if not, it is selected and refitted but not rescaled
-    heads: bool = False
-    rank_features: int | None = None  # r_Φ, the largest among its consumers
-    rank_targets: int | None = None  # r_Ψ
-    bound: int | None = None  # r_Φ·r_Ψ, summed over its consumers
-    error: float | None = None  # relative, at the worst of its consumers
-    gap: float | None = None  # the relative duality gap of its last lasso
-    curve: tuple[tuple[int, float], ...] = ()  # (width, the error expected there) along the way
 
 
 @dataclass(frozen=True, repr=False)

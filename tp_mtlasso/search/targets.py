@@ -1,54 +1,181 @@
-"""One step of pruning, for any target."""
+"""What a user can ask for. Each target is a class that searches for the model which meets it."""
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
 
+import numpy as np
 from torch import Tensor
 
-from tp_mtlasso.pipeline import Job
-from tp_mtlasso.reconstruction.candidates import Outcome, attempt
+from tp_mtlasso.config import Settings
+from tp_mtlasso.errors import ArgumentError, InfeasibleError
+from tp_mtlasso.graph.size import Size, Sizes, Widths
+from tp_mtlasso.reconstruction.candidates import Candidate, Reconstructor
 from tp_mtlasso.reconstruction.paper import compress
+from tp_mtlasso.reconstruction.student import Student
 from tp_mtlasso.reconstruction.sweep import Plan
 from tp_mtlasso.regression.selection import Choice
-from tp_mtlasso.search.search import Search, check_budget
-from tp_mtlasso.search.sensitivity import Survey
+from tp_mtlasso.search.search import Search
 from tp_mtlasso.search.tolerance import narrowest_within
-from tp_mtlasso.search.widths import Limits, Room, Stage, Target, room_for
+from tp_mtlasso.search.widths import Limits, allowed_widths
+from tp_mtlasso.utils.arguments import check_choice, check_number
+
+_DEFAULT_TOLERANCE = 0.01
+_COST_ROUNDING = 1e-6  # at the paper's optimum the cost comes out the same
 
 
-def pursue(job: Job, target: Target, limits: Limits, stage: Stage) -> tuple[Outcome, Survey]:
-    """The slim model that meets `target`. The model itself is left as it is."""
-    room = room_for(job.layers, target, limits, stage)
-    job.unmet += room.unmet
-    if target.kind in ("exact", "lam_ratio"):
-        return _to_the_letter(job, target, room)
-    if target.kind in ("target_macs", "target_params"):
-        size = job.macs if target.kind == "target_macs" else job.parameters
-        allowed = stage.sizes[target.kind] * (1 - stage.share_of(1 - target.value)) * (1 + 1e-12)
-        check_budget(job, room.ladders, size, allowed)  # before the survey, which takes long
-        search = Search(job, room)
-        return search.for_budget(size, allowed), search.survey
-    search = Search(job, room)
-    if target.kind == "tolerance":
-        return narrowest_within(search, target.value), search.survey
-    return search.for_ratios(), search.survey
+class Target(ABC):
+    keyword: ClassVar[str] = ""  # the pruner's, if users can ask for it
+    iterative: ClassVar[bool] = False  # whether `iterative_steps` can approach it
+
+    @property
+    def ratio(self) -> float | None:
+        """The share of each layer that goes, if that is known before the search."""
+        return None
+
+    def check(self, settings: Settings) -> None:  # noqa: B027
+        """Raise if it is at odds with `settings`."""
+
+    @abstractmethod
+    def search(self, reconstructor: Reconstructor, limits: Limits) -> Candidate:
+        """The slim model that meets it. The student is left as it is."""
 
 
-def follow(job: Job, kept: Mapping[str, Tensor]) -> tuple[Outcome, Survey]:
-    """The slim model with the neurons that the user has kept, by the names of their layers."""
-    narrowed = [layer for layer in job.layers if len(kept[layer.name]) < layer.width]
-    choices = {layer: Choice(kept[layer.name]) for layer in narrowed}
-    plan, survey = Plan({layer: len(c.kept) for layer, c in choices.items()}, choices), Survey()
-    return attempt(job, plan, survey), survey
+@dataclass(frozen=True)
+class NumericTarget(Target):
+    interval: ClassVar[str]
+    value: float
+
+    def __post_init__(self) -> None:
+        check_number(self.keyword, self.value, self.interval)
 
 
-def _to_the_letter(job: Job, target: Target, room: Room) -> tuple[Outcome, Survey]:
-    """Layers with ratios of their own are pruned as usual, and the paper does the others."""
-    pooled = {i for pool in room.pools for i in pool.members}
-    free = {
-        i: ladder for i, ladder in enumerate(room.ladders) if len(ladder) > 1 and i not in pooled
-    }
-    ladders = [ladder[:1] if i in free else ladder for i, ladder in enumerate(room.ladders)]
-    search = Search(job, Room(ladders, room.original, room.pools))
-    return compress(job, search.for_ratios(), free, target, search.survey.ranks), search.survey
+class Tolerance(NumericTarget):
+    keyword, interval = "tolerance", "(0, inf)"
+
+    def search(self, reconstructor: Reconstructor, limits: Limits) -> Candidate:
+        allowed = allowed_widths(reconstructor.student.layers, limits)
+        return narrowest_within(Search.start(reconstructor, allowed), self.value)
+
+
+class Ratio(NumericTarget):
+    keyword, interval, iterative = "pruning_ratio", "[0, 1)", True
+
+    @property
+    def ratio(self) -> float:
+        return self.value
+
+    def search(self, reconstructor: Reconstructor, limits: Limits) -> Candidate:
+        allowed = allowed_widths(reconstructor.student.layers, limits, self.value)
+        return Search.start(reconstructor, allowed).for_ratios()
+
+
+class Budget(NumericTarget):
+    """A share of a size, which is spent by sensitivity unless even widths turn out better."""
+
+    interval, iterative = "(0, 1]", True
+
+    @abstractmethod
+    def size(self, sizes: Sizes) -> Size: ...
+
+    def search(self, reconstructor: Reconstructor, limits: Limits) -> Candidate:
+        student = reconstructor.student
+        allowed, size = allowed_widths(student.layers, limits), self.size(student.sizes)
+        share = 1 - limits.share_due(1 - self.value)
+        budget = self.size(limits.first or student.sizes).total * share * (1 + 1e-12)
+        self._check_reach(student, allowed.options, budget)  # before the work that takes long
+        search = Search.start(reconstructor, allowed)
+        self._check_reach(student, options := search.settled(), budget)
+
+        def fits(widths: Widths) -> bool:
+            return size(widths) <= budget
+
+        even = search.even(options, size)
+        return search.better(search.cheapest(options, size).filling(fits), even[even.first(fits)])
+
+    def _check_reach(self, student: Student, options: list[Widths], budget: float) -> None:
+        least = self.size(student.sizes)(np.array([own[-1] for own in options], dtype=int))
+        if least > budget:
+            reasons = [*student.skipped.items()][:3]
+            raise InfeasibleError(
+                f"`{self.keyword}` allows {budget:,.0f}, but the narrowest model has {least:,.0f}. "
+                "Raise the target, or relax `ignored_layers`, `max_pruning_ratio` or `round_to`."
+                + "".join(f" {name!r} is skipped: {why}." for name, why in reasons)
+            )
+
+
+class Macs(Budget):
+    keyword = "target_macs"
+
+    def size(self, sizes: Sizes) -> Size:
+        return sizes.macs
+
+
+class Parameters(Budget):
+    keyword = "target_params"
+
+    def size(self, sizes: Sizes) -> Size:
+        return sizes.parameters
+
+
+class Lasso(NumericTarget):
+    """The paper's procedure, for the layers that have no ratio of their own."""
+
+    keyword, interval = "lam_ratio", "(0, 1)"
+
+    def check(self, settings: Settings) -> None:
+        if settings.selection != Settings.selection:
+            raise ArgumentError(
+                f"`selection` cannot be honoured: `{self.keyword}` is the plain lasso."
+            )
+
+    def search(self, reconstructor: Reconstructor, limits: Limits) -> Candidate:
+        allowed = allowed_widths(reconstructor.student.layers, limits)
+        options = dict(enumerate(allowed.options))
+        free = {i: own for i, own in options.items() if len(own) > 1 and i not in allowed.pooled}
+        others = [own[:1] if i in free else own for i, own in options.items()]
+        start = Search.start(reconstructor, replace(allowed, options=others)).for_ratios()
+        candidate = compress(reconstructor.sweep, start, free, self.value)
+        if candidate.cost > (1 + _COST_ROUNDING) * reconstructor.cost_limit:
+            share = candidate.cost / reconstructor.teacher.cost
+            raise InfeasibleError(
+                f"With `{self.keyword}` the cost would be {share:.4g} of the dense model's, above "
+                "`max_cost_ratio`. The theorem bounds it for homogeneous layers only: pass "
+                "homogeneous_only=True, or max_cost_ratio=None."
+            )
+        return reconstructor.measured(replace(candidate, exact=self.value == 0))
+
+
+class Exact(Lasso):
+    """The lasso in the limit of λ = 0."""
+
+    keyword, interval = "exact", "[0, 0]"
+
+
+@dataclass(frozen=True)
+class GivenNeurons(Target):
+    """The neurons that someone else has chosen to keep, by the names of their layers."""
+
+    kept: Mapping[str, Tensor]
+
+    def search(self, reconstructor: Reconstructor, limits: Limits) -> Candidate:
+        narrowed = [x for x in reconstructor.student.layers if len(self.kept[x.name]) < x.width]
+        choices = {layer: Choice(self.kept[layer.name]) for layer in narrowed}
+        return reconstructor.candidate(Plan({x: len(c.kept) for x, c in choices.items()}, choices))
+
+
+TARGETS = {kind.keyword: kind for kind in (Tolerance, Ratio, Macs, Parameters, Lasso, Exact)}
+
+
+def target_among(exact: bool, **values: Any) -> Target:
+    """The one target that the pruner's keywords name."""
+    check_choice("exact", exact, (True, False))
+    values["exact"] = 0.0 if exact else None
+    given = [TARGETS[keyword](value) for keyword, value in values.items() if value is not None]
+    if len(given) > 1:
+        named = " and ".join(target.keyword for target in given)
+        raise ArgumentError(f"Pass one target at most, not {named}.")
+    return given[0] if given else Tolerance(_DEFAULT_TOLERANCE)

@@ -8,19 +8,20 @@ from dataclasses import replace
 import numpy as np
 
 from tp_mtlasso.errors import InfeasibleError
-from tp_mtlasso.reconstruction.candidates import Outcome, judged
-from tp_mtlasso.search.allocation import Path, Widths
+from tp_mtlasso.graph.size import Widths
+from tp_mtlasso.reconstruction.candidates import Candidate
+from tp_mtlasso.search.allocation import Path
 from tp_mtlasso.search.search import Search
 
-_MOST_ATTEMPTS = 7  # after these, the first that passes ends the search
+_MOST_CANDIDATES = 7  # after these, the first that passes ends the search
 _NEAR_ENOUGH = 0.96  # of the tolerance
 _RESOLUTION = 0.01  # of the size
 
 
-def narrowest_within(search: Search, tolerance: float) -> Outcome:
+def narrowest_within(search: Search, tolerance: float) -> Candidate:
     """The narrowest on the cheapest path, unless even widths turn out to be smaller still."""
-    size, ladders = search.job.parameters, search.settled()
-    path, even = search.cheapest(ladders, size), search.even(ladders, size)
+    size, options = search.reconstructor.student.sizes.parameters, search.settled()
+    path, even = search.cheapest(options, size), search.even(options, size)
     guess = _last_predicted_within(search, path, tolerance)
     found = _close_in(search, path, tolerance, guess, None) or _widest(search, path[0], tolerance)
     found_size = size(found.widths)
@@ -31,23 +32,23 @@ def narrowest_within(search: Search, tolerance: float) -> Outcome:
 
 def _close_in(
     search: Search, path: Path, tolerance: float, guess: int, floor: int | None
-) -> Outcome | None:
+) -> Candidate | None:
     """The last model found on `path` that is within `tolerance`, beyond the position `floor`."""
-    size, found = search.job.parameters, None
+    size, found = search.reconstructor.student.sizes.parameters, None
     passing, failing = floor or 0, len(path)
     seen: list[tuple[float, float]] = []
     while passing < guess < failing:
-        outcome = search.attempt(path[guess])
-        seen.append((search.predicted(path[guess]), outcome.error))
-        if outcome.error <= tolerance:
-            passing, found = guess, outcome
+        candidate = search.candidate(path[guess])
+        seen.append((search.predicted(path[guess]), candidate.error))
+        if candidate.error <= tolerance:
+            passing, found = guess, candidate
         else:
             failing = guess
-        del outcome  # which holds a copy of the weights
+        del candidate  # which holds a copy of the weights
         if found is not None:
             narrower = size(path[failing]) if failing < len(path) else 0
             close = narrower > (1 - _RESOLUTION) * size(path[passing])
-            if close or found.error >= _NEAR_ENOUGH * tolerance or len(seen) >= _MOST_ATTEMPTS:
+            if close or found.error >= _NEAR_ENOUGH * tolerance or len(seen) >= _MOST_CANDIDATES:
                 break
         # Errors are noisy, so aim the lower the longer nothing has passed.
         margin = _NEAR_ENOUGH ** (0.5 if found is not None else len(seen) ** 2 / 2)
@@ -59,12 +60,13 @@ def _close_in(
     return found
 
 
-def _widest(search: Search, widths: Widths, tolerance: float) -> Outcome:
-    job, outcome = search.job, search.attempt(widths)
-    if outcome.error <= tolerance:
-        return outcome
-    if not outcome.swept.choices:  # nothing is cut, and even rebalancing rounds too much
-        dense = judged(job, replace(outcome, state=job.original, cost=job.cost_before))
+def _widest(search: Search, widths: Widths, tolerance: float) -> Candidate:
+    reconstructor, candidate = search.reconstructor, search.candidate(widths)
+    if candidate.error <= tolerance:
+        return candidate
+    if not candidate.sweep.choices:  # nothing is cut, and even rebalancing rounds too much
+        state, cost = reconstructor.student.original, reconstructor.teacher.cost
+        dense = reconstructor.measured(replace(candidate, state=state, cost=cost))
         if dense.error > tolerance:
             raise InfeasibleError(
                 f"`error_fn` gives {dense.error:.3g} for the dense model against itself, above the "
@@ -72,7 +74,7 @@ def _widest(search: Search, widths: Widths, tolerance: float) -> Outcome:
             )
         return dense
     raise InfeasibleError(
-        f"The layers that have ratios of their own cause an output error of {outcome.error:.3g}, "
+        f"The layers that have ratios of their own cause an output error of {candidate.error:.3g}, "
         f"above the tolerance of {tolerance:g}. Raise `tolerance`, or pass pruning_ratio=0 to "
         "prune those layers alone."
     )

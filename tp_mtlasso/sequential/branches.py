@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tp_mtlasso.utils import compat
 from tp_mtlasso.utils.trees import map_tensors
 
 _SUMS = {torch.add, Tensor.add, Tensor.add_, Tensor.__add__, Tensor.__iadd__, Tensor.__radd__}
@@ -53,9 +54,9 @@ class Branch(Tensor):
             skip = _peeked(args[1] if args[0] is branch else args[0])
             output = branch._settle(branch.meet(skip))
             return func(*((output, skip) if args[0] is branch else (skip, output)), **kwargs)
-        version = (value := branch.peek())._version
+        version = compat.version(value := branch.peek())
         result = func(*_peeked(args), **_peeked(kwargs))
-        if value._version != version:
+        if compat.version(value) != version:
             branch._settle(value)
         return branch if result is value else result
 

@@ -22,7 +22,7 @@ Table = dict[Any, Any]
 _ABSENT = object()
 
 
-class Commons:
+class SharedState:
     """The places that all passes of a model share."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -48,11 +48,11 @@ class Commons:
             self._settled = None
 
 
-class Belongings:
-    """One pass's changes to the commons, which are in place only while it runs."""
+class PassState:
+    """One pass's changes to the shared state, which are in place only while it runs."""
 
-    def __init__(self, commons: Commons) -> None:
-        self._commons = commons
+    def __init__(self, shared: SharedState) -> None:
+        self._shared = shared
         self._entries: list[tuple[Table, Any, Any]] = []
         self._random: list[Tensor] = []
 
@@ -61,8 +61,8 @@ class Belongings:
         return [value for _, _, value in self._entries]
 
     def during(self, turn: Callable[[], T]) -> T:
-        tables, generators = self._commons.tables, self._commons.generators
-        before = self._commons.copies()
+        tables, generators = self._shared.tables, self._shared.generators
+        before = self._shared.copies()
         try:
             for table, key, value in self._entries:
                 _put(table, key, value)

@@ -1,9 +1,9 @@
-"""A rehearsal of the sweep on a few samples: the order of the stops, and what each will take."""
+"""A dry run of the sweep on a few samples: the order of the stops, and what each will take."""
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,20 +13,19 @@ from torch import Tensor, nn
 from tp_mtlasso.data.pieces import count_of, volume_of
 from tp_mtlasso.data.samples import Samples
 from tp_mtlasso.graph.sites import Site
-from tp_mtlasso.memory.activations import Ledger
-from tp_mtlasso.model.calling import Runner, global_modes, only_input, outcome_of
+from tp_mtlasso.memory.activations import MemoryTracker
+from tp_mtlasso.memory.plan import Load
+from tp_mtlasso.model.calling import Runner, global_modes, only_input, result_or_error
 from tp_mtlasso.model.state import tentatively
-from tp_mtlasso.sequential.streams import Pass, Sighting, Stream
+from tp_mtlasso.sequential.streams import Pass, SiteCall, Stream
+from tp_mtlasso.utils import compat
 from tp_mtlasso.utils.trees import tensors, with_tensors
 
 
 @dataclass(frozen=True)
-class Stop:
-    """A site, with its figures for each unit of a batch's volume."""
+class Stop(Load):
+    """A site at which the passes wait."""
 
-    site: Site
-    rows: float
-    live_bytes: float  # held by a pass that waits here
     source: nn.Module  # the first of the consecutive sites that read the very same tensor
     decoded: bool = True  # whether its positions are a decoder's, in a model that has one
 
@@ -35,26 +34,30 @@ class Stop:
 class Schedule:
     stops: dict[nn.Module, Stop]  # in the order in which they come
     resumable: bool  # whether passes can be interleaved without disturbing each other
-    faithful: bool  # whether the rehearsal gave the output of a plain run
+    faithful: bool  # whether the dry run gave the output of a plain run
+
+    def sites(self, modules: Collection[nn.Module]) -> list[Site]:
+        """The sites of `modules`, in the order in which a sweep comes to them."""
+        return [stop.site for module, stop in self.stops.items() if module in modules]
 
 
-def rehearse(run: Runner, sites: Iterable[Site], samples: Samples, output: Any) -> Schedule:
+def make_schedule(run: Runner, sites: Iterable[Site], samples: Samples, output: Any) -> Schedule:
     """`output` is the model's for the probe."""
     sites = list(sites)
-    schedule = outcome_of(lambda: _rehearsed(run, sites, samples, output))
+    schedule = result_or_error(lambda: _dry_run(run, sites, samples, output))
     # A sum that is not written with `+` or `add` goes unseen; such a site stops as any other.
     met = schedule.stops if isinstance(schedule, Schedule) and schedule.faithful else {}
     if isinstance(schedule, Exception) or any(s.residual and s.module not in met for s in sites):
         plain = [site if site.module in met else replace(site, residual=False) for site in sites]
-        schedule = _rehearsed(run, plain, samples, output)
+        schedule = _dry_run(run, plain, samples, output)
     encoded = _encoder_side(run, samples.probe, schedule.stops)
     stops = {m: replace(stop, decoded=m not in encoded) for m, stop in schedule.stops.items()}
     return replace(schedule, stops=stops)
 
 
-def _rehearsed(run: Runner, sites: list[Site], samples: Samples, output: Any) -> Schedule:
+def _dry_run(run: Runner, sites: list[Site], samples: Samples, output: Any) -> Schedule:
     # Activations that a model keeps in a list or a global are shared between interleaved passes.
-    schedule = outcome_of(lambda: _interleaved(run, sites, samples, output, resumable=True))
+    schedule = result_or_error(lambda: _interleaved(run, sites, samples, output, resumable=True))
     if isinstance(schedule, Exception) or not schedule.faithful:
         return _interleaved(run, sites, samples, output, resumable=False)
     return schedule
@@ -71,15 +74,15 @@ def _interleaved(
     sources, modes = _Sources(), global_modes(run.model)
     with tentatively(run.model), Stream(run, sites, edited=False).open() as stream:
         ours, other = Pass(stream, probe), Pass(stream, _partner(samples))
-        ledger = Ledger(run.model, probe, lambda: Pass.getcurrent() is ours)
+        tracker = MemoryTracker(run.model, probe, lambda: Pass.getcurrent() is ours)
         try:
-            while (sighting := ours.advance(None)) is not None:
-                site = sighting.site
-                assert sighting.y is not None
-                count = site.adapter.positions(site.module, sighting.y).numel()
+            while (call := ours.advance(None)) is not None:
+                site = call.site
+                assert call.y is not None
+                count = site.adapter.positions(site.module, call.y).numel()
                 rows[site] = rows.get(site, 0) + count / volume
-                live[site] = ledger.held_by(ours.gr_frame, ours.belongings.values) / volume
-                sources.note(sighting)
+                live[site] = tracker.held_by(ours.gr_frame, ours.state.values) / volume
+                sources.note(call)
                 # Modes such as autocast belong to the thread, and would leak from a waiting pass.
                 resumable = resumable and global_modes(run.model) == modes
                 if resumable:
@@ -99,11 +102,11 @@ class _Sources:
         self.of: dict[Site, nn.Module] = {}
         self._last: tuple[weakref.ref[Tensor], int, nn.Module] | None = None
 
-    def note(self, sighting: Sighting) -> None:
-        x = sighting.x
-        if self._last is None or self._last[0]() is not x or self._last[1] != x._version:
-            self._last = weakref.ref(x), x._version, sighting.site.module
-        self.of[sighting.site] = self._last[2]
+    def note(self, call: SiteCall) -> None:
+        x = call.x
+        if self._last is None or self._last[0]() is not x or self._last[1] != compat.version(x):
+            self._last = weakref.ref(x), compat.version(x), call.site.module
+        self.of[call.site] = self._last[2]
 
 
 def _same(expected: Tensor, found: Tensor) -> bool:

@@ -20,11 +20,12 @@ from tp_mtlasso.graph.sites import Site
 from tp_mtlasso.model.calling import Runner, only_input
 from tp_mtlasso.model.checks import checked_run
 from tp_mtlasso.sequential.branches import Branch
-from tp_mtlasso.sequential.pass_state import Belongings, Commons
+from tp_mtlasso.sequential.pass_state import PassState, SharedState
+from tp_mtlasso.utils import compat
 
 
 @dataclass(frozen=True)
-class Sighting:
+class SiteCall:
     """One call of a site."""
 
     site: Site
@@ -39,28 +40,28 @@ class Pass(greenlet):
     def __init__(self, stream: Stream, batch: Any) -> None:
         super().__init__()
         self.stream, self.batch = stream, batch
-        self.belongings = Belongings(stream.commons)
+        self.state = PassState(stream.shared)
         self.wanted: Site | None = None  # None stops at every site
         self.output: Any = None
-        self.unsummed: Callable[[], Sighting | None] | None = None  # a call of the wanted branch
+        self.unsummed: Callable[[], SiteCall | None] | None = None  # a call of the wanted branch
 
     def run(self) -> None:
         self.output = checked_run(self.stream.run, self.batch)
 
-    def advance(self, wanted: Site | None) -> Sighting | None:
+    def advance(self, wanted: Site | None) -> SiteCall | None:
         """Go on to the next call of `wanted`, or to the end."""
         self.wanted = wanted
-        sighting: Sighting | None = None if self.dead else self.belongings.during(self.switch)
-        return sighting
+        call: SiteCall | None = None if self.dead else self.state.during(self.switch)
+        return call
 
-    def stop_at(self, sighting: Sighting) -> None:
-        if self.wanted in (None, sighting.site):
+    def stop_at(self, call: SiteCall) -> None:
+        if self.wanted in (None, call.site):
             assert self.parent is not None
-            self.parent.switch(sighting)
+            self.parent.switch(call)
 
     def abandon(self) -> None:
         """Unwind the pass now, which frees its activations and leaves any context it is in."""
-        self.belongings.during(self.throw)
+        self.state.during(self.throw)
 
 
 class Stream:
@@ -68,7 +69,7 @@ class Stream:
 
     def __init__(self, run: Runner, sites: Iterable[Site], *, edited: bool) -> None:
         self.run, self._sites, self._edited = run, list(sites), edited
-        self.commons = Commons(run.model)
+        self.shared = SharedState(run.model)
         self._passes: dict[int, Pass] = {}
 
     @contextmanager
@@ -79,26 +80,26 @@ class Stream:
             stack.callback(self.keep_only, ())
             yield self
 
-    def sightings(self, site: Site, number: int, batch: Any) -> list[Sighting]:
+    def calls(self, site: Site, number: int, batch: Any) -> list[SiteCall]:
         """All calls of `site` on the batch with that number, whose pass then waits if it can."""
         resumed = number in self._passes
         if not resumed:
             self._passes[number] = Pass(self, batch)
         current, found = self._passes[number], []
-        while (sighting := current.advance(site)) is not None:
+        while (call := current.advance(site)) is not None:
             if site.calls == 1:
-                found.append(sighting)
+                found.append(call)
                 break
             # Copies, since the pass may yet overwrite them.
-            y = None if sighting.y is None else sighting.y.clone()
-            found.append(Sighting(site, sighting.x.clone(), y))
+            y = None if call.y is None else call.y.clone()
+            found.append(SiteCall(site, call.x.clone(), y))
         if not found and current.unsummed is not None:  # this batch took another route to the sum
             found = list(filter(None, [current.unsummed()]))
         current.unsummed = None
         if current.dead:
             self.drop(number)
         if resumed and not found:  # on this batch the site came earlier than usual, if at all
-            return self.sightings(site, number, batch)
+            return self.calls(site, number, batch)
         return found
 
     def drop(self, number: int) -> None:
@@ -126,7 +127,7 @@ class Stream:
 
     def _stop(self, site: Site, _: nn.Module, args: Any, kwargs: Any, y: Any = None) -> None:
         if (current := self._current()) is not None:
-            current.stop_at(Sighting(site, only_input(args, kwargs), y))
+            current.stop_at(SiteCall(site, only_input(args, kwargs), y))
 
     def _put_off(
         self, site: Site, forward: Callable[..., Tensor], *args: Any, **kwargs: Any
@@ -134,15 +135,21 @@ class Stream:
         if (current := self._current()) is None:
             return forward(*args, **kwargs)
         x, output = only_input(args, kwargs), cache(lambda: forward(*args, **kwargs))
-        version = x._version
+        version = compat.version(x)
 
         def meet(skip: Tensor) -> Tensor:
-            if x._version == version:  # if `x` is overwritten by now, the sum is no place to stop
-                current.stop_at(Sighting(site, x, None if self._edited else output(), skip))
+            if (
+                compat.version(x) == version
+            ):  # if `x` is overwritten by now, the sum is no place to stop
+                current.stop_at(SiteCall(site, x, None if self._edited else output(), skip))
             return forward(*args, **kwargs) if self._edited else output()
 
-        def alone() -> Sighting | None:
-            return Sighting(site, x, forward(*args, **kwargs)) if x._version == version else None
+        def alone() -> SiteCall | None:
+            return (
+                SiteCall(site, x, forward(*args, **kwargs))
+                if compat.version(x) == version
+                else None
+            )
 
         if current.wanted is site:
             current.unsummed = alone

@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tp_mtlasso.utils import compat
+
 
 def _is_record(value: Any) -> bool:
     return dataclasses.is_dataclass(value) and not isinstance(value, type)
@@ -63,7 +65,8 @@ def with_tensors(tree: Any, replacements: list[Tensor]) -> Any:
 def are_views_of_one(*items: Any) -> bool:
     """Whether `items` are parts of one tensor or array along its first axis, as `split` gives."""
     bases = [
-        item._base if isinstance(item, Tensor) else getattr(item, "base", None) for item in items
+        compat.view_base(item) if isinstance(item, Tensor) else getattr(item, "base", None)
+        for item in items
     ]
     shared = bases[0] is not None and all(base is bases[0] for base in bases)
     return shared and len({item.shape[1:] for item in items}) == 1

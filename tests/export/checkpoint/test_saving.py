@@ -128,7 +128,7 @@ def test_another_process_loads_it_without_pickle(saved, tmp_path):
         "torch.load = pickle.load = pickle.loads = None; x = stock.noise(64, 6)\n"
         "print(mtl.load(stock.mlp(seed=5), sys.argv[1], x)(x).tolist())"
     )
-    root = Path(__file__).parents[2]
+    root = Path(__file__).parents[3]
     printed = subprocess.check_output([sys.executable, "-c", script, saved], cwd=root)
     assert json.loads(printed) == mtl.load(stock.mlp(), saved, ROWS)(ROWS).tolist()
 

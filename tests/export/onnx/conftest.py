@@ -1,4 +1,4 @@
-"""Exports take seconds, so the ONNX tests share these two. Tests copy them before editing."""
+"""Exports take seconds, so the ONNX tests share these two. Tests copy them before transaction."""
 
 import pytest
 

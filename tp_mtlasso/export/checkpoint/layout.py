@@ -9,6 +9,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from tp_mtlasso.graph.adapters import find_adapter
+from tp_mtlasso.model.state import named_state
+from tp_mtlasso.utils import compat
 
 # The attributes of torch.nn's layers that a cut may change.
 _WIDTHS = {
@@ -31,13 +33,6 @@ class ModuleLayout:
 class TensorLayout:
     key: str  # of its values in the file; tied tensors have the same
     strides: list[int]
-
-
-def state_of(model: nn.Module) -> dict[str, Tensor]:
-    """All parameters and buffers, under all their names."""
-    return dict(model.named_parameters(remove_duplicate=False)) | dict(
-        model.named_buffers(remove_duplicate=False)
-    )
 
 
 def attributes_of(module: nn.Module) -> dict[str, Any]:
@@ -87,7 +82,7 @@ def _setting_mismatches(
 
 
 def tensor_mismatches(model: nn.Module, saved: Mapping[str, Tensor]) -> Iterator[str]:
-    state, caches = state_of(model), _caches(model)
+    state, caches = dict(named_state(model)), _caches(model)
     for name in {**saved, **state}:
         if name in caches:
             continue
@@ -107,7 +102,7 @@ def _caches(model: nn.Module) -> set[str]:
     return {
         f"{name}.{buffer}" if name else buffer
         for name, module in model.named_modules(remove_duplicate=False)
-        for buffer in module._non_persistent_buffers_set
+        for buffer in compat.non_persistent_buffers(module)
     }
 
 

@@ -21,13 +21,12 @@ from tp_mtlasso.export.checkpoint.layout import (
     TensorLayout,
     attributes_of,
     module_mismatches,
-    state_of,
     tensor_mismatches,
     widths_of,
 )
 from tp_mtlasso.model.calling import ForwardFn, Runner, evaluating
 from tp_mtlasso.model.checks import check_model, checked_run
-from tp_mtlasso.model.state import Snapshot, tentatively
+from tp_mtlasso.model.state import atomically, named_state, tentatively
 from tp_mtlasso.utils.files import PathLike, as_path
 from tp_mtlasso.utils.trees import map_tensors
 
@@ -56,7 +55,7 @@ def save(pruner: tp.pruner.BasePruner, path: PathLike) -> Path:
     keys: dict[Tensor, str] = {}
     tensors = {
         name: TensorLayout(keys.setdefault(tensor, name), _strides(tensor))
-        for name, tensor in state_of(pruner.model).items()
+        for name, tensor in named_state(pruner.model)
     }
     if extra := [name for name in pruner.model.state_dict() if name not in tensors]:
         warnings.warn(
@@ -99,14 +98,11 @@ def load(
         )
     checkpoint = read_checkpoint(path)
     _check_fit(dense_model, checkpoint, path, strict)
-    before, dtype = Snapshot(dense_model), _dtype_of(dense_model)
-    try:
+    dtype = _dtype_of(dense_model)
+    with atomically(dense_model):
         with torch.inference_mode(False):
             _install(dense_model, checkpoint)
         _try_out(Runner(dense_model, forward_fn), example_inputs, dtype)
-    except BaseException:
-        before.restore()
-        raise
     return dense_model
 
 
@@ -133,7 +129,7 @@ def _check_fit(model: nn.Module, checkpoint: Checkpoint, path: PathLike, strict:
 
 
 def _install(model: nn.Module, checkpoint: Checkpoint) -> None:
-    state, made = state_of(model), dict[str, Tensor]()
+    state, made = dict(named_state(model)), dict[str, Tensor]()
     devices = {name: tensor.device for name, tensor in state.items() if not tensor.is_meta}
     usual = next(iter(devices.values()), torch.device("cpu"))
     for name, layout in checkpoint.tensors.items():

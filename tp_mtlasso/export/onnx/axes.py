@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.export import Dim
 
+from tp_mtlasso.data.signature import Signature
 from tp_mtlasso.errors import ArgumentError
-from tp_mtlasso.export.onnx.signature import Signature
 from tp_mtlasso.utils.trees import tensors, with_tensors
 
 BATCH = "batch"

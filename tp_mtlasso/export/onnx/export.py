@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from tp_mtlasso.errors import DataError, FileError, ModelError, MTLassoWarning
+from tp_mtlasso.data.signature import Signature
+from tp_mtlasso.errors import DataError, FileError, ModelError, MTLassoWarning, first_line
 from tp_mtlasso.export.onnx.axes import BATCH, Axes, DynamicShapes, dynamic_axes, resized, sizes_of
 from tp_mtlasso.export.onnx.initializers import read_graph
 from tp_mtlasso.export.onnx.runtime import Runtime
-from tp_mtlasso.export.onnx.signature import Signature, first_line
 from tp_mtlasso.export.onnx.tracing import trace
 from tp_mtlasso.model.calling import ForwardFn, device_of, evaluating
 from tp_mtlasso.model.outputs import OutputError

@@ -13,8 +13,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from torch import Tensor, nn
 
-from tp_mtlasso.errors import FileError
-from tp_mtlasso.export.onnx.signature import first_line
+from tp_mtlasso.errors import FileError, first_line
 
 if TYPE_CHECKING:
     import onnx_ir as ir

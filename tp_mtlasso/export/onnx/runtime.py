@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tp_mtlasso.errors import FileError
-from tp_mtlasso.export.onnx.signature import first_line, named_outputs, shaped_like
+from tp_mtlasso.errors import FileError, first_line
+from tp_mtlasso.export.onnx.outputs import named_outputs, shaped_like
 
 
 @dataclass(frozen=True)

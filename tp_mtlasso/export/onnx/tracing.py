@@ -13,9 +13,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from tp_mtlasso.errors import ModelError
+from tp_mtlasso.data.signature import Signature
+from tp_mtlasso.errors import ModelError, first_line
 from tp_mtlasso.export.onnx.axes import Axes
-from tp_mtlasso.export.onnx.signature import Signature, first_line, named_outputs
+from tp_mtlasso.export.onnx.outputs import named_outputs
 from tp_mtlasso.utils.trees import tensors, with_tensors
 
 if TYPE_CHECKING:

@@ -8,12 +8,12 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from tp_mtlasso.utils import compat
 from tp_mtlasso.utils.trees import tensors
 
 
-class _Sources(TorchDispatchMode):
+class _Sources(compat.DispatchMode):
     """Follows, operator by operator, which parameters each block of memory was computed from.
 
     Autograd would miss frozen and detached parameters, and those that only choose an index.

@@ -11,12 +11,12 @@ from typing import Any, Literal
 
 from torch import nn
 
-from tp_mtlasso.data.reading import BatchFn
-from tp_mtlasso.errors import ArgumentError, DataError, FileError
-from tp_mtlasso.export.onnx.feeding import batches
+from tp_mtlasso.data.parsing import BatchFn
+from tp_mtlasso.data.signature import Signature
+from tp_mtlasso.errors import ArgumentError, DataError, FileError, first_line
 from tp_mtlasso.export.onnx.initializers import account, read_graph
+from tp_mtlasso.export.onnx.inputs import batches
 from tp_mtlasso.export.onnx.runtime import Runtime
-from tp_mtlasso.export.onnx.signature import Signature, first_line
 from tp_mtlasso.export.onnx.usage import unused
 from tp_mtlasso.model.calling import ForwardFn, evaluating
 from tp_mtlasso.model.cost import Decayed, decayed_parameters, sum_of_squares

@@ -2,65 +2,57 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader
 
-from tp_mtlasso.data.reading import BatchFn
+from tp_mtlasso.data.parsing import BatchFn, Parser, is_indexed
+from tp_mtlasso.data.signature import Signature
 from tp_mtlasso.errors import DataError
 from tp_mtlasso.export.onnx.runtime import Port
-from tp_mtlasso.export.onnx.signature import Signature
-from tp_mtlasso.utils.trees import are_views_of_one, map_tensors, tensors, with_tensors
+from tp_mtlasso.utils.trees import map_tensors, tensors, with_tensors
 
 
 def batches(
     inputs: Any, ports: list[Port], signature: Signature, batch_fn: BatchFn | None
 ) -> Iterator[Any]:
-    """Each batch of `inputs` that has samples, as the model takes it."""
-    for raw in _split(inputs, ports):
-        batch = map_tensors(Tensor.detach, raw if batch_fn is None else batch_fn(raw))
-        if batch_fn is None:
-            batch = _trimmed(batch, ports, signature)
-        given = signature.inputs(batch)
-        if len(given) < len(ports):
-            raise DataError(
-                f"The file takes {[port.name for port in ports]}, but a batch of `inputs` gives "
-                f"{list(given)}. Check that it is the right file, or pass a `batch_fn` that "
-                "picks the model's arguments."
-            )
-        for name, tensor in given.items():
+    ranks = {port.name: len(port.shape) for port in ports}
+
+    def example_for(item: Any) -> Any:
+        """A file has no `example_inputs`, so its ports say which part of `item` is one."""
+        item = map_tensors(Tensor.detach, item)
+        example = item if batch_fn is not None else _trimmed(item, ports, signature)
+        if len(given := signature.inputs(example)) < len(ports):
+            return _for_plain_numbers(item, ports)
+        if [tensor.dim() + 1 for tensor in given.values()] == list(ranks.values()):
+            example = map_tensors(lambda sample: sample[None], example)
+        example = _in_precision(example, ports, signature)
+        return tuple(example) if isinstance(example, list) else example
+
+    parser = Parser(signature, ranks, batch_fn, "inputs", for_file=True)
+    for batch in parser.batches(
+        DataLoader(inputs, 32) if is_indexed(inputs) else inputs, example_for
+    ):
+        for name, tensor in signature.inputs(batch).items():
             if tensor.isnan().any():
                 raise DataError(f"`inputs` holds NaN in {name}. Remove those samples.")
-        if all(tensor.numel() for tensor in given.values()):
-            yield _in_precision(batch, ports, signature)
+        yield batch
 
 
-def _split(inputs: Any, ports: list[Port]) -> Iterable[Any]:
-    if isinstance(inputs, Dataset) and not isinstance(inputs, IterableDataset):
-        return DataLoader(inputs, batch_size=32)
-    if isinstance(inputs, tuple | list):
-        return [inputs] if _is_one_batch(inputs, ports) else inputs
-    single = isinstance(inputs, Tensor | np.ndarray | Mapping) or not isinstance(inputs, Iterable)
-    return [inputs] if single else inputs
-
-
-def _is_one_batch(items: tuple[Any, ...] | list[Any], ports: list[Port]) -> bool:
-    """A tuple is a batch and a list holds batches, unless their items show otherwise."""
-    if not items:
-        return False
-    if not isinstance(items[0], Tensor | np.ndarray):
-        return isinstance(items, tuple)
-    if len(ports) == 1 and len(items) == 2 and are_views_of_one(*items):
-        return False
-    if len(ports) != 1 or (isinstance(items, tuple) and len(items) <= 2):
-        return True
-    found = tensors(map_tensors(Tensor.detach, items))
-    alike = len({(tensor.dim(), tensor.dtype) for tensor in found}) == 1
-    return not (alike and len(found) == len(items))
+def _for_plain_numbers(item: Any, ports: list[Port]) -> Any:
+    """The example for an item that has lists in place of tensors."""
+    example = {port.name: torch.zeros([1] * len(port.shape), dtype=port.dtype) for port in ports}
+    if isinstance(item, dict) and example.keys() <= item.keys():
+        return example
+    if isinstance(item, tuple | list) and not tensors(item):
+        return tuple(example.values()) if len(ports) > 1 else example[ports[0].name]
+    raise DataError(
+        f"The file takes {list(example)}, which a batch of `inputs` does not hold. Check that it "
+        "is the right file, or pass a `batch_fn` that picks the model's arguments."
+    )
 
 
 def _trimmed(batch: Any, ports: list[Port], signature: Signature) -> Any:

@@ -1,0 +1,123 @@
+"""The one parser of the user's data: from a tensor, a Dataset or an iterable to its batches."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.utils.data import Dataset, IterableDataset
+
+from tp_mtlasso.data.conforming import as_inputs, loses_mask
+from tp_mtlasso.data.signature import Signature
+from tp_mtlasso.errors import DataError, MTLassoWarning
+from tp_mtlasso.model.padding import mask_names
+from tp_mtlasso.utils.trees import are_views_of_one, tensors
+
+BatchFn = Callable[[Any], Any]
+
+
+@dataclass(frozen=True)
+class Parser:
+    signature: Signature
+    ranks: Mapping[str, int | None]  # of the tensors that the model takes, by name, if known
+    batch_fn: BatchFn | None
+    what: str  # the argument that holds the data, for messages
+    # An ONNX file's inputs are fixed: no mask is added to them, and a tuple holds one batch.
+    for_file: bool = False
+
+    def batches(self, data: Any, example_for: Callable[[Any], Any]) -> Iterator[Any]:
+        """Checked copies on the CPU, each like the example for its item. None is empty."""
+        model, unmasked = self.signature.model, False
+        masks = [] if self.for_file else mask_names(model)
+        if self._may_hold_targets(data):
+            self._warn(
+                "is a pair that could be (inputs, targets), and is read as two batches of inputs. "
+                "Pass the inputs alone, or a list of batches."
+            )
+        for number, raw in enumerate(self.items(data)):
+            item = raw if self.batch_fn is None else self.batch_fn(raw)
+            where = f"Batch {number} of `{self.what}`"
+            batch = as_inputs(item, example_for(item), model, masks, where)
+            if tensors(batch)[0].numel():
+                unmasked = unmasked or (bool(masks) and loses_mask(item, batch, model))
+                yield batch
+        if unmasked:
+            self._warn(
+                "seems to hold a padding mask that is not passed to the model, so padding would "
+                f"count as data. Give its batches as dicts with {masks[0]!r}, or without that "
+                "tensor if it is no mask."
+            )
+
+    def items(self, data: Any) -> Iterator[Any]:
+        """The batches or the samples in `data`, as they come."""
+        if isinstance(data, Tensor | np.ndarray | Mapping) or self._is_one_batch(data):
+            yield data
+        elif is_indexed(data):
+            yield from (data[index] for index in range(len(data)))
+        elif hasattr(data, "__array__"):
+            yield np.asarray(data)
+        elif isinstance(data, Iterable) and not isinstance(data, str | bytes):
+            yield from data
+        elif self.for_file or tensors(data):  # such as a dataclass
+            yield data
+        else:
+            raise DataError(
+                f"`{self.what}` must be a tensor, an array, a Dataset or an iterable of batches, "
+                f"not a {type(data).__name__}."
+            )
+
+    def _is_one_batch(self, data: Any) -> bool:
+        """Whether `data` is like `(images, labels)`, rather than like `images.split(64)`."""
+        if not isinstance(data, tuple | list) or not data:
+            return False
+        if self.batch_fn is not None and not self.for_file:
+            return False
+        if all(map(_is_array, data)):
+            return len(self.ranks) > 1 or self._are_inputs_and_labels(data)
+        if any(map(_is_array, data)) or len({isinstance(item, Mapping) for item in data}) > 1:
+            return True
+        if isinstance(data, list):
+            return False
+        return self.batch_fn is not None or self.ranks.keys() <= self.signature.inputs(data).keys()
+
+    def _are_inputs_and_labels(self, arrays: Sequence[Any]) -> bool:
+        first, last = arrays[0], arrays[-1]
+        if self.for_file and _is_pair(arrays):
+            return True
+        if not self._have_the_same_samples(arrays):
+            return False
+        floating = ["float" in str(item.dtype) for item in (first, last)]
+        if first.ndim != last.ndim or floating[0] != floating[1]:
+            return True
+        tables = len(arrays) == 2 and first.ndim == 2 and floating[0] and not self.for_file
+        return tables and first.shape != last.shape
+
+    def _have_the_same_samples(self, arrays: Sequence[Any]) -> bool:
+        batched = next(iter(self.ranks.values()), None) in (None, arrays[0].ndim)
+        return batched and all(item.shape[:1] == arrays[0].shape[:1] for item in arrays)
+
+    def _may_hold_targets(self, data: Any) -> bool:
+        if self.batch_fn is not None or not _is_pair(data):
+            return False
+        return self._have_the_same_samples(data) and not self._is_one_batch(data)
+
+    def _warn(self, message: str) -> None:
+        warnings.warn(f"`{self.what}` {message}", MTLassoWarning, stacklevel=7)
+
+
+def is_indexed(data: Any) -> bool:
+    return isinstance(data, Dataset) and not isinstance(data, IterableDataset)
+
+
+def _is_array(item: Any) -> bool:
+    return isinstance(item, Tensor | np.ndarray)
+
+
+def _is_pair(data: Any) -> bool:
+    """Whether it is a tuple of two arrays that are not the halves of one."""
+    arrays = isinstance(data, tuple) and len(data) == 2 and all(map(_is_array, data))
+    return arrays and not are_views_of_one(*data)

@@ -1,0 +1,103 @@
+"""The state in which a model is worked on, and giving it back as it came."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from tp_mtlasso.model.calling import evaluating
+from tp_mtlasso.model.state import (
+    HALF_PRECISION,
+    assign,
+    atomically,
+    is_learnt,
+    named_state,
+    widened,
+)
+
+
+@dataclass(frozen=True)
+class Transaction:
+    """A model that is being edited, and what is to be given back to it."""
+
+    model: nn.Module
+    dtypes: dict[str, torch.dtype]  # of the tensors that are held in higher precision
+    frozen: frozenset[Tensor]  # parameters to leave alone as long as their shape stays
+
+    def round_off(self) -> None:
+        """Round every value as it will be when the model has its own dtypes back."""
+        for name, tensor in named_state(self.model):
+            if name in self.dtypes and is_learnt(name, tensor):
+                tensor.data = tensor.data.to(self.dtypes[name]).float()
+
+    @contextmanager
+    def training(self, make_optimizer: Callable[[list[Tensor]], Optimizer]) -> Iterator[Optimizer]:
+        """An optimizer of the parameters that are not frozen. Only inside do they get gradients.
+
+        Before each step they move to new memory, so no snapshot or teacher sees the update.
+        """
+        free = (p for p in self.model.parameters() if p not in self.frozen)
+        parameters: list[Tensor] = [p for p in free if p.is_floating_point()]
+
+        def copy_on_write(*_: object) -> None:
+            for parameter in parameters:
+                assign(parameter, parameter.detach())
+
+        optimizer = make_optimizer(parameters)
+        optimizer.register_step_pre_hook(copy_on_write)
+        try:
+            for parameter in parameters:
+                parameter.requires_grad_(True)
+            with torch.enable_grad():
+                yield optimizer
+        finally:
+            for parameter in parameters:
+                parameter.requires_grad_(False).grad = None
+
+
+@contextmanager
+def transaction(model: nn.Module) -> Iterator[Transaction]:
+    """Inside, `model` is `evaluating`, frozen and in float32 or better. An exception undoes all."""
+    with atomically(model), torch.inference_mode(False):
+        _replace_inference_tensors(model)
+        trainable = {name: p.requires_grad for name, p in named_state(model)}
+        gradients = [(p, p.grad) for p in model.parameters()]
+        edit = _prepare(model)
+        with evaluating(model):
+            yield edit
+        for name, tensor in named_state(model):
+            if name in edit.dtypes:
+                tensor.data = tensor.data.to(edit.dtypes[name])
+            tensor.requires_grad_(trainable.get(name, False))
+        for parameter, grad in gradients:
+            if grad is not None and grad.dtype == parameter.dtype:
+                parameter.grad = grad
+
+
+def _prepare(model: nn.Module) -> Transaction:
+    frozen = frozenset(p for p in model.parameters() if not p.requires_grad)
+    if len(frozen) == len(list(model.parameters())):
+        frozen = frozenset()  # freezing everything means "for inference", and singles out nothing
+    dtypes = {name: t.dtype for name, t in named_state(model) if t.dtype in HALF_PRECISION}
+    for _, tensor in named_state(model):
+        tensor.requires_grad_(False)
+        tensor.grad = None
+        tensor.data = widened(tensor.data)
+    return Transaction(model, dtypes, frozen)
+
+
+def _replace_inference_tensors(model: nn.Module) -> None:
+    """Autograd, and so tracing, refuses tensors that were made under `inference_mode`."""
+    copies: dict[Tensor, Tensor] = {}
+    for name, tensor in list(named_state(model)):
+        if tensor.is_inference():
+            copy = tensor.detach().clone()
+            if isinstance(tensor, nn.Parameter):
+                copy = nn.Parameter(copy, tensor.requires_grad)
+            owner, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, copies.setdefault(tensor, copy))
