@@ -79,16 +79,7 @@ class Comparison:
         return self._table().html()
 
     def _table(self) -> Table:
-        header = (
-            "method",
-            "ratio",
-            "parameters",
-            "MACs",
-            "cost",
-            "output error",
-            "metric",
-            "seconds",
-        )
+        header = ("method", "ratio", "parameters", "MACs", "cost", "output error", "metric")
         rows = [
             (
                 r.method,
@@ -102,7 +93,7 @@ class Comparison:
             )
             for r in self.results
         ]
-        return Table(header, rows)
+        return Table((*header, "seconds"), rows)
 
 
 def compare(
@@ -151,13 +142,15 @@ class _Trial:
 
     def baselines(self, ratio: float, lasso: PruningReport) -> list[Result]:
         widths = {layer.name: layer.width_after for layer in lasso.layers}
+        targets = {
+            "magnitude": Magnitude(widths, refitted=False),
+            "magnitude + refit": Magnitude(widths, refitted=True),
+        }
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", MTLassoWarning)  # the lasso has given the same ones
             return [
-                self.run(method, ratio, partial(MagnitudeBaseline, target=Magnitude(widths, fit)))[
-                    0
-                ]
-                for method, fit in (("magnitude", False), ("magnitude + refit", True))
+                self.run(method, ratio, partial(MagnitudeBaseline, target=target))[0]
+                for method, target in targets.items()
             ]
 
     def run(

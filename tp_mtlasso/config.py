@@ -1,7 +1,5 @@
 """The keywords that everything which fits a model shares, checked once."""
 
-from __future__ import annotations
-
 import numbers
 from dataclasses import dataclass, fields
 from typing import Any, TypedDict, get_args

@@ -1,7 +1,5 @@
 """One step of pruning, from top to bottom."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

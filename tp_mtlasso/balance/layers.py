@@ -1,7 +1,5 @@
 """The in-weights and out-weights of homogeneous layers: their norms, and balancing them."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 

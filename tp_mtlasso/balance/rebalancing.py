@@ -1,7 +1,5 @@
 """Theorem 1 on its own: the variation norm, and the rescaling that weight decay would arrive at."""
 
-from __future__ import annotations
-
 import warnings
 from dataclasses import replace
 from itertools import product
@@ -19,7 +17,7 @@ from tp_mtlasso.graph.tracing import Trace, TraceOptions
 from tp_mtlasso.graph.trials import Trials, rounding_tolerance
 from tp_mtlasso.model.calling import ForwardFn, Runner, result_or_error
 from tp_mtlasso.model.checks import check_model, checked_run
-from tp_mtlasso.model.cost import Decayed, decayed_parameters
+from tp_mtlasso.model.cost import Decayed, decayed_set
 from tp_mtlasso.model.outputs import output_error
 from tp_mtlasso.model.state import tentatively
 from tp_mtlasso.model.transaction import transaction
@@ -53,7 +51,7 @@ def rebalance(
         for message in unseen_readers(Trace(run, example, TraceOptions()), layers):
             warnings.warn(message, MTLassoWarning, stacklevel=2)
         before = run(example)
-        balance(layers, set(decayed_parameters(model, decayed).values()), edit.frozen)
+        balance(layers, decayed_set(model, decayed), edit.frozen)
         if not (error := output_error(run, example, before)) <= rounding_tolerance(model):
             raise ModelError(
                 f"Rebalancing would change the outputs by {error:.2g}, so it was undone. The "
@@ -76,7 +74,7 @@ def variation_norm(
         layers = homogeneous_layers(
             Runner(model, forward_fn), read_example(example_inputs), decayed
         )
-        counted: set[Tensor] = set(decayed_parameters(model, decayed).values())
+        counted = decayed_set(model, decayed)
         return sum((float(torch.dot(*neuron_norms(layer, counted))) for layer in layers), 0.0)
 
 

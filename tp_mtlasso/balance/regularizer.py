@@ -21,7 +21,7 @@ from tp_mtlasso.graph.adapters import find_adapter
 from tp_mtlasso.graph.layer import HiddenLayer, Port, Role
 from tp_mtlasso.graph.structure import Scope, find_structure
 from tp_mtlasso.model.calling import Runner
-from tp_mtlasso.model.cost import decayed_parameters
+from tp_mtlasso.model.cost import decayed_set
 from tp_mtlasso.model.state import tentatively, widened
 from tp_mtlasso.model.transaction import transaction
 from tp_mtlasso.utils.arguments import check_number
@@ -96,8 +96,7 @@ class Regularizer:
                 "variation norm to train with. That takes an activation such as ReLU, with "
                 "decayed weights on both sides."
             )
-        counted: set[Tensor] = set(decayed_parameters(self._model, decayed).values())
-        return [_Neurons(layer, counted) for layer in layers]
+        return [_Neurons(layer, decayed_set(self._model, decayed)) for layer in layers]
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,6 @@ Its gradient and its proximal step both point along each neuron's own weights, s
 factors for a neuron: one for its in-weights wₖ and one for its out-weights vₖ.
 """
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

@@ -1,7 +1,5 @@
 """The student's and the teacher's pass on each batch, brought to one site after another."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace

@@ -1,7 +1,6 @@
 """From one call of a site to rows of its regression."""
 
-from __future__ import annotations
-
+import torch
 from torch import Tensor
 
 from tp_mtlasso.calibration.sampling import SiteOutput
@@ -26,11 +25,7 @@ def rows_of(
         weights = weights * influence[dense.rows]
 
     def grouped(values: Tensor) -> Tensor:
-        return (
-            values.reshape(len(values), len(features), values.shape[1] // len(features))
-            .transpose(0, 1)
-            .to(features)
-        )
+        return torch.unflatten(values, 1, (len(features), -1)).transpose(0, 1).to(features)
 
     skip: Tensor | float = 0.0
     if dense.skip is not None and slim.skip is not None:

@@ -1,7 +1,5 @@
 """Which positions each regression samples, and what a site gives there."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from functools import cached_property

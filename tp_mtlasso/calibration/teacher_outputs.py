@@ -4,8 +4,6 @@ No refit changes them. So a pass that cannot wait goes on and caches those of th
 which are far smaller than its activations.
 """
 
-from __future__ import annotations
-
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any

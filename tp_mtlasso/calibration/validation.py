@@ -1,7 +1,5 @@
 """The output error of the student as it stands, against the teacher."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any

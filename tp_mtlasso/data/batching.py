@@ -1,7 +1,5 @@
 """The batches that suit a model, found by trying it on a few samples."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import dataclass

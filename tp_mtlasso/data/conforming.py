@@ -1,7 +1,5 @@
 """One item of the user's data, trimmed and cast to look like `example_inputs`."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Mapping
 from typing import Any
@@ -46,6 +44,8 @@ def _trimmed(
     if isinstance(example, dict):
         return _by_keyword(item, example, masks, where)
     wanted = example if isinstance(example, tuple) else (example,)
+    if isinstance(item, tuple | list) and item and isinstance(wanted[0], Tensor):
+        item = item[0] if isinstance(item[0], Mapping) else item  # (inputs by name, labels)
     if isinstance(item, Mapping):
         if missing := [name for name in names[: len(wanted)] if name not in item]:
             raise DataError(

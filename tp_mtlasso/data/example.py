@@ -1,7 +1,5 @@
 """`example_inputs`: as the user gives them, or guessed from the data."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Mapping
 from itertools import chain

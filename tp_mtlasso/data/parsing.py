@@ -1,7 +1,5 @@
 """The one parser of the user's data: from a tensor, a Dataset or an iterable to its batches."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -64,7 +62,7 @@ class Parser:
             yield from data
         elif self.for_file or tensors(data):  # such as a dataclass
             yield data
-        else:
+        elif data is not None:
             raise DataError(
                 f"`{self.what}` must be a tensor, an array, a Dataset or an iterable of batches, "
                 f"not a {type(data).__name__}."

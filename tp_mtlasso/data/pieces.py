@@ -4,8 +4,6 @@ Samples are ordered by a hash of their content. So the result depends on the dat
 and not on how the data was batched, shuffled or shared among processes.
 """
 
-from __future__ import annotations
-
 import hashlib
 from collections import defaultdict
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Whatever the user has, read once into batches that look like `example_inputs`."""
 
-from __future__ import annotations
-
 import random
 import zlib
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Setting samples aside for validation, and batching all of them afresh."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from functools import cached_property

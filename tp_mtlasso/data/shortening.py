@@ -1,7 +1,5 @@
 """A shorter probe for the trials, since a few dozen tokens show a fault as well as thousands."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any

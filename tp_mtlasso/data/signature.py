@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from tp_mtlasso.errors import ArgumentError
 from tp_mtlasso.model.calling import ForwardFn, arguments, call
 from tp_mtlasso.utils import compat
+from tp_mtlasso.utils.arguments import check_module
 from tp_mtlasso.utils.trees import named_tensors
 
 
@@ -23,9 +23,7 @@ class Signature:
 
     @classmethod
     def of(cls, model: nn.Module, forward_fn: ForwardFn | None, argument: str) -> Signature:
-        if not isinstance(model, nn.Module):
-            kind = type(model).__name__
-            raise ArgumentError(f"`{argument}` must be a torch.nn.Module, not a {kind}.")
+        check_module(argument, model)
         return cls(compat.uncompiled(model), forward_fn)
 
     def __call__(self, batch: Any) -> Any:

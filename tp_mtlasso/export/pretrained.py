@@ -1,7 +1,5 @@
 """Making a pruned transformers model open with stock `from_pretrained`."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Iterator
 from typing import Any

@@ -1,7 +1,5 @@
 """One adapter per layer type, which presents its weights and inputs as matrices."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any

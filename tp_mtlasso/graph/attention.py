@@ -1,7 +1,5 @@
 """Attention as a hidden layer whose neurons are heads."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any

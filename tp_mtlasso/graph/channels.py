@@ -5,8 +5,6 @@ convolution with a multiplier. What is worked out here is only a conjecture: `tr
 on the model.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """Pruning functions for the layers that Torch-Pruning cuts wrongly or does not know."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

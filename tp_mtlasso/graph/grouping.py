@@ -1,7 +1,5 @@
 """From the dependency graph to hidden layers, before any of them has been tried."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """The hidden layer: a Torch-Pruning group, seen as neurons with in-weights and out-weights."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from enum import Enum, auto

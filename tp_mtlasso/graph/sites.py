@@ -1,7 +1,5 @@
 """The matrix layers that can be refitted, and what comes straight after each."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 

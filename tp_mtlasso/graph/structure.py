@@ -1,7 +1,5 @@
 """All that is known of a model's structure: its hidden layers, and why other groups are none."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -18,7 +16,7 @@ from tp_mtlasso.graph.sites import Site, find_sites
 from tp_mtlasso.graph.tracing import Node, Trace, TraceOptions, operation
 from tp_mtlasso.graph.trials import Trials
 from tp_mtlasso.model.calling import Runner
-from tp_mtlasso.model.cost import Decayed, decayed_parameters
+from tp_mtlasso.model.cost import Decayed, decayed_set
 
 _PRODUCT = re.compile("(?i)mm|convolution")
 _VIEWS = {"T", "Transpose", "Permute", "Select", "Expand", "View"}
@@ -58,7 +56,7 @@ def find_structure(run: Runner, example: Any, probe: Any, scope: Scope) -> Struc
     trials = Trials(run, probe)
     layers, skipped = _tried(groups, trials)
     layers = trials.homogeneous({layer: source_guesses(layer) for layer in layers})
-    decayed: set[Tensor] = set(decayed_parameters(run.model, scope.decayed).values())
+    decayed = decayed_set(run.model, scope.decayed)
     layers = [
         layer if _has_balance(layer, decayed) else replace(layer, sources=()) for layer in layers
     ]

@@ -1,7 +1,5 @@
 """Building Torch-Pruning's dependency graph, whatever state the model is in."""
 
-from __future__ import annotations
-
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping

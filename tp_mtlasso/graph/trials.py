@@ -5,8 +5,6 @@ rescaling them changes nothing. Each consumer's output is compared as well as th
 finds faults that small weights downstream would hide and tells in one run which layers have them.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -176,10 +174,8 @@ class Trials:
             cut(model, (), _irregular_halves(layers))
             for tensor in (*model.parameters(), *model.buffers()):
                 tensor.data = tensor.data.clone()  # moving averages are updated in place
-            for module in model.modules():
-                module.training = not isinstance(
-                    module, compat.ChannelNorm
-                )  # those refuse a lone sample
+            for module in model.modules():  # but the norms, which refuse a lone sample
+                module.training = not isinstance(module, compat.ChannelNorm)
             output = self._survived(lambda: self._run(self._probe), layers, _CRASHES_IN_TRAINING)
         return output if isinstance(output, _Failure) else None
 

@@ -1,7 +1,5 @@
 """The limit on memory, and keeping the process within it."""
 
-from __future__ import annotations
-
 import ctypes
 import math
 import os

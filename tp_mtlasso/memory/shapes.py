@@ -1,7 +1,5 @@
 """How many rows a site's regression takes, and how much memory."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from tp_mtlasso.regression.least_squares import MOST_COLUMNS

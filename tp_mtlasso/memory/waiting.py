@@ -1,7 +1,5 @@
 """Sharing the memory that a site leaves among the batches, so that few must be run again."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from enum import IntEnum
 from itertools import accumulate

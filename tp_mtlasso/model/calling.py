@@ -1,7 +1,5 @@
 """Calling a model on a batch, whatever shape its signature has."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager

@@ -1,23 +1,21 @@
 """Models that cannot be handled, refused before any work is done."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
 from torch import nn
 
-from tp_mtlasso.errors import ArgumentError, DataError, ModelError
+from tp_mtlasso.errors import DataError, ModelError
 from tp_mtlasso.model.calling import Runner
 from tp_mtlasso.model.state import is_learnt
 from tp_mtlasso.utils import compat
+from tp_mtlasso.utils.arguments import check_module
 from tp_mtlasso.utils.trees import map_tensors, tensors
 
 
 def check_model(model: Any) -> None:
     """Raise, naming the cause and the remedy, unless `model` is an ordinary eager module."""
-    if not isinstance(model, nn.Module):
-        raise ArgumentError(f"`model` must be a torch.nn.Module, not a {type(model).__name__}.")
+    check_module("model", model)
     for name, module in model.named_modules():
         if (problem := _problem_with(module)) is not None:
             raise ModelError(f"{f'The layer {name!r}' if name else 'The model'} {problem}")

@@ -1,21 +1,19 @@
 """The weight-decay cost: the sum of squares of the decayed parameters."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Literal
 
 from torch import Tensor, nn
 
 from tp_mtlasso.errors import ArgumentError
+from tp_mtlasso.utils.arguments import check_module
 
 Decayed = Literal["all", "weights"] | Callable[[str, nn.Parameter], bool]
 
 
 def decayed_parameters(model: nn.Module, decayed: Decayed = "all") -> dict[str, nn.Parameter]:
     """The parameters that weight decay acts on, by name. A tied one appears once."""
-    if not isinstance(model, nn.Module):
-        raise ArgumentError(f"`model` must be a torch.nn.Module, not a {type(model).__name__}.")
+    check_module("model", model)
     parameters = dict(model.named_parameters())
     if callable(decayed):
         return {name: p for name, p in parameters.items() if decayed(name, p)}
@@ -27,6 +25,10 @@ def decayed_parameters(model: nn.Module, decayed: Decayed = "all") -> dict[str, 
     raise ArgumentError(
         f"`decayed` must be 'all', 'weights' or a function of (name, parameter), not {decayed!r}."
     )
+
+
+def decayed_set(model: nn.Module, decayed: Decayed) -> set[Tensor]:
+    return set(decayed_parameters(model, decayed).values())
 
 
 def sum_of_squares(tensor: Tensor) -> float:

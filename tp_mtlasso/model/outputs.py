@@ -1,7 +1,5 @@
 """The output error: how far one model's outputs are from another's."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections import defaultdict

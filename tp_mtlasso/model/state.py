@@ -4,8 +4,6 @@ One rule makes that cheap: no tensor's memory is ever written to. `assign` point
 memory, so a snapshot only has to hold references.
 """
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager

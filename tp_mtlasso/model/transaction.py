@@ -1,7 +1,5 @@
 """The state in which a model is worked on, and giving it back as it came."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass

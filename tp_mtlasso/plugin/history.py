@@ -1,7 +1,5 @@
 """Cuts as Torch-Pruning's history has them: the channels of one module at a time."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The lasso's order of elimination, as a criterion for Torch-Pruning's stock pruners."""
 
-from __future__ import annotations
-
 import warnings
 from dataclasses import dataclass
 from typing import Any, Unpack

@@ -1,7 +1,5 @@
 """Torch-Pruning's own keywords: checked, and put in this package's terms or refused."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from typing import Any
 

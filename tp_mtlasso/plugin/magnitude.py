@@ -1,7 +1,5 @@
 """The baseline: Torch-Pruning's magnitude criterion, at widths that are given."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 from types import SimpleNamespace

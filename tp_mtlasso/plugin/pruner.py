@@ -138,7 +138,7 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
         )
         self._limits = Limits(fixed, max_pruning_ratio, round_to, global_pruning)
 
-        self.model = model
+        self.model, self._run = model, Runner(model, self._settings.forward_fn)
         self.ignored_layers = parts_of(
             model, [] if ignored_layers is None else ignored_layers, "ignored_layers"
         )
@@ -164,9 +164,7 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
                 "`calibration` is missing. Pass some inputs like those that the model will see."
             )
         self._data = self._settings.read(model, example_inputs, calibration)
-        self._regularizer = Regularizer(
-            Runner(model, self._settings.forward_fn), self._data, self._scope, self._settings.seed
-        )
+        self._regularizer = Regularizer(self._run, self._data, self._scope, self._settings.seed)
         self._history: History = []
         self._first: Sizes | None = None
 
@@ -235,12 +233,9 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
         """Torch-Pruning's stock dependency graph of the model as it now is, built afresh."""
         tracing = self._scope.tracing
         functions = {**pruning_functions(self.model), **tracing.customized_pruners}
-        run, options = (
-            Runner(self.model, self._settings.forward_fn),
-            replace(tracing, customized_pruners=functions),
-        )
+        options = replace(tracing, customized_pruners=functions)
         with tentatively(self.model), transaction(self.model):
-            graph = stock_graph(run, self._data.example, options)
+            graph = stock_graph(self._run, self._data.example, options)
         compat.share_history(graph, self._history)
         return graph
 
@@ -248,7 +243,7 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
         """Repeat the cuts of `pruning_history` on this model, without any refit."""
         settings = self._settings
         with transaction(self.model) as edit:
-            teacher = Teacher.of(Runner(self.model, settings.forward_fn), settings.decayed)
+            teacher = Teacher.of(self._run, settings.decayed)
             student, _, _ = prepare(edit, teacher, self._data, self._scope, settings)
             cutter = Cutter(self.model, student.layers)
             for name, outward, channels in pruning_history:

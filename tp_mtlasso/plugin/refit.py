@@ -1,7 +1,5 @@
 """Repairing what any Torch-Pruning pruner has cut."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Any, Unpack
@@ -19,7 +17,7 @@ from tp_mtlasso.graph.structure import Scope, find_structure
 from tp_mtlasso.graph.tracing import Trace
 from tp_mtlasso.model.calling import Runner, device_of, result_or_error
 from tp_mtlasso.model.checks import check_model, checked_run
-from tp_mtlasso.model.cost import decayed_parameters, weight_decay_cost
+from tp_mtlasso.model.cost import decayed_set, weight_decay_cost
 from tp_mtlasso.model.outputs import compared_outputs
 from tp_mtlasso.model.padding import Padding
 from tp_mtlasso.model.state import tentatively
@@ -212,8 +210,7 @@ def _about_dense(
     """This rebalances the dense model, which the caller undoes."""
     structure = find_structure(dense, example, probe, scope)
     macs = count_macs(structure.trace, [], count_of(example))
-    decayed = decayed_parameters(dense.model, scope.decayed)
-    balance(structure.layers, set(decayed.values()), frozen)
+    balance(structure.layers, decayed_set(dense.model, scope.decayed), frozen)
     return replace(
         report,
         cost_balanced=weight_decay_cost(dense.model, decayed=scope.decayed),

@@ -1,7 +1,5 @@
 """Making this package's classes visible where scripts look for Torch-Pruning's."""
 
-from __future__ import annotations
-
 import torch_pruning as tp
 
 from tp_mtlasso.plugin.importance import MultiTaskLassoImportance

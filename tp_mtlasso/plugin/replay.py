@@ -1,7 +1,5 @@
 """Finding out what a pruner has cut, by repeating its history on the dense model."""
 
-from __future__ import annotations
-
 import warnings
 from collections import Counter
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """From a plan to a finished slim model that is under the cap on the cost, and its error."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace

@@ -1,7 +1,5 @@
 """Posing one site's regression, and writing the answer back into the model."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 

@@ -1,7 +1,5 @@
 """A second sweep, over the fully connected ReLU layers, that refits their in-weights."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from dataclasses import replace
 from typing import Any

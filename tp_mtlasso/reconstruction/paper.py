@@ -3,8 +3,6 @@
 Each layer is solved, cut and rebalanced before the next, which is what keeps the cost from rising.
 """
 
-from __future__ import annotations
-
 import math
 import warnings
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """The ranks of Theorem 11, for the report."""
 
-from __future__ import annotations
-
 from tp_mtlasso.graph.layer import HiddenLayer, Port
 from tp_mtlasso.regression.least_squares import Regression
 from tp_mtlasso.regression.rank import ranks

@@ -5,8 +5,6 @@ from the slim one, damped towards the identity, then AW is the refit of any weig
 One small regression then serves for attention's q, k and v, or for a head of 100,000 words.
 """
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from itertools import groupby
 

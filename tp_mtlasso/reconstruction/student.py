@@ -1,7 +1,5 @@
 """The model that is being pruned, with what is known of its structure."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +14,7 @@ from tp_mtlasso.graph.size import Sizes
 from tp_mtlasso.graph.tracing import Trace
 from tp_mtlasso.graph.trials import rounding_tolerance
 from tp_mtlasso.model.calling import Runner, device_of, result_or_error
-from tp_mtlasso.model.cost import Decayed, decayed_parameters, weight_decay_cost
+from tp_mtlasso.model.cost import Decayed, decayed_set, weight_decay_cost
 from tp_mtlasso.model.outputs import output_error
 from tp_mtlasso.model.state import Snapshot
 from tp_mtlasso.model.transaction import Transaction
@@ -45,13 +43,13 @@ class Student:
         return weight_decay_cost(self.model, decayed=self.decayed)
 
     def rebalance(self, layers: Iterable[HiddenLayer]) -> None:
-        balance(layers, self._decayed_parameters(), self.frozen)
+        balance(layers, decayed_set(self.model, self.decayed), self.frozen)
 
     def in_norms(self, layer: HiddenLayer) -> Tensor:
         """Each neuron's ‖wₖ‖. Penalising ‖wₖ‖‖vₖ‖ is the lasso on unit-norm in-weights."""
         if not layer.homogeneous:
             return torch.ones(layer.width, dtype=torch.float64, device=device_of(self.model))
-        norms = neuron_norms(layer, self._decayed_parameters())[0]
+        norms = neuron_norms(layer, decayed_set(self.model, self.decayed))[0]
         return norms.clamp(min=1e-12 * float(norms.max()) or 1.0)
 
     def cut(self, layers: list[HiddenLayer], supports: Supports, probe: Any) -> list[HiddenLayer]:
@@ -69,6 +67,3 @@ class Student:
                 "`max_pruning_ratio` or `round_to`, or put the layer in `ignored_layers`."
             )
         return layers
-
-    def _decayed_parameters(self) -> set[Tensor]:
-        return set(decayed_parameters(self.model, self.decayed).values())

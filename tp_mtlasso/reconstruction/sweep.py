@@ -4,8 +4,6 @@ Each site is fitted to the teacher's outputs from the inputs that it really gets
 repairs what the sites before it have lost.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
@@ -86,9 +84,8 @@ class Sweep:
                     self._refit(site, pose(collector, site, frozen), read, plan, result)
         if self.repair and not plan.ridge:  # the in-weight refit knows no penalty
             pairs = find_pairs(self.student, calibration, losing_inputs, sites)
-            for name, left in refit_pairs(
-                pairs, self.teacher, calibration, result.supports
-            ).items():
+            shares = refit_pairs(pairs, self.teacher, calibration, result.supports)
+            for name, left in shares.items():
                 result.errors[name] *= math.sqrt(left)
                 result.refitted_in_weights |= left < 1
         return result

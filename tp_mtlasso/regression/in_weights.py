@@ -6,8 +6,6 @@ move them towards what is now missing. B is solved afresh after each, and held-o
 to stop, which is soon.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 
 import torch

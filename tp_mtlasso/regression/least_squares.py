@@ -4,8 +4,6 @@ With few samples per unknown the plain least-squares fit is noise, so the weight
 towards those that the layer has. That is the same as mixing in samples of independent noise.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property

@@ -1,7 +1,5 @@
 """Following the lasso's path until about a given number of neurons are left."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """The numerical ranks that Theorem 11's bound is made of."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

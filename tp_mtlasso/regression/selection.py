@@ -1,7 +1,5 @@
 """Choosing neurons: the lasso draws up a shortlist, and exact drops and swaps finish it."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field

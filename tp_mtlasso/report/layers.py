@@ -1,7 +1,5 @@
 """What a step did to one hidden layer."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 

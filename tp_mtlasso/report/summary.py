@@ -1,7 +1,5 @@
 """The report on the slim model that has been put in place."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
 
@@ -24,11 +22,8 @@ def summarise(best: Candidate, reconstructor: Reconstructor) -> PruningReport:
             "The slim model's output error is not finite, so nothing was changed. Check "
             "`error_fn`, and that the dense outputs are not all zero."
         )
-    student, validation, sweep = (
-        reconstructor.student,
-        reconstructor.validation,
-        reconstructor.sweep,
-    )
+    sweep, validation = reconstructor.sweep, reconstructor.validation
+    student = sweep.student
     samples, fit_error = validation.samples, best.error
     if samples.validated:
         fit_error = validation.error(leading(samples.fit, sum(map(count_of, samples.validation))))

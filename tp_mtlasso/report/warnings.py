@@ -1,7 +1,5 @@
 """Reasons why a slim model may not be as good as its output error says."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Iterator
 

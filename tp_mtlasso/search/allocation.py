@@ -1,7 +1,5 @@
 """Sharing a budget among layers: the order in which to narrow them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -61,8 +59,9 @@ def cheapest_path(allowed: Sequence[Widths], losses: Sequence[Floats], size: Siz
 
     `losses[i][k]` is what layer i adds to the squared output error at width k.
     """
+    # Sorted, so that one dear neuron does not shield the cheap ones behind it.
     rates = [
-        np.append(_convex(np.diff(loss[options]) / -np.diff(options)), np.inf)
+        np.append(np.sort(np.diff(loss[options]) / -np.diff(options)), np.inf)
         for options, loss in zip(allowed, losses, strict=True)
     ]
     steps = np.zeros(len(allowed), dtype=np.int64)
@@ -74,8 +73,3 @@ def cheapest_path(allowed: Sequence[Widths], losses: Sequence[Floats], size: Siz
         steps[layer] += 1
         widths[layer], upcoming[layer] = allowed[layer][steps[layer]], rates[layer][steps[layer]]
     return Path(allowed, moves)
-
-
-def _convex(rates: Floats) -> Floats:
-    """The rates in ascending order, so that one dear neuron does not shield the cheap behind it."""
-    return np.sort(rates)

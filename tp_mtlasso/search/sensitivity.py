@@ -1,7 +1,5 @@
 """What each layer of the dense model would lose at each width, measured before anything is cut."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace

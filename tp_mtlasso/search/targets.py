@@ -1,7 +1,5 @@
 """What a user can ask for. Each target is a class that searches for the model which meets it."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """The narrowest model whose output error is within a tolerance."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
 

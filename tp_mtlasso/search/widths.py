@@ -1,7 +1,5 @@
 """The widths that the user's ratios and limits leave open to each layer."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -89,9 +87,8 @@ def allowed_widths(
                 stuck.append(layers[i].name)
             options[i] = options[i][[min((options[i] > wanted).sum(), len(options[i]) - 1)]]
     unmet = [f"`round_to` allows no narrower width for {', '.join(stuck)}."] if stuck else []
-    if any(fixed.heads and fixed.ratio for fixed in limits.ratios) and not any(
-        x.heads for x in layers
-    ):
+    heads_asked = any(fixed.heads and fixed.ratio for fixed in limits.ratios)
+    if heads_asked and not any(layer.heads for layer in layers):
         unmet.append("A ratio is set for the heads, but none can be pruned; see `report.skipped`.")
     return AllowedWidths(options, original, pools, tuple(unmet))
 

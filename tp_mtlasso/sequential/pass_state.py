@@ -4,8 +4,6 @@ A model may note a mask or a shape on `self` for its later layers, and may draw 
 goes on must find its own notes there, and the random state where it left it.
 """
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager

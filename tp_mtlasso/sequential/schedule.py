@@ -1,7 +1,5 @@
 """A dry run of the sweep on a few samples: the order of the stops, and what each will take."""
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
@@ -126,11 +124,9 @@ def _partner(samples: Samples) -> Any:
 
 
 def _disturbed(tensor: Tensor) -> Tensor:
-    return (
-        tensor.flip(0) * 0.5
-        if tensor.is_floating_point()
-        else tensor.flip(list(range(tensor.dim())))
-    )
+    if tensor.is_floating_point():
+        return tensor.flip(0) * 0.5
+    return tensor.flip(list(range(tensor.dim())))
 
 
 def _encoder_side(run: Runner, probe: Any, modules: Iterable[nn.Module]) -> set[nn.Module]:

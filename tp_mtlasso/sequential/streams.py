@@ -137,19 +137,16 @@ class Stream:
         x, output = only_input(args, kwargs), cache(lambda: forward(*args, **kwargs))
         version = compat.version(x)
 
+        def is_intact() -> bool:
+            return compat.version(x) == version
+
         def meet(skip: Tensor) -> Tensor:
-            if (
-                compat.version(x) == version
-            ):  # if `x` is overwritten by now, the sum is no place to stop
+            if is_intact():  # or else the sum is no place to stop
                 current.stop_at(SiteCall(site, x, None if self._edited else output(), skip))
             return forward(*args, **kwargs) if self._edited else output()
 
         def alone() -> SiteCall | None:
-            return (
-                SiteCall(site, x, forward(*args, **kwargs))
-                if compat.version(x) == version
-                else None
-            )
+            return SiteCall(site, x, forward(*args, **kwargs)) if is_intact() else None
 
         if current.wanted is site:
             current.unsummed = alone

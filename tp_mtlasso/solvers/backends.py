@@ -1,7 +1,5 @@
 """The two problems, each by either back end."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Literal

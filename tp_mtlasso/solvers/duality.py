@@ -1,7 +1,5 @@
 """The certificate: how far weights can be from the optimum, whichever solver found them."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

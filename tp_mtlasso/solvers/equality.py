@@ -1,7 +1,5 @@
 """The equality problem of Theorem 10, with the narrow solution that Theorem 11 promises."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 import torch

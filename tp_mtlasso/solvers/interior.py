@@ -4,8 +4,6 @@ This is f(η) of `ridge` at λ = 0, where B(η) is the solution of least Σ ‖B
 are solvable only while enough η are positive, so a barrier keeps all of them so.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 

@@ -6,8 +6,6 @@ stretching each Rₖ to that length. This is Newton's method near the optimum, a
 distance while the Rₖ keep their directions.
 """
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 

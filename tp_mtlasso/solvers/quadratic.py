@@ -3,8 +3,6 @@
 H has been scaled to a unit diagonal, and floor ≤ 0.
 """
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

@@ -1,7 +1,5 @@
 """Both problems as cone programs in CVXPY: slow, but independent of our Newton steps."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace

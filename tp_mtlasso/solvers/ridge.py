@@ -8,8 +8,6 @@ Since ω‖b‖ is the least of ½(‖b‖²/η + ω²η) over η ≥ 0, fixing 
 f is convex, and its Hessian is the block sum of (RRᵀ) ∘ M, with M = (G − G(G + λ/η)⁻¹G)/λ.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import torch

@@ -1,7 +1,5 @@
 """The lasso on features and targets themselves, forming no more of XᵀX than is worth it."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import torch

@@ -1,7 +1,5 @@
 """`solve`: the multi-task lasso on arrays, with the input checked once."""
 
-from __future__ import annotations
-
 import math
 import warnings
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Checks on the arguments that users pass, with errors that say what to pass instead."""
 
-from __future__ import annotations
-
 import difflib
 import math
 import numbers
@@ -37,6 +35,11 @@ def check_choice(name: str, value: Any, choices: Iterable[Any]) -> None:
     if getattr(value, "ndim", 0) or value not in choices:
         listed = ", ".join(map(repr, choices))
         raise ArgumentError(f"`{name}` must be one of {listed}, not {value!r}.")
+
+
+def check_module(name: str, value: Any) -> None:
+    if not isinstance(value, nn.Module):
+        raise ArgumentError(f"`{name}` must be a torch.nn.Module, not a {type(value).__name__}.")
 
 
 def check_mappings(**mappings: Any) -> None:

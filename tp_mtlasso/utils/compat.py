@@ -3,8 +3,6 @@
 No other file uses one, and each has a test that fails if a new release changes it.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

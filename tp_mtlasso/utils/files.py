@@ -1,7 +1,5 @@
 """Writing a file so that it is either complete or not there."""
 
-from __future__ import annotations
-
 import os
 import shutil
 import tempfile

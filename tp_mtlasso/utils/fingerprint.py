@@ -1,7 +1,5 @@
 """Telling whether tensors still hold what they held."""
 
-from __future__ import annotations
-
 import zlib
 from collections.abc import Iterable
 

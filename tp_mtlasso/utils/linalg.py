@@ -1,7 +1,5 @@
 """Dense linear algebra, without the copies and the work that symmetry makes needless."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

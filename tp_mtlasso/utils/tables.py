@@ -1,7 +1,5 @@
 """A table of strings, for a terminal or a notebook."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from html import escape

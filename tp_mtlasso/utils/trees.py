@@ -1,7 +1,5 @@
 """Tensors inside tuples, lists, mappings and dataclasses."""
 
-from __future__ import annotations
-
 import copy
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping

@@ -1,7 +1,5 @@
 """The checkpoint's format: one safetensors file, with JSON in its metadata. See docs/saving.md."""
 
-from __future__ import annotations
-
 import json
 import zlib
 from dataclasses import asdict, dataclass

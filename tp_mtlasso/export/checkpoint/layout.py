@@ -1,7 +1,5 @@
 """What a checkpoint says about a model besides its values, and whether another model fits that."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any

@@ -4,8 +4,6 @@ The file describes the slim model itself: shapes, ties and attributes. So loadin
 and traces nothing, and does not depend on how any version of Torch-Pruning would group layers.
 """
 
-from __future__ import annotations
-
 import warnings
 from pathlib import Path
 from typing import Any, TypeVar

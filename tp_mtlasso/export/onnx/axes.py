@@ -1,7 +1,5 @@
 """Which axes of a model's inputs are dynamic in its ONNX file."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 

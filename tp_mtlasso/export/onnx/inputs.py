@@ -1,7 +1,5 @@
 """The user's data as batches that hold just what an ONNX file takes."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from typing import Any
 

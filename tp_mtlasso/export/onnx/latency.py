@@ -1,7 +1,5 @@
 """Timing ONNX files against each other."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from time import perf_counter

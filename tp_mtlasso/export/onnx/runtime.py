@@ -1,8 +1,7 @@
 """An ONNX file in ONNX Runtime, with tensors in and tensors out."""
 
-from __future__ import annotations
-
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tp_mtlasso.errors import FileError, first_line
-from tp_mtlasso.export.onnx.outputs import named_outputs, shaped_like
+from tp_mtlasso.utils.trees import named_tensors, with_tensors
 
 
 @dataclass(frozen=True)
@@ -119,3 +118,20 @@ def _paired(wanted: Sequence[str], offered: dict[str, Tensor]) -> Sequence[str]:
 
 def _described(named: dict[str, Tensor]) -> str:
     return ", ".join(str(Port(name, t.dtype, tuple(t.shape))) for name, t in named.items())
+
+
+def named_outputs(output: Any) -> dict[str, Tensor]:
+    """The output's tensors, named after its keys, or `output`, `output_0`, `output_1`, …"""
+    if isinstance(output, Tensor):
+        return {"output": output}
+    prefix = "output_" if isinstance(output, tuple | list) else ""
+    return {prefix + name: tensor for name, tensor in named_tensors(output)}
+
+
+def shaped_like(output: Any, flat: list[Tensor]) -> Any:
+    """`flat` in the structure of `output`, so that an `error_fn` sees two of a kind."""
+    shaped = with_tensors(output, flat)
+    if isinstance(output, Mapping) and dataclasses.is_dataclass(output):  # as in transformers
+        kind: Any = type(output)
+        return kind(**shaped)
+    return shaped

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from tp_mtlasso.data.signature import Signature
 from tp_mtlasso.errors import ModelError, first_line
 from tp_mtlasso.export.onnx.axes import Axes
-from tp_mtlasso.export.onnx.outputs import named_outputs
+from tp_mtlasso.export.onnx.runtime import named_outputs
 from tp_mtlasso.utils.trees import tensors, with_tensors
 
 if TYPE_CHECKING:

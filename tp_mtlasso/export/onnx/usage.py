@@ -1,7 +1,5 @@
 """Which parameters reach a model's outputs. An exporter rightly drops the others."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from typing import Any
 from weakref import WeakKeyDictionary

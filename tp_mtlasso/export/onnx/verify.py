@@ -1,7 +1,5 @@
 """Checking an ONNX file against a model: outputs from ONNX Runtime, cost from the file."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
