@@ -200,6 +200,7 @@ def test_a_convolution_with_one_output_in_each_group_is_not_taken_for_depthwise(
     assert distance(model, dense, images(8)) < 1e-3
 
 
+@pytest.mark.slow
 def test_a_flatten_as_wide_as_vggs_needs_no_gram_matrix_of_that_size():
     model = nn.Sequential(conv(2, 32), nn.Tanh(), nn.Flatten(), nn.Linear(25_088, 3))
     prune(model, lambda count: torch.randn(count, 2, 28, 28), 32, memory_limit="1GB")

@@ -77,10 +77,10 @@ def plant_twins(model, names):
         if name not in names and not per_channel:
             continue
         transposed = getattr(layer, "transposed", False) and layer.groups != layer.out_channels
-        turned = transposed or type(layer).__name__ == "Conv1D"
+        inputs_first = transposed or type(layer).__name__ == "Conv1D"
         for tensor in layer.state_dict().values():
             if tensor.dim():
-                twin(tensor, axis=int(turned and tensor.dim() > 1))
+                twin(tensor, axis=int(inputs_first and tensor.dim() > 1))
     return model
 
 

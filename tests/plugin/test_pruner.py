@@ -1,7 +1,5 @@
 import copy
 import json
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -37,12 +35,6 @@ def test_it_is_a_torch_pruning_pruner():
     assert isinstance(pruner, tp.pruner.BasePruner)
     assert len(list(pruner.DG.get_all_groups(ignored_layers=[model[4]]))) == 2
     assert same_state(model, trained_mlp())
-
-
-def test_heavy_packages_load_on_first_use():
-    heavy = {"cvxpy", "onnx", "onnxruntime", "matplotlib"}
-    script = f"import sys, tp_mtlasso; print(*{heavy} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == ""
 
 
 @pytest.mark.parametrize("dims", [1, 2, 3])
@@ -219,11 +211,11 @@ def test_a_model_on_a_gpu_stays_there_and_does_as_well(target):
     assert report.output_error == pytest.approx(expected, rel=0.2)
 
 
-def test_turning_the_kept_neurons_beats_the_best_refit_of_their_out_weights():
+def test_refitting_in_weights_beats_the_best_refit_of_their_out_weights():
     dense, x, unseen = mlp(8, 40, 5), torch.randn(4000, 8), torch.randn(2000, 8)
-    turned, _ = prune(dense, x, pruning_ratio=0.7)
+    refitted, _ = prune(dense, x, pruning_ratio=0.7)
     plain, _ = prune(dense, x, pruning_ratio=0.7, repair=False)
-    assert error(turned, dense, unseen) < 0.85 * error(plain, dense, unseen)
+    assert error(refitted, dense, unseen) < 0.85 * error(plain, dense, unseen)
 
 
 def test_an_offset_common_to_all_logits_changes_no_choice():

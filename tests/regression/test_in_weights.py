@@ -26,9 +26,9 @@ def teacher():
 def test_neurons_that_point_astray_turn_back(teacher):
     astray = Pair(teacher.in_weights + 0.3 * torch.randn(10, 6), *list(vars(teacher).values())[1:])
     held_out, unseen = rows(teacher, 300), rows(teacher, 1000)
-    turned, share = refit_pair(astray, rows(teacher, 3000), held_out, torch.ones(4))
-    assert share == pytest.approx(loss(turned, held_out) / loss(astray, held_out), rel=1e-3)
-    assert loss(turned, unseen) < 0.1 * loss(astray, unseen)
+    refitted, share = refit_pair(astray, rows(teacher, 3000), held_out, torch.ones(4))
+    assert share == pytest.approx(loss(refitted, held_out) / loss(astray, held_out), rel=1e-3)
+    assert loss(refitted, unseen) < 0.1 * loss(astray, unseen)
 
 
 def test_steps_that_only_fit_noise_are_not_taken(teacher):

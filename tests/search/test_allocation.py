@@ -6,7 +6,7 @@ from tp_mtlasso.graph.size import Size
 from tp_mtlasso.search.allocation import Path, cheapest_path, even_path
 
 FULL = np.array([8, 6, 5])
-LADDERS = [np.arange(width, 0, -1) for width in FULL]
+ALLOWED = [np.arange(width, 0, -1) for width in FULL]
 
 
 def test_the_cheapest_path_is_optimal_at_every_total_for_convex_losses():
@@ -18,14 +18,14 @@ def test_the_cheapest_path_is_optimal_at_every_total_for_convex_losses():
     def total(widths):
         return sum(loss[width] for loss, width in zip(losses, widths, strict=True))
 
-    path = cheapest_path(LADDERS, losses, Size.of_neurons(FULL))
+    path = cheapest_path(ALLOWED, losses, Size.of_neurons(FULL))
     for widths in map(path.__getitem__, range(len(path))):
-        rivals = (w for w in itertools.product(*LADDERS) if sum(w) == widths.sum())
+        rivals = (w for w in itertools.product(*ALLOWED) if sum(w) == widths.sum())
         assert total(widths) == min(map(total, rivals))
 
 
 def test_the_even_path_passes_through_the_widths_of_every_ratio():
-    path = even_path(LADDERS, FULL)
+    path = even_path(ALLOWED, FULL)
     visited = {tuple(path[position]) for position in range(len(path))}
     for ratio in (0.1, 0.35, 0.55, 0.7):
         assert tuple((FULL * (1 - ratio)).astype(int)) in visited

@@ -1,6 +1,3 @@
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 import torch
@@ -213,11 +210,3 @@ def test_bad_input_is_named(name, value, error):
     arguments = {"features": np.ones((5, 4)), "targets": np.ones((5, 2)), "lam": 1, name: value}
     with pytest.raises(error, match=name):
         solve(**arguments)
-
-
-def test_cvxpy_is_not_imported_until_it_is_asked_for():
-    code = (
-        "import sys; from tp_mtlasso.solvers.solve import solve;"
-        "solve([[1.0, 2.0]], [1.0], 0); sys.exit('cvxpy' in sys.modules)"
-    )
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -30,8 +30,14 @@ def assert_trainable(model, inputs, layers):
         assert model.get_submodule(name).weight.grad.isfinite().all()
 
 
-@pytest.mark.parametrize("entry", ZOO.values(), ids=ZOO)
-def test_needless_neurons_go_and_the_model_trains_and_deploys(entry, tmp_path):
+# Each of these is built from blocks that a smaller entry has too, and is exported with the sweeps.
+LARGE = {"googlenet", "swin", "deeplab", "resnet50", "regnet", "efficientnet", "mobilenet_v2"}
+LARGE |= {"vgg_bn", "resnext", "timm_resnet", "vit", "distilbert", "whisper", "alexnet"}
+
+
+@pytest.mark.parametrize("name", ZOO)
+def test_needless_neurons_go_and_the_model_trains_and_deploys(name, tmp_path):
+    entry = ZOO[name]
     model = entry.model()
     expected = expected_layers(entry, model)
     dense, report = prune(entry.plant(model, expected), entry.inputs, pruning_ratio=0.25)
@@ -41,5 +47,15 @@ def test_needless_neurons_go_and_the_model_trains_and_deploys(entry, tmp_path):
     assert report.params_after < report.params_before
     assert list(model.state_dict()) == list(dense.state_dict())
     assert distance(model, dense, entry.inputs(8)) < 0.01
-    assert_deployable(model, entry.inputs, tmp_path / "slim.onnx")
+    if name not in LARGE:
+        assert_deployable(model, entry.inputs, tmp_path / "slim.onnx")
     assert_trainable(model, entry.inputs, expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", sorted(LARGE))
+def test_the_larger_ones_deploy_too(name, tmp_path):
+    entry = ZOO[name]
+    model = entry.model()
+    prune(entry.plant(model, expected_layers(entry, model)), entry.inputs, pruning_ratio=0.25)
+    assert_deployable(model, entry.inputs, tmp_path / "slim.onnx")

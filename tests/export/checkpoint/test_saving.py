@@ -1,3 +1,4 @@
+import hashlib
 import json
 import subprocess
 import sys
@@ -131,6 +132,16 @@ def test_another_process_loads_it_without_pickle(saved, tmp_path):
     root = Path(__file__).parents[3]
     printed = subprocess.check_output([sys.executable, "-c", script, saved], cwd=root)
     assert json.loads(printed) == mtl.load(stock.mlp(), saved, ROWS)(ROWS).tolist()
+
+
+def test_a_file_of_the_first_release_opens_bit_for_bit():
+    """53d057f wrote it, and noted its tensors' checksum and its outputs beside it."""
+    path = FIXTURE.with_name("version-1-residual.safetensors")
+    noted = json.loads(path.with_suffix(".json").read_text())
+    slim = mtl.load(stock.residual(seed=1), path, IMAGES[:1])
+    values = b"".join(tensor.numpy().tobytes() for tensor in slim.state_dict().values())
+    assert hashlib.sha256(values).hexdigest() == noted["sha256"]
+    assert slim(IMAGES[:2]).allclose(torch.tensor(noted["outputs"]), atol=1e-5)
 
 
 def test_a_version_one_file_still_loads():

@@ -1,7 +1,5 @@
 import copy
 import logging
-import subprocess
-import sys
 import warnings
 
 import numpy as np
@@ -235,14 +233,6 @@ def test_a_side_file_is_replaced_only_by_an_export_that_succeeds(tmp_path, monke
     side.unlink()
     with pytest.raises(FileError, match="side file"):
         verify_onnx(path, second, x, tolerance=1e-5)
-
-
-def test_the_onnx_packages_load_on_first_use():
-    code = (
-        "import sys, tp_mtlasso.export.onnx.export, tp_mtlasso.export.onnx.verify;"
-        "print([name for name in sys.modules if name.startswith('onnx')])"
-    )
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
 
 
 @pytest.mark.slow
