@@ -24,12 +24,14 @@ def train(edit, teacher, make_optimizer):
             optimizer.step()
 
 
+@pytest.mark.parametrize("train_mode", [False, True])
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
-def test_optimizer_steps_on_the_student_leave_the_teacher_as_it_was(optimizer):
+def test_optimizer_steps_on_the_student_leave_the_teacher_as_it_was(optimizer, train_mode):
     model = residual()
     dense = copy.deepcopy(model)
     with transaction(model) as edit:
         teacher = Teacher.of(Runner(model), "all")
+        model.train(train_mode)
         train(edit, teacher, OPTIMIZERS[optimizer])
         assert teacher(X).equal(dense(X))
     assert not model(X).allclose(dense(X), atol=1e-3)

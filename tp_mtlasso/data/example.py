@@ -46,6 +46,8 @@ def guess_example(data: Any, signature: Signature, batch_fn: BatchFn | None) -> 
         item = batch_fn(item)
     elif signature.forward_fn is None:
         item = _arguments_in(item, model, len(required))
+    elif item is data and isinstance(data, tuple | list) and len(required) == 1:
+        item = data[0]  # of inputs and labels
     example = _first_samples(map_tensors(lambda t: t[None] if single else t, item), model)
     try:
         with tentatively(model), transaction(model):

@@ -72,27 +72,40 @@ class Parser:
         """Whether `data` is like `(images, labels)`, rather than like `images.split(64)`."""
         if not isinstance(data, tuple | list) or not data:
             return False
-        if self.batch_fn is not None and not self.for_file:
+        if self.for_file:
+            return self._are_arguments(data)
+        if self.batch_fn is not None:
             return False
         if all(map(_is_array, data)):
             return len(self.ranks) > 1 or self._are_inputs_and_labels(data)
-        if any(map(_is_array, data)) or len({isinstance(item, Mapping) for item in data}) > 1:
+        if _is_array(data[0]) or isinstance(data[0], Mapping):
+            return not all(map(self._could_be_inputs, data[1:]))
+        return isinstance(data, tuple) and self.ranks.keys() <= self.signature.inputs(data).keys()
+
+    def _are_arguments(self, items: Sequence[Any]) -> bool:
+        """For a file, a tuple is a batch and a list holds batches, unless they show otherwise."""
+        if not _is_array(items[0]):
+            return isinstance(items, tuple)
+        if len(self.ranks) != 1 or _is_pair(items) or len(items) == 1:
             return True
-        if isinstance(data, list):
-            return False
-        return self.batch_fn is not None or self.ranks.keys() <= self.signature.inputs(data).keys()
+        kinds = {(item.ndim, item.dtype) if _is_array(item) else None for item in items}
+        return len(kinds) > 1
+
+    def _could_be_inputs(self, item: Any) -> bool:
+        if isinstance(item, Mapping):
+            return self.ranks.keys() <= item.keys()
+        if _is_array(item):
+            return next(iter(self.ranks.values())) in (None, item.ndim)
+        return isinstance(item, tuple | list) and len(item) >= len(self.ranks)
 
     def _are_inputs_and_labels(self, arrays: Sequence[Any]) -> bool:
         first, last = arrays[0], arrays[-1]
-        if self.for_file and _is_pair(arrays):
-            return True
         if not self._have_the_same_samples(arrays):
             return False
         floating = ["float" in str(item.dtype) for item in (first, last)]
         if first.ndim != last.ndim or floating[0] != floating[1]:
             return True
-        tables = len(arrays) == 2 and first.ndim == 2 and floating[0] and not self.for_file
-        return tables and first.shape != last.shape
+        return len(arrays) == 2 and first.ndim == 2 and floating[0] and first.shape != last.shape
 
     def _have_the_same_samples(self, arrays: Sequence[Any]) -> bool:
         batched = next(iter(self.ranks.values()), None) in (None, arrays[0].ndim)

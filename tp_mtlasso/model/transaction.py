@@ -1,6 +1,6 @@
 """The state in which a model is worked on, and giving it back as it came."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -11,7 +11,6 @@ from torch.optim import Optimizer
 from tp_mtlasso.model.calling import evaluating
 from tp_mtlasso.model.state import (
     HALF_PRECISION,
-    assign,
     atomically,
     is_learnt,
     named_state,
@@ -37,23 +36,26 @@ class Transaction:
     def training(self, make_optimizer: Callable[[list[Tensor]], Optimizer]) -> Iterator[Optimizer]:
         """An optimizer of the parameters that are not frozen. Only inside do they get gradients.
 
-        Before each step they move to new memory, so no snapshot or teacher sees the update.
+        They move to new memory before each step, as buffers do before each call, so that no
+        snapshot or teacher sees an update.
         """
         free = (p for p in self.model.parameters() if p not in self.frozen)
         parameters: list[Tensor] = [p for p in free if p.is_floating_point()]
 
-        def copy_on_write(*_: object) -> None:
-            for parameter in parameters:
-                assign(parameter, parameter.detach())
+        def move(held: Iterable[Tensor]) -> None:
+            for tensor in held:
+                tensor.data = tensor.data.clone()
 
         optimizer = make_optimizer(parameters)
-        optimizer.register_step_pre_hook(copy_on_write)
+        optimizer.register_step_pre_hook(lambda *_: move(parameters))
+        hook = self.model.register_forward_pre_hook(lambda model, _: move(model.buffers()))
         try:
             for parameter in parameters:
                 parameter.requires_grad_(True)
             with torch.enable_grad():
                 yield optimizer
         finally:
+            hook.remove()
             for parameter in parameters:
                 parameter.requires_grad_(False).grad = None
 

@@ -138,7 +138,7 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
         )
         self._limits = Limits(fixed, max_pruning_ratio, round_to, global_pruning)
 
-        self.model, self._run = model, Runner(model, self._settings.forward_fn)
+        self.model = model
         self.ignored_layers = parts_of(
             model, [] if ignored_layers is None else ignored_layers, "ignored_layers"
         )
@@ -249,6 +249,10 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
             for name, outward, channels in pruning_history:
                 cutter.cut((name, not outward), channels)
         self._history += pruning_history
+
+    @property
+    def _run(self) -> Runner:
+        return Runner(self.model, self._settings.forward_fn)
 
     def _ratio_due(self, module: nn.Module, step: int, *, heads: bool) -> float:
         ratio = self._target.ratio
