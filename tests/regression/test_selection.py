@@ -1,6 +1,7 @@
 """The tableau, the path and the selector, against least squares solved afresh."""
 
 import itertools
+import operator
 
 import pytest
 import torch
@@ -86,3 +87,20 @@ def test_the_order_has_every_neuron_once_with_its_true_loss():
     assert sorted(order.tolist()) == list(range(40))
     for gone in (5, 20, 39):
         assert rises[:gone].sum().item() == pytest.approx(loss(terms, 40, order[gone:]))
+
+
+def test_swaps_improve_on_the_plain_drops(monkeypatch):
+    def loss(seed):
+        generator = torch.Generator().manual_seed(seed)
+        x, mixing, weights = (
+            torch.randn(*s, generator=generator).double() for s in ((200, 40), (40, 40), (40, 3))
+        )
+        gram = (x := x @ mixing).T @ x
+        term = LeastSquares(gram, gram @ weights)
+        kept = Selector().choose([term], torch.ones(40).double(), 10).kept
+        return -float((term.cross[kept] * gram[kept][:, kept].inverse().mm(term.cross[kept])).sum())
+
+    swapped = [loss(seed) for seed in range(5)]
+    monkeypatch.setattr(Tableau, "swap", lambda *_: None)
+    plain = [loss(seed) for seed in range(5)]
+    assert all(map(operator.le, swapped, plain)) and swapped != plain
