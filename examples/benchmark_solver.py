@@ -138,7 +138,7 @@ def ours(layer: Layer, lam: float, ratio: float, repeats: int) -> tuple[float, f
     solution, seconds = timed(partial(solve, layer.features, layer.targets, lam, tol=GAP), repeats)
     objective, gap = layer.judge(solution.weights, lam)
     (samples, width), tasks = layer.features.shape, layer.targets.shape[1]
-    print(f"{width} features, {tasks} tasks, {samples} samples, λ/λmax = {ratio:g}")
+    print(f"{width} features, {tasks} tasks, {samples} samples, lam/lam_max = {ratio:g}")
     print(f"  {'solve':13}{seconds:8.3f} s  gap {gap:.0e}  support {len(solution.support)}")
     return objective, seconds
 

@@ -184,7 +184,7 @@ def test_no_backward_pass_goes_through_a_recurrent_layer_of_cudnn():
         raise RuntimeError("cuDNN has no backward pass in eval mode")
 
     def like_cudnn(layer, inputs, outputs):
-        if torch.backends.cudnn.enabled and outputs[0].requires_grad:
+        if not layer.training and outputs[0].requires_grad:
             outputs[0].register_hook(refuse)
 
     x = stock.noise(128, 3, 6)
@@ -194,4 +194,4 @@ def test_no_backward_pass_goes_through_a_recurrent_layer_of_cudnn():
     for model in (found, expected):
         step(model, x, pruning_ratio=0.25)
     assert stock.has_state(found, stock.state(expected))
-    assert torch.backends.cudnn.enabled
+    assert not found[1].lstm.training

@@ -83,3 +83,10 @@ def test_heavy_packages_load_on_first_use():
         "print(*(n for n in sys.modules if n.startswith(('cvxpy', 'onnx', 'matplotlib'))))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == ""
+
+
+def test_no_tensor_is_made_on_whatever_the_default_device_is():
+    factory = re.compile(r"torch\.(arange|zeros|ones|empty|full|eye|linspace|tensor|rand[a-z]*)")
+    calls = [n for tree in FILES.values() for n in ast.walk(tree) if isinstance(n, ast.Call)]
+    made = [ast.unparse(call) for call in calls if factory.fullmatch(ast.unparse(call.func))]
+    assert made and [call for call in made if "device=" not in call] == []

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import numbers
 import time
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -15,8 +14,9 @@ import torch
 from torch import nn
 
 from tp_mtlasso.config import SETTINGS, Settings
+from tp_mtlasso.data.pieces import unstacked
 from tp_mtlasso.data.reading import Data
-from tp_mtlasso.errors import ArgumentError, MTLassoWarning
+from tp_mtlasso.errors import ArgumentError
 from tp_mtlasso.model.checks import check_model
 from tp_mtlasso.plugin.magnitude import Magnitude, MagnitudeBaseline
 from tp_mtlasso.plugin.pruner import MultiTaskLassoPruner
@@ -146,12 +146,10 @@ class _Trial:
             "magnitude": Magnitude(widths, refitted=False),
             "magnitude + refit": Magnitude(widths, refitted=True),
         }
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", MTLassoWarning)  # the lasso has given the same ones
-            return [
-                self.run(method, ratio, partial(MagnitudeBaseline, target=target))[0]
-                for method, target in targets.items()
-            ]
+        return [
+            self.run(method, ratio, partial(MagnitudeBaseline, target=target))[0]
+            for method, target in targets.items()
+        ]
 
     def run(
         self, method: str, ratio: float, make: Callable[..., MultiTaskLassoPruner]
@@ -160,8 +158,8 @@ class _Trial:
         naming = {key: self._keywords[key] for key in _NAMING_LAYERS if key in self._keywords}
         model, naming = copy.deepcopy((self._model, naming))
         data = self._data
-        validation = iter(data.validation) if isinstance(data.validation, list) else data.validation
-        read = {"calibration": iter(data.batches), "validation": validation, "batch_fn": None}
+        aside = unstacked(data.validation) if isinstance(data.validation, list) else data.validation
+        read = {"calibration": unstacked(data.batches), "validation": aside, "batch_fn": None}
         start = time.perf_counter()
         report = make(
             model, data.example, pruning_ratio=ratio, **self._keywords | naming | read

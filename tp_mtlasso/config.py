@@ -11,9 +11,11 @@ from tp_mtlasso.data.parsing import BatchFn
 from tp_mtlasso.data.reading import Data, own_randomness, read_batches
 from tp_mtlasso.data.signature import Signature
 from tp_mtlasso.errors import ArgumentError
-from tp_mtlasso.model.calling import ForwardFn
+from tp_mtlasso.memory.limit import host_limit
+from tp_mtlasso.model.calling import ForwardFn, device_of
 from tp_mtlasso.model.cost import Decayed
-from tp_mtlasso.model.outputs import ErrorFn
+from tp_mtlasso.model.distance import ErrorFn
+from tp_mtlasso.model.task import TaskName
 from tp_mtlasso.regression.selection import Method
 from tp_mtlasso.solvers.backends import Solver
 from tp_mtlasso.utils.arguments import check_choice, check_functions, check_integer, check_number
@@ -30,6 +32,7 @@ class Keywords(TypedDict, total=False):
     batch_fn: BatchFn | None
     forward_fn: ForwardFn | None
     error_fn: ErrorFn | None
+    task: TaskName | None
     decayed: Decayed
     max_cost_ratio: float | None
     repair: bool
@@ -48,6 +51,7 @@ class Settings:
     batch_fn: BatchFn | None = None
     forward_fn: ForwardFn | None = None
     error_fn: ErrorFn | None = None
+    task: TaskName | None = None
     decayed: Decayed = "all"
     max_cost_ratio: float | None = 1.0
     repair: bool = True
@@ -69,6 +73,7 @@ class Settings:
         object.__setattr__(self, "seed", int(self.seed))  # torch's generators refuse numpy's
         check_number("rank_rtol", self.rank_rtol, "(0, 1)")
         check_choice("selection", self.selection, get_args(Method))
+        check_choice("task", self.task, (*get_args(TaskName), None))
         check_choice("solver", self.solver, get_args(Solver))
         if self.selection == "greedy" and self.solver != "newton":
             raise ArgumentError("`solver` cannot be honoured: selection='greedy' solves no lasso.")
@@ -83,12 +88,16 @@ class Settings:
         """The user's data. With `guess`, an `example` of None is taken from `calibration`."""
         signature = Signature(model, self.forward_fn)
         if guess and example is None:
-            with own_randomness(f"example {self.seed}"):
+            with own_randomness(f"example {self.seed}", calibration, self.batch_fn):
                 return self.read(model, *guess_example(calibration, signature, self.batch_fn))
         example = read_example(example)
 
+        # The data waits in main memory, of which a limit for a GPU says nothing.
+        limit = parse_limit(self.memory_limit) if device_of(model).type == "cpu" else None
+        limit = limit or host_limit()
+
         def batches(data: Any, what: str) -> list[Any]:
-            return read_batches(data, signature, example, self.batch_fn, what, self.seed)
+            return read_batches(data, signature, example, self.batch_fn, what, self.seed, limit)
 
         fitted = batches(calibration, "calibration")
         if isinstance(self.validation, numbers.Real):

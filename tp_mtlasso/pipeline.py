@@ -1,6 +1,6 @@
 """One step of pruning, from top to bottom."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import nn
@@ -22,8 +22,10 @@ from tp_mtlasso.memory.activations import watched_run
 from tp_mtlasso.memory.limit import HeapTrimmer, default_limit
 from tp_mtlasso.memory.plan import MemoryPlan, Overhead
 from tp_mtlasso.model.calling import Runner, device_of
-from tp_mtlasso.model.outputs import check_error_fn, side_outputs
+from tp_mtlasso.model.distance import check_error_fn
+from tp_mtlasso.model.outputs import side_outputs
 from tp_mtlasso.model.state import Snapshot
+from tp_mtlasso.model.task import Task
 from tp_mtlasso.model.teacher import Teacher
 from tp_mtlasso.model.transaction import Transaction, transaction
 from tp_mtlasso.reconstruction.candidates import Reconstructor
@@ -64,11 +66,14 @@ def prepare(
     edit: Transaction, teacher: Teacher, data: Data, scope: Scope, settings: Settings
 ) -> tuple[Student, Calibration, Validation]:
     """Split the samples, trace the model, try each group and plan the memory. Nothing changes."""
-    model, run = edit.model, Runner(edit.model, settings.forward_fn)
+    model, run = edit.model, replace(teacher.run, model=edit.model)
     processes = Processes.current(settings.distributed, device_of(model))
     limit = _agreed_limit(model, settings, processes)
     heap = HeapTrimmer(limit - data.nbytes)  # the copy of the data is there already
     samples = arrange(teacher.run, data.batches, data.validation, settings.seed, processes)
+
+    task = Task.of(teacher.run, samples.fit[0], samples.padding, settings.task)
+    task = replace(task, heads=processes.gather(task.heads)[0])
 
     with following(model) as route:
         output, activations = watched_run(run, samples.probe)
@@ -79,11 +84,12 @@ def prepare(
     overhead = Overhead.of(edit, activations, data.example, samples)
     overhead.check(limit, processes)
 
-    structure = find_structure(run, data.example, shortened(run, samples.probe, route), scope)
+    short = shortened(run, samples.probe, route, samples.padding)
+    structure = find_structure(run, data.example, short, scope)
     schedule = make_schedule(run, structure.sites.values(), samples, output)
     skipped = structure.skipped | _not_on_every_route(structure, schedule)
     if unmeasured:
-        skipped |= _not_reaching_logits(structure, schedule, run, samples, processes)
+        skipped |= _not_reaching_logits(structure, schedule, run, task, samples, processes)
     layers = [layer for layer in structure.layers if layer.name not in skipped]
     sizes = Sizes.of(structure.trace, layers, count_of(data.example))
 
@@ -94,7 +100,7 @@ def prepare(
         limit, heap, overhead, activations, samples, processes, schedule.stops, layers
     )
     calibration = Calibration(
-        run, samples, schedule, memory, processes, settings.seed, settings.progress
+        run, task, samples, schedule, memory, processes, settings.seed, settings.progress
     )
     return student, calibration, Validation(teacher, calibration, settings.error_fn, unmeasured)
 
@@ -126,10 +132,15 @@ def _not_on_every_route(structure: Structure, schedule: Schedule) -> dict[str, s
 
 
 def _not_reaching_logits(
-    structure: Structure, schedule: Schedule, run: Runner, samples: Samples, processes: Processes
+    structure: Structure,
+    schedule: Schedule,
+    run: Runner,
+    task: Task,
+    samples: Samples,
+    processes: Processes,
 ) -> dict[str, str]:
     sites = schedule.sites(structure.sites)
-    influence = measure_influence(run, sites, [samples.probe], 0, processes)
+    influence = measure_influence(run, task, sites, [samples.probe], 0, processes)
     idle = {name for name, found in influence.items() if found.channels is None}
     return {
         layer.name: "it does not affect the logits, which are all that the output error measures; "

@@ -46,9 +46,10 @@ def test_all_inputs_are_read_and_nothing_else(form):
     assert torch.cat(read(FORMS[form])).equal(X)
 
 
-def test_a_pair_that_may_hold_targets_is_warned_of():
+@pytest.mark.parametrize("pair", [tuple, list])
+def test_a_pair_that_may_hold_targets_is_warned_of(pair):
     with pytest.warns(MTLassoWarning, match="two batches"):
-        read((X, 2 * X))
+        read(pair((X, 2 * X)))
 
 
 def test_a_loader_may_reuse_its_memory():

@@ -4,6 +4,7 @@ from torch import nn
 
 from tp_mtlasso.data.shortening import following, shortened
 from tp_mtlasso.model.calling import Runner
+from tp_mtlasso.model.padding import Padding
 
 IDS = torch.arange(400).view(2, 200)
 
@@ -25,7 +26,7 @@ class Reader(nn.Module):
 def short_probe(model, probe):
     with following(model) as route:
         Runner(model)(probe)
-    return shortened(Runner(model), probe, route)
+    return shortened(Runner(model), probe, route, Padding.of(Runner(model), [probe]))
 
 
 @pytest.mark.parametrize("real", [slice(60), slice(-60, None)])

@@ -158,7 +158,7 @@ def test_layers_that_the_model_does_not_call_are_reported():
     model = trap(lambda n, h, x: n.b(h) + x @ n.matrix, unused=nn.Linear(2, 2))
     model.matrix = nn.Parameter(torch.randn(6, 3))
     skipped = prune(model, vectors)[1].skipped
-    assert "not called as a module" in skipped["unused"]
+    assert "did not run on `example_inputs`" in skipped["unused"]
     assert "bare parameter in a matrix product" in skipped["matrix"]
 
 

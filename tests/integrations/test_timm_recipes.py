@@ -42,7 +42,7 @@ def test_the_timm_recipe_writes_a_file_that_loads(timm_name, photos, tmp_path, c
     prune_timm.main([timm_name.removeprefix("local-dir:"), str(photos), str(path), "--round-to=4"])
     printed = capsys.readouterr()
     assert re.findall(r"Skipping .*/(\S+):", printed.err) == ["broken.jpg"]
-    assert float(re.search(r"MACs .* ([\d.]+)\n", printed.out)[1]) <= 0.5
+    assert int(re.search(r"\((\d+)%\) MACs", printed.out)[1]) <= 50
     slim = mtl.load(timm.create_model(timm_name), path, torch.zeros(1, 3, 32, 32))
     assert f"{sum(p.numel() for p in slim.parameters()):,}" in printed.out
 

@@ -1,5 +1,4 @@
 import random
-import re
 import subprocess
 import sys
 
@@ -73,7 +72,7 @@ def test_uneven_widths_go_through_save_and_load(kind, tmp_path, capsys):
     printed = capsys.readouterr().out
     slim = prune_transformers.reopened(tmp_path / "slim")
     assert "uneven" in printed and not (tmp_path / "slim" / "model.safetensors").exists()
-    assert re.search(rf"parameters +[\d,]+ +{slim.num_parameters():,} ", printed)
+    assert f"-> {slim.num_parameters():,} (" in printed
 
 
 @pytest.mark.parametrize(

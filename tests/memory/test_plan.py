@@ -163,11 +163,28 @@ def test_a_refit_counts_the_activations_of_the_dense_model():
 def test_the_default_limit_heeds_a_container_and_the_ranks_on_this_machine(tmp_path, monkeypatch):
     (tmp_path / "memory.max").write_text("3000\n")
     (tmp_path / "memory.stat").write_text("anon 900\nfile 500\nshmem 100\n")
+    (tmp_path / "memberships").write_text("0::/job/step\n")  # the limit is a parent's
     monkeypatch.setattr(limits, "_CGROUP", tmp_path)
+    monkeypatch.setattr(limits, "_MEMBERSHIPS", tmp_path / "memberships")
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
     assert limits.default_limit(torch.device("cpu"), processes=8) == 600
     (tmp_path / "memory.max").write_text("max\n")
     assert limits.default_limit(torch.device("cpu"), processes=8) > 10**6
+    (tmp_path / "memberships").write_text("5:cpu:/\n4:memory:/job\n")
+    (version_1 := tmp_path / "memory" / "job").mkdir(parents=True)
+    (version_1 / "memory.limit_in_bytes").write_text("2000\n")
+    (version_1 / "memory.stat").write_text("total_rss 900\ntotal_shmem 100\n")
+    assert limits.default_limit(torch.device("cpu"), processes=1) == 600
+
+
+def test_what_cudas_allocator_merely_caches_is_free(monkeypatch):
+    for name, value in (
+        ("mem_get_info", (100, 0)),
+        ("memory_reserved", 1000),
+        ("memory_allocated", 100),
+    ):
+        monkeypatch.setattr(torch.cuda, name, lambda _, value=value: value)
+    assert limits.default_limit(torch.device("cuda"), processes=1) == 600
 
 
 def test_weights_that_are_widened_count():

@@ -97,8 +97,8 @@ def test_the_reports_figures_are_the_models():
     assert report.cost_balanced == pytest.approx(cost(mtl.rebalance(dense, x[:2])))
     assert (report.params_before, report.params_after) == (parameters(dense), parameters(slim))
     assert json.loads(json.dumps(report.to_dict())) == report.to_dict()
-    assert str(report).splitlines()[2].split()[:3] == ["0", "96", "48"]
-    assert report._repr_html_().count("<tr>") == 3 + 4
+    assert report.table().splitlines()[2].split() == ["0", "96", "48"]
+    assert report._repr_html_().count("<tr>") == 3
 
 
 def test_the_cap_brings_down_a_cost_that_a_free_refit_raises():

@@ -13,7 +13,7 @@ import tp_mtlasso as mtl
 from tests.networks import mlp, prune, same_state
 from tp_mtlasso.calibration import passes
 from tp_mtlasso.data import batching
-from tp_mtlasso.model.calling import global_modes
+from tp_mtlasso.model.calling import Runner, global_modes
 from tp_mtlasso.sequential import streams
 from tp_mtlasso.sequential.pass_state import PassState, SharedState
 
@@ -104,7 +104,7 @@ def test_the_dense_and_the_slim_pass_draw_the_same_noise():
 
 def test_a_turn_takes_back_its_own_notes_and_not_an_edit_between_sites():
     model = Noisy()
-    state = PassState(shared := SharedState(model))
+    state = PassState(shared := SharedState(Runner(model)))
     with shared.settled():
         state.during(lambda: setattr(model, "mask", "noted"))
         assert not hasattr(model, "mask")

@@ -52,6 +52,12 @@ def test_autograd_tells_shapes_and_arguments():
     assert compat.saved(grad_fn, "dim") == 1
 
 
+def test_operators_tell_of_their_arguments():
+    assert compat.takes_generator(torch.ops.aten.rand)
+    assert not compat.takes_generator(torch.ops.aten.native_dropout)
+    assert compat.arguments_of(torch.ops.aten.native_dropout.default, (0, 0.5), {})["p"] == 0.5
+
+
 def test_tensors_tell_of_their_memory():
     x = torch.ones(4)
     before = compat.version(x)

@@ -18,7 +18,7 @@ from tp_mtlasso.graph.trials import Trials, rounding_tolerance
 from tp_mtlasso.model.calling import ForwardFn, Runner, result_or_error
 from tp_mtlasso.model.checks import check_model, checked_run
 from tp_mtlasso.model.cost import Decayed, decayed_set
-from tp_mtlasso.model.outputs import output_error
+from tp_mtlasso.model.distance import output_error
 from tp_mtlasso.model.state import tentatively
 from tp_mtlasso.model.transaction import transaction
 from tp_mtlasso.utils.arguments import check_functions
@@ -102,7 +102,9 @@ def _with_noise(example: Any, amplitude: float, seed: int) -> Any:
     def noisy(tensor: Tensor) -> Tensor:
         if not tensor.is_floating_point():
             return tensor
-        return tensor + amplitude * torch.rand(tensor.shape, generator=generator).to(tensor)
+        return tensor + amplitude * torch.rand(tensor.shape, generator=generator, device="cpu").to(
+            tensor
+        )
 
     return map_tensors(noisy, example)
 
@@ -118,5 +120,5 @@ def _survives_negation(run: Runner, probe: Any, layer: HiddenLayer) -> bool:
     if layer.heads:  # there is no activation between V and O
         return True
     with tentatively(run.model):
-        layer.rescale(-torch.ones(layer.width), torch.ones(layer.width))
+        layer.rescale(-torch.ones(layer.width, device="cpu"), torch.ones(layer.width, device="cpu"))
         return bool(_confirmed(run, probe, [layer]))

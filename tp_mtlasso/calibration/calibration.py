@@ -14,6 +14,7 @@ from tp_mtlasso.data.processes import Processes
 from tp_mtlasso.data.samples import Samples
 from tp_mtlasso.memory.plan import MemoryPlan
 from tp_mtlasso.model.calling import Runner
+from tp_mtlasso.model.task import Task
 from tp_mtlasso.sequential.schedule import Schedule
 
 T = TypeVar("T")
@@ -24,6 +25,7 @@ class Calibration:
     """All that is needed to pose a site's regression."""
 
     run: Runner
+    task: Task
     samples: Samples
     schedule: Schedule
     memory: MemoryPlan
@@ -38,7 +40,9 @@ class Calibration:
         """The same with samples and channels weighed by their influence, measured at first use."""
         batches = self.progress(self.samples.fit + self.samples.validation, "Weighing")
         sites, parts_of = self.schedule.sites(self.schedule.stops), self.memory.backward_parts
-        influence = measure_influence(self.run, sites, batches, self.seed, self.processes, parts_of)
+        influence = measure_influence(
+            self.run, self.task, sites, batches, self.seed, self.processes, parts_of
+        )
         if not influence:
             self.warnings.append(
                 "The model's backward pass fails, as it does after some in-place operations, so "

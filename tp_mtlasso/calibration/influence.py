@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -22,9 +21,11 @@ from tp_mtlasso.data.processes import Processes
 from tp_mtlasso.graph.sites import Site
 from tp_mtlasso.model.calling import Runner
 from tp_mtlasso.model.checks import checked_run
-from tp_mtlasso.model.outputs import cache_sized, centred, compared_outputs
-from tp_mtlasso.model.padding import Padding
+from tp_mtlasso.model.distance import SIGNAL_SLACK, centred
+from tp_mtlasso.model.outputs import cache_sized, main_outputs, unmasked
 from tp_mtlasso.model.state import tentatively
+from tp_mtlasso.model.task import Head, Task
+from tp_mtlasso.utils.trees import tensors
 
 _ENOUGH_SAMPLES = 2048
 _ENOUGH_TOKENS = 1024  # for a model that scores each, since then all of them send a signal back
@@ -117,6 +118,7 @@ class _Tally:
 
 def measure_influence(
     run: Runner,
+    task: Task,
     sites: Sequence[Site],
     batches: Iterable[Any],
     seed: int,
@@ -127,8 +129,8 @@ def measure_influence(
     tallies, done = [_Tally(site) for site in sites], 0.0
     sizes: dict[str, Tensor] = {}
     for number, batch in enumerate(batches):
-        sizes = sizes or _output_sizes(run, batch)  # of a whole batch, however it is parted
-        done += sum(_send_back(run, tallies, number, p, seed, sizes) for p in parts_of(batch))
+        sizes = sizes or _output_sizes(run, task, batch)  # of a whole batch, however it is parted
+        done += sum(_send_back(run, task, tallies, number, p, seed, sizes) for p in parts_of(batch))
         if not done < 1:
             break
     if math.isnan(processes.sum(done)):
@@ -136,31 +138,47 @@ def measure_influence(
     return {tally.site.name: tally.influence(processes) for tally in tallies}
 
 
-def _output_sizes(run: Runner, batch: Any) -> dict[str, Tensor]:
-    """Each output's root mean square over the samples."""
+def _compared(run: Runner, task: Task, batch: Any) -> dict[str, Tensor]:
+    outputs = main_outputs(checked_run(run, batch))
+    return {name: unmasked(task.rows(name, y, batch).values) for name, y in outputs.items()}
+
+
+def _output_sizes(run: Runner, task: Task, batch: Any) -> dict[str, Tensor]:
+    """What a tolerance on each output is relative to, for one sample."""
+    if len(task.heads) < 2:
+        return {"": torch.ones((), device="cpu")}
     with tentatively(run.model):
-        compared = compared_outputs(checked_run(run, batch), Padding.of(run.model, batch))
-    return {n: y.norm().clamp(min=1e-30) / count_of(batch) ** 0.5 for n, y in compared.items()}
+        compared = _compared(run, task, batch)
+    sizes = {}
+    for name, y in compared.items():
+        signal = SIGNAL_SLACK * (y - y.mean(0)).norm()
+        size = y.norm().minimum(signal) if signal > 0 else y.norm()
+        sizes[name] = size.clamp(min=1e-30) / count_of(batch) ** 0.5
+    return sizes
 
 
 def _send_back(
-    run: Runner, tallies: list[_Tally], number: int, batch: Any, seed: int, sizes: dict[str, Tensor]
+    run: Runner,
+    task: Task,
+    tallies: list[_Tally],
+    number: int,
+    batch: Any,
+    seed: int,
+    sizes: dict[str, Tensor],
 ) -> float:
     """One part's backward pass. Returns what share of enough it is, or NaN if it fails."""
-    anchor, samples = torch.zeros((), requires_grad=True), count_of(batch)
-    with tentatively(run.model), torch.enable_grad(), ExitStack() as undo:
-        if any(isinstance(module, nn.RNNBase) for module in run.model.modules()):
-            # cuDNN's recurrent layers have no backward pass in eval mode.
-            undo.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
-            torch.backends.cudnn.enabled = False
+    anchor, samples = torch.zeros((), requires_grad=True, device="cpu"), count_of(batch)
+    with tentatively(run.model), torch.enable_grad():
+        for module in run.model.modules():
+            if isinstance(module, nn.RNNBase):  # cuDNN's have no backward pass in eval mode
+                module.training, module.dropout = True, 0.0
         for tally in tallies:
             tally.site.module.register_forward_hook(partial(tally.tap, number, samples, anchor))
-        output = checked_run(run, batch)
-        compared = compared_outputs(output, Padding.of(run.model, batch))
+        compared = _compared(run, task, batch)
         if scores := {name: tensor for name, tensor in compared.items() if tensor.requires_grad}:
             sums = []
             for name, score in scores.items():
-                direction = _direction(score.detach(), output, seed)
+                direction = _direction(score.detach(), task.head(name), seed)
                 if len(scores) > 1:  # each output's error is relative to its own size
                     direction /= sizes.get(name, 1)
                 sums.append(_along(score, direction))
@@ -170,8 +188,8 @@ def _send_back(
                 raise
             except RuntimeError:  # an activation was overwritten, or an operation has no derivative
                 return math.nan
-    first = next(iter(compared.values()))
-    scored = first.shape[:-1].numel() if first.dim() in (2, 3) else samples
+    scored = len(next(iter(compared.values())))
+    scored = samples if any(x.dim() > 3 for x in tensors(batch)[:1]) else scored  # not pixels
     return scored / (_ENOUGH_TOKENS if scored > samples else _ENOUGH_SAMPLES)
 
 
@@ -182,11 +200,17 @@ def _along(score: Tensor, direction: Tensor) -> Tensor:
     return view.sum()
 
 
-def _direction(score: Tensor, output: Any, seed: int) -> Tensor:
+def _direction(score: Tensor, head: Head, seed: int) -> Tensor:
     """Signs that look random but follow from `score`, and so not from the batch that it is in."""
     direction = score.new_empty(score.shape)
+    level = centred if head.centred else Tensor.detach
     for values, signs in zip(cache_sized(score), cache_sized(direction), strict=True):
-        values = centred(values, output)  # logits with a large offset would all get one sign
-        phase = values.abs().clamp_(min=1e-30).log_().mul_(64).add_(seed % 1024)
-        signs.copy_(centred(phase.sin_().mul_(4).clamp_(-1, 1).mul_(values.sign()), output))
+        values = level(values)  # logits with a large offset would all get one sign
+        phase = values.abs().clamp_(min=1e-30).log_()
+        if head.spreads is not None:  # and so would quantities
+            phase = values / head.spreads.to(values)
+        phase.mul_(64).add_(seed % 1024)
+        signs.copy_(level(phase.sin_().mul_(4).clamp_(-1, 1).mul_(values.sign())))
+    if head.spreads is not None:
+        direction *= (head.spreads.square().mean().sqrt() / head.spreads).to(direction)
     return direction

@@ -13,7 +13,6 @@ from tp_mtlasso.calibration.calibration import Calibration
 from tp_mtlasso.data.pieces import volume_of
 from tp_mtlasso.graph.sites import Site
 from tp_mtlasso.memory.shapes import HELD_OUT_ROWS, Shape
-from tp_mtlasso.model.padding import Padding
 from tp_mtlasso.sequential.streams import SiteCall
 
 _SPARSEST_SAMPLING = 16  # once a site has seen this many times its quota, it reads no more batches
@@ -86,15 +85,23 @@ class Sampling:
     def _drawn(self, number: int, positions: torch.Size) -> tuple[Tensor, Tensor]:
         """A batch's share of the positions that are not padding, and their weights."""
         calibration, count = self.calibration, positions.numel()
-        padding = Padding.of(calibration.run.model, calibration.samples[number])
-        real = padding.real(positions, decoded=calibration.schedule.stops[self.site.module].decoded)
-        rows = torch.arange(count) if real is None else real.flatten().nonzero().flatten()
+        real = calibration.task.padding.at_module(
+            calibration.samples[number], self.site.name, positions
+        )
+        rows = (
+            torch.arange(count, device="cpu")
+            if real is None
+            else real.flatten().nonzero().flatten()
+        )
         wanted = math.ceil(self.shares[number] * count)
-        weights = torch.ones(len(rows), dtype=torch.float64)
+        weights = torch.ones(len(rows), dtype=torch.float64, device="cpu")
         if wanted < len(rows):
             # One from each stretch: more even than a random subset, and in order.
             generator = torch.Generator().manual_seed(calibration.seed + number)
-            picks = torch.arange(wanted) + torch.rand(wanted, generator=generator).double()
+            picks = (
+                torch.arange(wanted, device="cpu")
+                + torch.rand(wanted, generator=generator, device="cpu").double()
+            )
             weights = weights[:wanted] * len(rows) / wanted
             rows = rows[(picks * weights).long()]
         return rows, weights

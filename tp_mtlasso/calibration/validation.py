@@ -1,14 +1,17 @@
 """The output error of the student as it stands, against the teacher."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
 from tp_mtlasso.calibration.calibration import Calibration
+from tp_mtlasso.data.pieces import count_of
+from tp_mtlasso.data.samples import leading
 from tp_mtlasso.errors import ModelError
+from tp_mtlasso.model.agreement import Agreement, Measure
 from tp_mtlasso.model.calling import result_or_error
-from tp_mtlasso.model.outputs import ErrorFn, OutputError
-from tp_mtlasso.model.padding import Padding
+from tp_mtlasso.model.distance import Distance, ErrorFn, OutputError, Pick
+from tp_mtlasso.model.outputs import main_outputs
 from tp_mtlasso.model.teacher import Teacher
 from tp_mtlasso.utils.trees import tensors
 
@@ -27,11 +30,33 @@ class Validation:
         self.unmeasured = unmeasured  # the names of the outputs that the error leaves out
         self._run, self._teacher, self._error_fn = calibration.run, teacher, error_fn
         self._processes, self._room = calibration.processes, calibration.memory.for_outputs
+        self.needs_spread = False  # of an `error_fn`, which takes more calls of it
+        self._task = calibration.task
         self._outputs: dict[int, Any] = {}
 
-    def error(self, batches: Iterable[Any], part: Callable[[Any], Any] = lambda y: y) -> float:
-        """Of the outputs, or of the `part` of them that is picked."""
-        error = OutputError(self._error_fn)
+    def distance(self, batches: Iterable[Any], pick: Pick = main_outputs) -> Distance:
+        """Between the outputs that `pick` names."""
+        error = OutputError(self._task, self._error_fn, pick)
+        for slim, dense, batch in self._outputs_for(batches):
+            error.add(slim, dense, batch, spread=self.needs_spread)
+        return error.distance(self._processes.gather)
+
+    def assess(self, distance: Distance) -> tuple[tuple[Measure, ...], Distance]:
+        """The agreement that goes with `distance`, and the distance on as many fitted samples."""
+        samples, agreement = self.samples, Agreement(self._task, distance.worst)
+        for outputs in self._outputs_for(samples.measured):
+            agreement.add(*outputs)
+        if not samples.validated:
+            return agreement.measures(distance, self._processes.gather), distance
+        error = OutputError(self._task, self._error_fn)
+        fitted = leading(samples.fit, sum(map(count_of, samples.validation)))
+        for outputs in self._outputs_for(fitted):
+            error.add(*outputs)
+            agreement.add(*outputs, fitted=True)
+        gather = self._processes.gather
+        return agreement.measures(distance, gather), error.distance(gather)
+
+    def _outputs_for(self, batches: Iterable[Any]) -> Iterator[tuple[Any, Any, Any]]:
         for batch in batches:
             if isinstance(output := result_or_error(partial(self._run, batch)), Exception):
                 self._teacher(batch)  # which raises if the fault is not the cut's
@@ -40,8 +65,7 @@ class Validation:
                     "another route through it than `example_inputs` does, put the layer before "
                     "the fork in `ignored_layers`."
                 ) from output
-            error.add(part(output), part(self._expected(batch)), Padding.of(self._run.model, batch))
-        return error.together_with(self._processes.gather)
+            yield output, self._expected(batch), batch
 
     def _expected(self, batch: Any) -> Any:
         if id(batch) in self._outputs:

@@ -13,6 +13,7 @@ from tp_mtlasso.data.pieces import Piece, by_kind, joined, varied, volume_of
 from tp_mtlasso.graph.trials import rounding_tolerance
 from tp_mtlasso.model.calling import Runner, device_of, result_or_error
 from tp_mtlasso.model.checks import checked_run
+from tp_mtlasso.model.outputs import unmasked
 from tp_mtlasso.model.state import tentatively
 from tp_mtlasso.utils.trees import tensors, with_tensors
 
@@ -87,6 +88,7 @@ def _is_part_of(outputs: list[Tensor], picks: list[int], found: list[Tensor], rt
 
 def _agree(found: Tensor, copy: Tensor, rtol: float) -> bool:
     """This overwrites `copy`, since a language model's logits are too large to copy again."""
+    found, copy = unmasked(found), unmasked(copy)
     return found.shape == copy.shape and bool(rtol * copy.norm() >= copy.sub_(found).norm())
 
 

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from tp_mtlasso.errors import DataError
+from tp_mtlasso.model.calling import named_arguments
 from tp_mtlasso.model.checks import is_finite
-from tp_mtlasso.model.padding import Padding, could_mask
+from tp_mtlasso.model.padding import could_mask
 from tp_mtlasso.model.state import widened
 from tp_mtlasso.utils.trees import (
     map_tensors,
@@ -28,9 +29,9 @@ def as_inputs(item: Any, example: Any, model: nn.Module, masks: list[str], where
     return _conformed(*_trimmed(item, example, model, masks, where), where)
 
 
-def loses_mask(item: Any, batch: Any, model: nn.Module) -> bool:
+def loses_mask(item: Any, batch: Any, model: nn.Module, masks: list[str]) -> bool:
     """As `(ids, mask, labels)` does, if the example is `ids` alone. Its place does not name it."""
-    if not isinstance(item, tuple | list) or Padding.of(model, batch).source is not None:
+    if not isinstance(item, tuple | list) or named_arguments(model, batch).keys() & masks:
         return False
     given = tensors(map_tensors(Tensor.detach, item))
     return any(could_mask(value, given[0]) for value in given[len(tensors(batch)) :])
@@ -84,7 +85,9 @@ def _by_keyword(
         )
     for name in masks:  # dropping one would let padding into the statistics
         if item.get(name) is not None and example.get(name) is None:
-            mask = torch.as_tensor(_as_tensor(item[name], torch.empty(0), where))
+            mask = torch.as_tensor(
+                _as_tensor(item[name], torch.empty(0, device="cpu"), where), device="cpu"
+            )
             example = {**example, name: widened(mask.reshape(1, -1))}
     found = {key: _as_tensor(item.get(key, like), like, where) for key, like in example.items()}
     return found, example

@@ -41,7 +41,7 @@ class Parser:
             where = f"Batch {number} of `{self.what}`"
             batch = as_inputs(item, example_for(item), model, masks, where)
             if tensors(batch)[0].numel():
-                unmasked = unmasked or (bool(masks) and loses_mask(item, batch, model))
+                unmasked = unmasked or (bool(masks) and loses_mask(item, batch, model, masks))
                 yield batch
         if unmasked:
             self._warn(
@@ -86,7 +86,11 @@ class Parser:
         """For a file, a tuple is a batch and a list holds batches, unless they show otherwise."""
         if not _is_array(items[0]):
             return isinstance(items, tuple)
-        if len(self.ranks) != 1 or _is_pair(items) or len(items) == 1:
+        if (
+            len(self.ranks) != 1
+            or len(items) == 1
+            or (isinstance(items, tuple) and _is_pair(items))
+        ):
             return True
         kinds = {(item.ndim, item.dtype) if _is_array(item) else None for item in items}
         return len(kinds) > 1
@@ -112,7 +116,7 @@ class Parser:
         return batched and all(item.shape[:1] == arrays[0].shape[:1] for item in arrays)
 
     def _may_hold_targets(self, data: Any) -> bool:
-        if self.batch_fn is not None or not _is_pair(data):
+        if self.batch_fn is not None or self.for_file or not _is_pair(data):
             return False
         return self._have_the_same_samples(data) and not self._is_one_batch(data)
 
@@ -129,6 +133,6 @@ def _is_array(item: Any) -> bool:
 
 
 def _is_pair(data: Any) -> bool:
-    """Whether it is a tuple of two arrays that are not the halves of one."""
-    arrays = isinstance(data, tuple) and len(data) == 2 and all(map(_is_array, data))
+    """Whether it is two arrays that are not the halves of one."""
+    arrays = isinstance(data, tuple | list) and len(data) == 2 and all(map(_is_array, data))
     return arrays and not are_views_of_one(*data)

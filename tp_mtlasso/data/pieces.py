@@ -6,15 +6,17 @@ and not on how the data was batched, shuffled or shared among processes.
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from tp_mtlasso.model.padding import Padding
 from tp_mtlasso.utils.trees import map_tensors, tensors, with_tensors
+
+PIECE_BYTES = 300  # with its digest, and its places in lists and sets
 
 
 def count_of(batch: Any) -> int:
@@ -29,13 +31,41 @@ def volume_of(batch: Any) -> int:
 
 
 @dataclass(frozen=True)
-class Piece:
-    """One sample, or one batch where samples cannot be taken apart."""
+class Stack:
+    """Batches of one sample each, joined because so many tensors would take too much memory."""
+
+    batch: Any
+
+    def singles(self) -> Iterator[Any]:
+        columns = (tensor.split(1) for tensor in tensors(self.batch))
+        return (with_tensors(self.batch, list(row)) for row in zip(*columns, strict=True))
+
+
+def unstacked(batches: Iterable[Any]) -> Iterator[Any]:
+    for batch in batches:
+        yield from batch.singles() if isinstance(batch, Stack) else [batch]
+
+
+@dataclass(frozen=True, eq=False)
+class _Source:
+    """One of the user's batches."""
 
     batch: Any
     stacked: tuple[bool, ...]  # for each tensor, whether its first axis is that of the samples
     kind: bytes  # the same for pieces that can be joined
+
+
+@dataclass(frozen=True, slots=True)
+class Piece:
+    """One sample, or one batch where samples cannot be taken apart. There may be millions."""
+
+    source: _Source
+    row: int
     digest: bytes
+
+    @property
+    def batch(self) -> Any:
+        return joined([self])
 
 
 def shared_positions(batches: list[Any]) -> set[int]:
@@ -49,17 +79,22 @@ def shared_positions(batches: list[Any]) -> set[int]:
 
 
 def pieces_of(
-    model: nn.Module, batches: list[Any], shared: set[int] | None, seed: int
+    batches: list[Any], padding: Padding, shared: set[int] | None, seed: int
 ) -> list[Piece]:
     """With `shared` None, the batches stay whole."""
-    pieces = (piece for batch in batches for piece in _taken_apart(model, batch, shared, seed))
+    whole = unstacked(batches) if shared is None else map(plain, batches)
+    pieces = (piece for batch in whole for piece in _taken_apart(batch, padding, shared, seed))
     return sorted(pieces, key=lambda piece: piece.digest)
+
+
+def plain(batch: Any) -> Any:
+    return batch.batch if isinstance(batch, Stack) else batch
 
 
 def by_kind(pieces: list[Piece]) -> list[list[Piece]]:
     kinds: dict[bytes, list[Piece]] = defaultdict(list)
     for piece in pieces:
-        kinds[piece.kind].append(piece)
+        kinds[piece.source.kind].append(piece)
     return list(kinds.values())
 
 
@@ -70,31 +105,38 @@ def varied(pieces: list[Piece], count: int) -> list[Piece]:
 
 
 def joined(pieces: list[Piece]) -> Any:
-    columns = zip(*(tensors(piece.batch) for piece in pieces), strict=True)
-    pairs = zip(columns, pieces[0].stacked, strict=True)
-    return with_tensors(pieces[0].batch, [torch.cat(c) if own else c[0] for c, own in pairs])
+    places: dict[_Source, list[int]] = defaultdict(list)
+    for place, piece in enumerate(pieces):
+        places[piece.source].append(place)
+    first = pieces[0].source
+    pairs = list(zip(tensors(first.batch), first.stacked, strict=True))
+    made = [t.new_empty(len(pieces), *t.shape[1:]) if own else t for t, own in pairs]
+    for source, filled in places.items():
+        rows = [pieces[place].row for place in filled]
+        for column, tensor, own in zip(made, tensors(source.batch), source.stacked, strict=True):
+            if own:
+                column[filled] = tensor[rows]
+    return with_tensors(first.batch, made)
 
 
 def _taken_apart(
-    model: nn.Module, batch: Any, shared: set[int] | None, seed: int
+    batch: Any, padding: Padding, shared: set[int] | None, seed: int
 ) -> Iterator[Piece]:
-    count, found, separable = count_of(batch), tensors(batch), shared is not None
+    found = tensors(batch)
     stacked = tuple(shared is not None and i not in shared for i in range(len(found)))
     common = [t for t, own in zip(found, stacked, strict=True) if not own]
     salt = _digest(repr([t.shape[1:] for t in found]).encode(), [_bytes(t) for t in common])
     kind = salt + repr(map_tensors(lambda _: None, batch)).encode()  # with its other arguments
-    padding = Padding.of(model, batch)
-    contents = [_bytes(_unpadded(t, padding)) for t, own in zip(found, stacked, strict=True) if own]
-    for i in range(count if separable else 1):
-        part = [t[i : i + 1] if own else t for t, own in zip(found, stacked, strict=True)]
-        digest = _digest(b"%d" % seed + salt, [content[i] for content in contents])
-        sample = part[0] if isinstance(batch, Tensor) else with_tensors(batch, part)
-        yield Piece(sample, stacked, kind if separable else digest + b"%d" % id(batch), digest)
+    source = _Source(batch, stacked, kind if shared is not None else salt + b"%d" % id(batch))
+    masks = [real for _, real in padding.real(batch)]
+    contents = [_bytes(_unpadded(t, masks)) for t, own in zip(found, stacked, strict=True) if own]
+    for row in range(count_of(batch) if shared is not None else 1):
+        yield Piece(source, row, _digest(b"%d" % seed + salt, [c[row] for c in contents]))
 
 
-def _unpadded(tensor: Tensor, padding: Padding) -> Tensor:
-    for real in (padding.source, padding.target):
-        if real is not None and tensor.shape[:2] == real.shape:
+def _unpadded(tensor: Tensor, masks: list[Tensor]) -> Tensor:
+    for real in masks:
+        if tensor.shape[:2] == real.shape:
             tensor = tensor.masked_fill(~real.view(*real.shape, *[1] * (tensor.dim() - 2)), 0)
     return tensor
 

@@ -13,6 +13,7 @@ from tp_mtlasso.data.pieces import (
     count_of,
     joined,
     pieces_of,
+    plain,
     shared_positions,
     varied,
     volume_of,
@@ -21,6 +22,7 @@ from tp_mtlasso.data.processes import Processes
 from tp_mtlasso.errors import DataError
 from tp_mtlasso.model.calling import Runner
 from tp_mtlasso.model.checks import checked_run
+from tp_mtlasso.model.padding import Padding
 from tp_mtlasso.utils.trees import tensors, with_tensors
 
 _PROBE_SAMPLES = 8
@@ -34,6 +36,7 @@ class Samples:
     largest: Any  # as few of the largest samples, or None if they are no larger
     total_volumes: tuple[int, int]  # `volumes`, in all processes together
     shared: set[int] | None  # the tensors that are not of samples; None if batches must stay whole
+    padding: Padding
 
     def __getitem__(self, number: int) -> Any:
         """A batch by its number. Those set aside come after the others."""
@@ -92,11 +95,12 @@ def arrange(
 ) -> Samples:
     """`validation` is the share of `batches` to set aside, or batches of its own."""
     own = validation if isinstance(validation, list) else []
+    padding = Padding.of(run, map(plain, batches + own))
     shared: set[int] | None = shared_positions(batches + own)
-    pieces, aside = (pieces_of(run.model, given, shared, seed) for given in (batches, own))
+    pieces, aside = (pieces_of(given, padding, shared, seed) for given in (batches, own))
     if (batching := batching_for(run, pieces + aside)) is None:
         shared, batching = None, Batching()
-        pieces, aside = (pieces_of(run.model, given, shared, seed) for given in (batches, own))
+        pieces, aside = (pieces_of(given, padding, shared, seed) for given in (batches, own))
     _try_each_shape(run, pieces + aside, separable=shared is not None)
     if not isinstance(validation, list):
         pieces, aside = _split(pieces, validation, processes, separable=shared is not None)
@@ -112,6 +116,7 @@ def arrange(
         joined(alike[: min(batching.probe_samples, 2)]) if larger else None,
         (processes.sum(sum(map(volume_of, fit))), processes.sum(sum(map(volume_of, held_out)))),
         shared,
+        padding,
     )
 
 

@@ -27,13 +27,12 @@ def following(model: nn.Module) -> Iterator[Route]:
         yield route
 
 
-def shortened(run: Runner, probe: Any, route: Route) -> Any:
+def shortened(run: Runner, probe: Any, route: Route, padding: Padding) -> Any:
     """The start of long sequences of tokens, if it takes the same `route`; or else `probe`."""
     ids = tensors(probe)[0]
     if ids.is_floating_point() or ids.dim() != 2 or ids.shape[1] < 2 * _TOKENS:
         return probe
-    real = Padding.of(run.model, probe).source
-    padded_left = real is not None and not real[:, 0].all()
+    padded_left = any(not real[:, 0].all() for _, real in padding.real(probe))
     window = slice(-_TOKENS, None) if padded_left else slice(_TOKENS)
     short = map_tensors(lambda t: t[:, window].clone() if t.shape[:2] == ids.shape else t, probe)
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import inspect
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor, nn
 
-from tp_mtlasso.model.calling import ForwardFn, arguments, call
+from tp_mtlasso.model.calling import ForwardFn, Runner, arguments
 from tp_mtlasso.utils import compat
 from tp_mtlasso.utils.arguments import check_module
 from tp_mtlasso.utils.trees import named_tensors
@@ -26,8 +27,12 @@ class Signature:
         check_module(argument, model)
         return cls(compat.uncompiled(model), forward_fn)
 
+    @cached_property
+    def run(self) -> Runner:
+        return Runner(self.model, self.forward_fn)
+
     def __call__(self, batch: Any) -> Any:
-        return call(self.model, batch, self.forward_fn)
+        return self.run.once(batch)
 
     @property
     def argument_names(self) -> list[str]:

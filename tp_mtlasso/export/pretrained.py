@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from tp_mtlasso.errors import ArgumentError
+from tp_mtlasso.utils.noise import Noise
 
 # What configurations call the width of a feed-forward layer. Some have one for each stack.
 _WIDTHS = (
@@ -53,7 +54,7 @@ def _wrong(model: Any, changes: dict[str, int], wanted: Shapes) -> Shapes:
     """The shapes that a model built with `changes` has, where they are not as `wanted`."""
     config = copy.deepcopy(model.config)
     config.update(changes)
-    with torch.device("meta"), torch.random.fork_rng([]):
+    with torch.device("meta"), Noise().supplied():
         built = _shapes(type(model)(config))
     names = (name for name in built | wanted if built.get(name) != wanted.get(name))
     return {name: built.get(name, torch.Size()) for name in names}

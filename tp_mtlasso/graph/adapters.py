@@ -149,8 +149,8 @@ class ConvAdapter(Adapter):
         self, layer: Any, before: torch.Size, after: torch.Size, device: torch.device
     ) -> tuple[Tensor, Tensor]:
         """For each output position and tap, the input position it reads, and if that is a zero."""
-        source = torch.zeros(1, 1, dtype=torch.long)
-        outside = torch.zeros(1, 1, dtype=torch.bool)
+        source = torch.zeros(1, 1, dtype=torch.long, device="cpu")
+        outside = torch.zeros(1, 1, dtype=torch.bool, device="cpu")
         for axis, length in enumerate(before):
             along = self._sources_along(layer, axis, length, after[axis])[None, :, None, :]
             source = source[:, None, :, None] * length + along.clamp(min=0)
@@ -160,15 +160,17 @@ class ConvAdapter(Adapter):
 
     def _sources_along(self, layer: Any, axis: int, before: int, after: int) -> Tensor:
         stride = layer.stride[axis]
-        output = torch.arange(after)[:, None]
-        tap = torch.arange(layer.kernel_size[axis]) * layer.dilation[axis]
+        output = torch.arange(after, device="cpu")[:, None]
+        tap = torch.arange(layer.kernel_size[axis], device="cpu") * layer.dilation[axis]
         if layer.transposed:
             spread = output + layer.padding[axis] - tap
             hit = (spread % stride == 0) & (spread >= 0) & (spread < before * stride)
             return torch.where(hit, spread // stride, -1)
         margins = self._margins(layer, axis, before, after)
         mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
-        padded = F.pad(torch.arange(1.0, before + 1, dtype=torch.float64)[None], margins, mode)
+        padded = F.pad(
+            torch.arange(1.0, before + 1, dtype=torch.float64, device="cpu")[None], margins, mode
+        )
         source: Tensor = padded[0].long()[output * stride + tap] - 1
         return source
 

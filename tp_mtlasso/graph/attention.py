@@ -103,7 +103,9 @@ def _heads(
     if count < 2 or inner % count or (shared and count % shared):
         raise Unsupported(f"it cannot be divided into {count} heads with one to spare")
     width = count // (shared or 1)
-    index = torch.arange(inner).view(-1, width, inner // count).transpose(0, 1).flatten(1)
+    index = (
+        torch.arange(inner, device="cpu").view(-1, width, inner // count).transpose(0, 1).flatten(1)
+    )
     attributes = tuple((block, a) for a in _following(block, count, inner, shared))
 
     def layer(interleaved: bool) -> HiddenLayer:

@@ -116,7 +116,7 @@ class Channels:
         if cat not in self._cat_sizes:
             dim = _dim(cat)
             with torch.no_grad():
-                parts = cat.grad_fn(torch.zeros(()).expand(shape_of(cat)))
+                parts = cat.grad_fn(torch.zeros((), device="cpu").expand(shape_of(cat)))
             sizes = [part.shape[dim] if part.dim() > dim else 0 for part in _as_tuple(parts)]
             self._cat_sizes[cat] = sizes if _may_be_channels(cat) else [0] * len(sizes)
         return self._cat_sizes[cat]

@@ -16,7 +16,7 @@ def drop(layer: nn.Module, name: str, axis: int, idxs: Sequence[int]) -> None:
     """Remove entries from a parameter or a buffer, if the layer has it."""
     if (old := getattr(layer, name, None)) is None:
         return
-    kept = torch.ones(old.shape[axis], dtype=torch.bool)
+    kept = torch.ones(old.shape[axis], dtype=torch.bool, device="cpu")
     kept[list(idxs)] = False
     new: Tensor = old.detach().index_select(axis, kept.nonzero().flatten().to(old.device))
     if isinstance(old, nn.Parameter):

@@ -63,7 +63,7 @@ class Port:
 
     def spread(self, factors: Tensor) -> Tensor:
         """One factor for each channel, given one for each neuron."""
-        spread = torch.ones(self.size, dtype=torch.float64)
+        spread = torch.ones(self.size, dtype=torch.float64, device="cpu")
         spread[self.index] = factors.to(spread)[:, None]
         return spread
 
@@ -121,7 +121,7 @@ class HiddenLayer:
     def mask(self, kept: Tensor) -> None:
         """Silence all other neurons, by zeroing their out-weights."""
         for port in self.consumers:
-            port.scale(torch.zeros(self.width).index_fill(0, kept, 1))
+            port.scale(torch.zeros(self.width, device="cpu").index_fill(0, kept, 1))
 
 
 Supports = Mapping[HiddenLayer, Tensor]  # the neurons to keep, ascending, on the CPU
@@ -165,7 +165,7 @@ def cut(model: nn.Module, layers: Iterable[HiddenLayer], supports: Supports) -> 
 
     narrowed = []
     for layer in layers:
-        kept = supports.get(layer, torch.arange(layer.width))
+        kept = supports.get(layer, torch.arange(layer.width, device="cpu"))
         ports = tuple(renumbered(port, kept) for port in layer.ports)
         narrowed.append(replace(layer, ports=ports, width=len(kept)))
     return narrowed

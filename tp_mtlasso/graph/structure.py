@@ -140,6 +140,11 @@ def _unseen(trace: Trace) -> dict[str, str]:
             )
         elif isinstance(trace.model.get_submodule(parent), nn.MultiheadAttention):
             unseen[parent] = "nn.MultiheadAttention ties its inner width to its output's"
+        elif not trace.shared.intersection(module.parameters()):
+            unseen[name] = (
+                "it did not run on `example_inputs` in eval(); if other inputs take that route, "
+                "add one of them to the example"
+            )
         else:
             unseen[name] = f"this {type(module).__name__} is not called as a module in eval()"
     return unseen

@@ -1,6 +1,5 @@
 """Building Torch-Pruning's dependency graph, whatever state the model is in."""
 
-import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -17,6 +16,7 @@ from tp_mtlasso.model.calling import Runner, only_input
 from tp_mtlasso.model.checks import checked_run
 from tp_mtlasso.model.state import tentatively
 from tp_mtlasso.utils import compat
+from tp_mtlasso.utils.process import quietly
 from tp_mtlasso.utils.trees import tensors
 
 Node = Any  # Torch-Pruning has no type annotations
@@ -49,8 +49,7 @@ class Trace(compat.DependencyGraph):
         self.irregular: set[nn.Module] = set()  # layers that do more than their adapter says
         self._corrections: dict[Any, Any] = {}
         model = run.model
-        with tentatively(model), torch.enable_grad(), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+        with tentatively(model), torch.enable_grad(), quietly():
             for parameter in model.parameters():
                 parameter.requires_grad_(parameter.is_floating_point())
             for module in model.modules():
@@ -90,7 +89,7 @@ class Trace(compat.DependencyGraph):
         if (adapter := find_adapter(module)) is not None:
             with torch.no_grad():
                 self._count(module, adapter, x, output)
-        anchor = torch.zeros((), requires_grad=True)
+        anchor = torch.zeros((), requires_grad=True, device="cpu")
         return _Opaque.apply(output.detach(), x.clone(), anchor)
 
     def _count(self, layer: nn.Module, adapter: Adapter, x: Tensor, y: Tensor) -> None:
@@ -159,7 +158,11 @@ def _is_as_described(layer: nn.Module, adapter: Adapter, x: Tensor, y: Tensor) -
     positions = adapter.positions(layer, y)
     if positions.numel() == 0:
         return True
-    rows = torch.linspace(0, positions.numel() - 1, 13, dtype=torch.float64).long().to(y.device)
+    rows = (
+        torch.linspace(0, positions.numel() - 1, 13, dtype=torch.float64, device="cpu")
+        .long()
+        .to(y.device)
+    )
     try:
         features, matrix = adapter.features(layer, x, positions, rows), adapter.matrix(layer)
         expected = (features.to(matrix) @ matrix).transpose(0, 1).flatten(1)

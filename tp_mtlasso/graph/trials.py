@@ -17,10 +17,10 @@ from torch import Tensor, nn
 from tp_mtlasso.graph.adapters import adapter_of
 from tp_mtlasso.graph.layer import HiddenLayer, Role, complement, cut, removed_channels
 from tp_mtlasso.model.calling import Runner, device_of, result_or_error
-from tp_mtlasso.model.outputs import OutputError
-from tp_mtlasso.model.padding import Padding
+from tp_mtlasso.model.distance import OutputError
 from tp_mtlasso.model.state import tentatively
 from tp_mtlasso.utils import compat
+from tp_mtlasso.utils.noise import Noise
 from tp_mtlasso.utils.trees import tensors
 
 # Powers of two rescale without rounding. They are huge so that even faint activations saturate.
@@ -113,8 +113,8 @@ class Trials:
             gains: dict[nn.Module, Tensor] = {}
             with tentatively(self._run.model):
                 for layer in layers:
-                    cycle = torch.tensor(exponents, dtype=torch.float64)
-                    factors = 2 ** cycle[torch.arange(layer.width) % len(cycle)]
+                    cycle = torch.tensor(exponents, dtype=torch.float64, device="cpu")
+                    factors = 2 ** cycle[torch.arange(layer.width, device="cpu") % len(cycle)]
                     layer.rescale(factors, 1 / factors)
                     for port in layer.source_ports:
                         gains[port.module] = gains.get(port.module, 1) * port.spread(factors)
@@ -140,7 +140,7 @@ class Trials:
 
         def check(module: nn.Module, _: Any, y: Tensor) -> Tensor:
             trailing = [1] * (-1 - adapter_of(module).channel_axis(module))
-            gain = gains.get(module, torch.ones(1)).to(y).view(-1, *trailing)
+            gain = gains.get(module, torch.ones(1, device="cpu")).to(y).view(-1, *trailing)
             right = next(expected[module])
             if y.shape != right.shape or not self._close(y / gain, right):
                 wrong.add(module)
@@ -157,9 +157,10 @@ class Trials:
         if isinstance(output, _Failure):
             return output
         error = OutputError()
-        error.add(output, record.output, Padding.of(self._run.model, self._probe))
+        error.add(output, record.output)
         suspects = [layer for layer in layers if any(p.module in wrong for p in layer.consumers)]
-        if suspects or not error.value <= self._tolerance or _relabelled(output, record.output):
+        moved = not error.distance().error <= self._tolerance
+        if suspects or moved or _relabelled(output, record.output):
             return _Failure(_DIFFERS, suspects)
         return None
 
@@ -176,7 +177,8 @@ class Trials:
                 tensor.data = tensor.data.clone()  # moving averages are updated in place
             for module in model.modules():  # but the norms, which refuse a lone sample
                 module.training = not isinstance(module, compat.ChannelNorm)
-            output = self._survived(lambda: self._run(self._probe), layers, _CRASHES_IN_TRAINING)
+            run = replace(self._run, noise=Noise())  # dropout draws, whatever eval mode does
+            output = self._survived(lambda: run(self._probe), layers, _CRASHES_IN_TRAINING)
         return output if isinstance(output, _Failure) else None
 
     def _survived(
@@ -244,6 +246,6 @@ def _irregular_halves(layers: list[HiddenLayer]) -> dict[HiddenLayer, Tensor]:
     for layer in layers:
         count = (layer.width - 1) // 2 + earlier[layer.width].bit_count() % 2
         earlier[layer.width] += 1
-        middle = 1 + torch.randperm(layer.width - 2, generator=generator)[:count]
+        middle = 1 + torch.randperm(layer.width - 2, generator=generator, device="cpu")[:count]
         halves[layer] = torch.cat([middle.new_zeros(1), middle.sort().values])
     return halves

@@ -1,9 +1,10 @@
 """The limit on memory, and keeping the process within it."""
 
 import ctypes
-import math
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -11,25 +12,41 @@ import torch
 
 _SHARE_OF_FREE = 0.6
 _CGROUP = Path("/sys/fs/cgroup")
+_MEMBERSHIPS = Path("/proc/self/cgroup")
+# For cgroup v2 and v1: the file with the limit, and the counts of what cannot be reclaimed.
+_CGROUP_FILES = {
+    "": ("memory.max", "anon", "shmem"),
+    "memory": ("memory.limit_in_bytes", "total_rss", "total_shmem"),
+}
 _GROWTH = 2 * 10**9  # of the process, after which it is trimmed however far off the limit is
 _TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
 
 def default_limit(device: torch.device, processes: int) -> int:
     if device.type == "cuda":
-        return int(_SHARE_OF_FREE * torch.cuda.mem_get_info(device)[0])
+        # The driver counts as used what torch's allocator merely keeps for reuse.
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return int(_SHARE_OF_FREE * (torch.cuda.mem_get_info(device)[0] + cached))
     neighbours = min(int(os.environ.get("LOCAL_WORLD_SIZE", processes)), processes)
-    free = min(psutil.virtual_memory().available, _free_in_container())
-    return int(_SHARE_OF_FREE * free / neighbours)
+    return host_limit() // neighbours
 
 
-def _free_in_container() -> float:
-    """A container sees the whole machine's memory, and is killed at a limit of its own."""
-    try:
-        used = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
-        return int((_CGROUP / "memory.max").read_text()) - int(used["anon"]) - int(used["shmem"])
-    except (OSError, KeyError, ValueError):  # no such group, or "max"
-        return math.inf
+def host_limit() -> int:
+    return int(_SHARE_OF_FREE * min([psutil.virtual_memory().available, *_free_in_groups()]))
+
+
+def _free_in_groups() -> Iterator[int]:
+    """A container sees the whole machine's memory, and is killed at any parent group's limit."""
+    memberships = _MEMBERSHIPS.read_text().splitlines() if _MEMBERSHIPS.exists() else []
+    for _, controllers, path in (line.split(":", 2) for line in memberships):
+        if controllers not in _CGROUP_FILES:
+            continue
+        limit, *counts = _CGROUP_FILES[controllers]
+        own = Path(path.lstrip("/"))
+        for group in (_CGROUP / controllers / folder for folder in (own, *own.parents)):
+            with suppress(OSError, KeyError, ValueError):  # no such group, or "max"
+                used = dict(map(str.split, (group / "memory.stat").read_text().splitlines()))
+                yield int((group / limit).read_text()) - sum(int(used[name]) for name in counts)
 
 
 class HeapTrimmer:

@@ -20,6 +20,7 @@ from tp_mtlasso.graph.sites import Site
 from tp_mtlasso.memory.activations import Activations
 from tp_mtlasso.memory.limit import HeapTrimmer
 from tp_mtlasso.memory.shapes import HELD_OUT_ROWS, Shape
+from tp_mtlasso.model.calling import device_of
 from tp_mtlasso.model.transaction import Transaction
 from tp_mtlasso.regression.least_squares import MOST_COLUMNS
 from tp_mtlasso.utils.trees import tensors
@@ -45,6 +46,7 @@ class Overhead:
         sizes = {name: parameter.nbytes for name, parameter in edit.model.named_parameters()}
         widened = sum(size for name, size in sizes.items() if name in edit.dtypes)
         data = sum(tensor.nbytes for tensor in tensors(samples.fit + samples.validation))
+        data *= device_of(edit.model).type == "cpu"  # it waits there, whatever the device
         weights = _TRIAL_COPIES * sum(sizes.values())
         weights += _BALANCE_COPIES * _largest_weight(edit.model)
         return cls(

@@ -3,12 +3,13 @@
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from tp_mtlasso.utils.noise import Noise
 from tp_mtlasso.utils.trees import map_tensors, tensors
 
 T = TypeVar("T")
@@ -26,9 +27,9 @@ def arguments(batch: Any) -> Inputs:
 
 def named_arguments(model: nn.Module, batch: Any) -> dict[str, Any]:
     """A batch's items under the names that `model.forward` gives them, as far as it has names."""
-    inputs = arguments(batch)
-    if isinstance(inputs, dict):
-        return inputs
+    if isinstance(batch, Mapping):
+        return dict(batch)
+    inputs = batch if isinstance(batch, tuple | list) else (batch,)
     return dict(zip(inspect.signature(model.forward).parameters, inputs, strict=False))
 
 
@@ -48,6 +49,7 @@ class Runner:
 
     model: nn.Module
     forward_fn: ForwardFn | None = None
+    noise: Noise = field(default_factory=Noise, compare=False)
 
     def __call__(self, batch: Any) -> Any:
         try:
@@ -60,9 +62,11 @@ class Runner:
         return self.once(map_tensors(Tensor.contiguous, batch))
 
     def once(self, batch: Any) -> Any:
-        for generator in generators_of(self.model):
-            generator.manual_seed(0)
-        return call(self.model, batch, self.forward_fn)
+        self.noise.restart()
+        with self.noise.supplied():
+            output = call(self.model, batch, self.forward_fn)
+        self.noise.is_needless = not self.noise.generators
+        return output
 
 
 def result_or_error(experiment: Callable[[], T]) -> T | Exception:
@@ -86,13 +90,6 @@ def device_of(model: nn.Module) -> torch.device:
     return next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
 
 
-def generators_of(model: nn.Module) -> list[torch.Generator]:
-    """Those from which it draws any noise."""
-    device = device_of(model)
-    on_gpu = [torch.cuda.default_generators[device.index]] if device.type == "cuda" else []
-    return [torch.default_generator, *on_gpu]
-
-
 def global_modes(model: nn.Module) -> tuple[object, ...]:
     """The settings that a `with` block in its forward pass may change for all other code too."""
     cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
@@ -114,15 +111,14 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     """Run `model` in the same way whatever the caller's modes are, and put them all back.
 
     Inside, the model is in eval mode, without gradients, autocast, fused attention (which skips
-    hooks) or a key-value cache. It draws on a random state of its own, and what it writes to its
-    buffers is undone.
+    hooks) or a key-value cache, and what it writes to its buffers is undone. Nothing that other
+    threads could see is changed.
     """
     device = device_of(model)
     with (
         torch.inference_mode(False),
         torch.no_grad(),
         torch.autocast(device.type, enabled=False),
-        torch.random.fork_rng([device] if device.type == "cuda" else []),
         ExitStack() as undo,
     ):
         for tensor in _self_written(model):
@@ -131,14 +127,21 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             tensor.data = scratch
         undo.callback(_set_modes, {module: module.training for module in model.modules()})
         model.eval()
-        for config in (getattr(module, "config", None) for module in model.modules()):
-            if config is not None and getattr(config, "use_cache", None) is True:
-                undo.callback(setattr, config, "use_cache", True)
-                config.use_cache = False
-        fused = torch.backends.mha
-        undo.callback(fused.set_fastpath_enabled, fused.get_fastpath_enabled())
-        fused.set_fastpath_enabled(False)
+        for owner, name, value in _plain_settings(model):
+            undo.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
         yield
+
+
+def _plain_settings(model: nn.Module) -> Iterator[tuple[object, str, object]]:
+    """The attributes that turn a cache or a fused path off, with the values that do so."""
+    for module in model.modules():
+        if getattr(config := getattr(module, "config", None), "use_cache", None) is True:
+            yield config, "use_cache", False
+        if isinstance(module, nn.TransformerEncoder):
+            yield module, "use_nested_tensor", False
+        if isinstance(module, nn.TransformerEncoderLayer):
+            yield module, "activation_relu_or_gelu", 0
 
 
 def _self_written(model: nn.Module) -> set[Tensor]:

@@ -1,16 +1,21 @@
 """Models that cannot be handled, refused before any work is done."""
 
+import re
 from typing import Any
 
 import torch
 from torch import nn
 
-from tp_mtlasso.errors import DataError, ModelError
-from tp_mtlasso.model.calling import Runner
+from tp_mtlasso.errors import DataError, ModelError, first_line
+from tp_mtlasso.model.calling import Runner, device_of
 from tp_mtlasso.model.state import is_learnt
 from tp_mtlasso.utils import compat
 from tp_mtlasso.utils.arguments import check_module
 from tp_mtlasso.utils.trees import map_tensors, tensors
+
+_WANTS_HALF = re.compile(
+    r"(?i)\b(fp16|bf16|b?float16|half)\b.*\bonly|only\b.*\b(fp16|bf16|b?float16|half)"
+)
 
 
 def check_model(model: Any) -> None:
@@ -27,13 +32,17 @@ def check_model(model: Any) -> None:
         # Infinities are at home in other buffers, such as attention masks.
         if is_learnt(name, tensor) and tensor.is_floating_point() and not is_finite(tensor):
             raise ModelError(f"{name!r} holds NaN or infinity. Load a sound checkpoint.")
+    if device_of(model).type == "mps":
+        raise ModelError(
+            "The model is on MPS, which has no float64 for the solvers. Prune `model.cpu()`."
+        )
     if len(devices := sorted({str(parameter.device) for parameter in model.parameters()})) > 1:
         raise ModelError(
             f"The model is spread over {' and '.join(devices)}. Move all of it to one device."
         )
 
 
-def checked_run(run: Runner, batch: Any) -> Any:
+def checked_run(run: Runner, batch: Any, *, finite: bool = True) -> Any:
     """The dense model's output, or an error that says what is wrong with the batch or the model."""
     try:
         output = run(batch)
@@ -41,11 +50,16 @@ def checked_run(run: Runner, batch: Any) -> Any:
         if type(error) not in (RuntimeError, ValueError, IndexError, TypeError, AssertionError):
             raise  # the user's own
         shapes = map_tensors(lambda tensor: f"{tuple(tensor.shape)} {tensor.dtype}", batch)
+        if _WANTS_HALF.search(str(error)) and "Float" not in str(error):
+            raise ModelError(
+                f"A kernel of the model takes half precision only ({first_line(error)}), and "
+                "pruning works in float32. Use `scaled_dot_product_attention` while you prune."
+            ) from error
         raise DataError(
             f"The model fails on inputs of {shapes}: {type(error).__name__}: {error}\nCheck their "
             "shapes and dtypes against the model's, or pass a `batch_fn` or a `forward_fn`."
         ) from error
-    if not _all_finite(output):
+    if finite and not all(map(_is_usable, tensors(output))):
         if not _all_finite(batch):
             raise DataError(
                 "The inputs hold NaN or infinity, and so does the model's output. Pass finite "
@@ -61,6 +75,13 @@ def checked_run(run: Runner, batch: Any) -> Any:
 def is_finite(tensor: torch.Tensor) -> bool:
     values = tensor.detach().to_dense()
     return values.numel() == 0 or all(end.isfinite() for end in values.aminmax())
+
+
+def _is_usable(output: torch.Tensor) -> bool:
+    """Infinities among other values are a mask, such as of illegal actions."""
+    if not output.is_floating_point() or is_finite(output):
+        return True
+    return not output.isnan().any() and bool(output.isfinite().any())
 
 
 def _all_finite(tree: Any) -> bool:

@@ -1,7 +1,7 @@
 """The state in which a model is worked on, and giving it back as it came."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -16,6 +16,7 @@ from tp_mtlasso.model.state import (
     named_state,
     widened,
 )
+from tp_mtlasso.utils import compat
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ def transaction(model: nn.Module) -> Iterator[Transaction]:
         trainable = {name: p.requires_grad for name, p in named_state(model)}
         gradients = [(p, p.grad) for p in model.parameters()]
         edit = _prepare(model)
-        with evaluating(model):
+        with evaluating(model), _plain_attention(model):
             yield edit
         for name, tensor in named_state(model):
             if name in edit.dtypes:
@@ -101,3 +102,14 @@ def _replace_inference_tensors(model: nn.Module) -> None:
                 copy = nn.Parameter(copy, tensor.requires_grad)
             owner, _, attribute = name.rpartition(".")
             setattr(model.get_submodule(owner), attribute, copies.setdefault(tensor, copy))
+
+
+@contextmanager
+def _plain_attention(model: nn.Module) -> Iterator[None]:
+    """Inside, a transformers model uses its plain attention in place of a half-only kernel."""
+    with ExitStack() as undo:
+        for config in (getattr(module, "config", None) for module in model.modules()):
+            if (kernel := compat.attention_kernel(config)) not in (None, "eager", "sdpa"):
+                undo.callback(compat.set_attention_kernel, config, kernel)
+                compat.set_attention_kernel(config, "eager")
+        yield

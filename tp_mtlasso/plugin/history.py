@@ -33,7 +33,9 @@ def heads_left(supports: Supports) -> dict[nn.Module, int]:
 
 def neurons_left(layer: HiddenLayer, side: tuple[str, bool], channels: Iterable[Any]) -> Tensor:
     """The neurons that stay when `channels` of one of the layer's modules go."""
-    gone = torch.tensor(sorted({int(channel) for channel in channels}), dtype=torch.long)
+    gone = torch.tensor(
+        sorted({int(channel) for channel in channels}), dtype=torch.long, device="cpu"
+    )
     index = torch.cat([port.index for port in layer.ports if port.side == side], 1)
     hit = torch.isin(index, gone)
     if int(hit.all(1).sum()) * index.shape[1] != len(gone) or hit.all():
@@ -50,7 +52,7 @@ class Cutter:
     def __init__(self, model: nn.Module, layers: Sequence[HiddenLayer]) -> None:
         self._model = model
         self.layers = list(layers)
-        self.kept = {layer.name: torch.arange(layer.width) for layer in layers}
+        self.kept = {layer.name: torch.arange(layer.width, device="cpu") for layer in layers}
 
     def cut(self, side: tuple[str, bool], channels: Iterable[Any]) -> None:
         layer = next((x for x in self.layers if any(port.side == side for port in x.ports)), None)

@@ -157,6 +157,6 @@ def _made_distinct(scores: Tensor) -> Tensor:
     """Ties broken by position, even in single precision: a stock pruner cuts all of a tie."""
     ascending, order = scores.clamp(1e-30, 1e30).sort(stable=True)
     # Positive floats are ordered as their bit patterns are, and neighbours differ by one.
-    steps = torch.arange(len(scores), dtype=torch.int32)
+    steps = torch.arange(len(scores), dtype=torch.int32, device="cpu")
     bits = (ascending.float().view(torch.int32) - steps).cummax(0).values + steps
     return bits.view(torch.float32).double()[order.argsort()]

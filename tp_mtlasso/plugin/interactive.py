@@ -66,7 +66,7 @@ class Group(tp.Group):  # type: ignore[misc]
         )
         for port, channels in removed.values():
             self.add_dep(port.dependency, channels.tolist())
-            roots = torch.zeros(port.size, dtype=torch.long)
+            roots = torch.zeros(port.size, dtype=torch.long, device="cpu")
             for twin in (other for other in layer.ports if other.side == port.side):
                 roots[twin.index] = places
             self[-1].root_idxs = roots[channels].tolist()

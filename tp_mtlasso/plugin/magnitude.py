@@ -16,6 +16,7 @@ from tp_mtlasso.plugin.pruner import MultiTaskLassoPruner
 from tp_mtlasso.reconstruction.candidates import Candidate, Reconstructor
 from tp_mtlasso.reconstruction.sweep import SweepResult
 from tp_mtlasso.regression.selection import Choice
+from tp_mtlasso.report.report import PruningReport
 from tp_mtlasso.search.targets import GivenNeurons, Target
 from tp_mtlasso.search.widths import Limits
 from tp_mtlasso.utils import compat
@@ -52,13 +53,16 @@ class MagnitudeBaseline(MultiTaskLassoPruner):
         super().__init__(*args, **keywords)
         self._target = target
 
+    def _warn_of(self, report: PruningReport) -> None:
+        """A baseline's faults are no news, and the lasso has warned of the data's."""
+
 
 def magnitudes(layer: HiddenLayer) -> Tensor:
     """The stock criterion's score for each neuron."""
     group = tp.Group()
     for port in layer.ports:
         group.add_dep(_known_to_stock(port), port.index.flatten().tolist())
-        owners = torch.arange(layer.width).repeat_interleave(port.index.shape[1])
+        owners = torch.arange(layer.width, device="cpu").repeat_interleave(port.index.shape[1])
         group[-1].root_idxs = owners.tolist()
     scores: Tensor = tp.importance.GroupMagnitudeImportance()(group)
     return scores[: layer.width].cpu()

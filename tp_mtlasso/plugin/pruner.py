@@ -284,9 +284,12 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
         return result.report
 
     def _accept(self, result: Result) -> None:
-        warn_of(result.report, stacklevel=4)  # first, since a warning may be made an error
+        self._warn_of(result.report)  # first, since a warning may be made an error
         self._record(result.sizes, result.supports)
         self.report = result.report
+
+    def _warn_of(self, report: PruningReport) -> None:
+        warn_of(report, stacklevel=5)
 
     def _record(self, sizes: Sizes, supports: Supports) -> None:
         cuts, heads = history_of(supports), heads_left(supports)
@@ -299,7 +302,9 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
         check_model(self.model)
         with tentatively(self.model):
             planned, slim = self._prune(self._target), Snapshot(self.model)
-        proposed = {x: planned.supports.get(x, torch.arange(x.width)) for x in planned.layers}
+        proposed = {
+            x: planned.supports.get(x, torch.arange(x.width, device="cpu")) for x in planned.layers
+        }
         session = Session(self.model, planned.layers)
         try:
             for layer, kept in proposed.items():

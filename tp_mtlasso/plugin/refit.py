@@ -18,8 +18,7 @@ from tp_mtlasso.graph.tracing import Trace
 from tp_mtlasso.model.calling import Runner, device_of, result_or_error
 from tp_mtlasso.model.checks import check_model, checked_run
 from tp_mtlasso.model.cost import decayed_set, weight_decay_cost
-from tp_mtlasso.model.outputs import compared_outputs
-from tp_mtlasso.model.padding import Padding
+from tp_mtlasso.model.outputs import main_outputs
 from tp_mtlasso.model.state import tentatively
 from tp_mtlasso.model.teacher import Teacher
 from tp_mtlasso.model.transaction import transaction
@@ -122,11 +121,7 @@ def _check_outputs(slim: Runner, dense: Runner, example: Any) -> None:
             "the attributes that hold a width, such as `num_heads`, before `refit`, or put the "
             "layer in the pruner's `ignored_layers`."
         ) from found
-    padding = Padding.of(dense.model, example)
-    ours, theirs = (
-        [tuple(y.shape) for y in compared_outputs(output, padding).values()]
-        for output in (found, expected)
-    )
+    ours, theirs = ([tuple(y.shape) for y in main_outputs(o).values()] for o in (found, expected))
     if ours != theirs:
         raise ModelError(
             f"The pruner has cut the model's outputs, from {theirs} to {ours}. Start again with "
@@ -162,7 +157,7 @@ def _about_the_cuts(
         and _mixes_channels(student.model.get_submodule(name))
     }
     # A model without hidden layers that we would cut is no cause for a warning here.
-    messages = report.warnings if report.layers else ()
+    messages = tuple(m for m in report.warnings if not m.startswith("Nothing in this model"))
     if not cuts.groups:
         messages += (
             "`dense` is no wider than the pruner's model, so nothing was refitted. Either the step "

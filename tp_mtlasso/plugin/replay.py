@@ -1,6 +1,5 @@
 """Finding out what a pruner has cut, by repeating its history on the dense model."""
 
-import warnings
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,6 +14,7 @@ from tp_mtlasso.graph.tracing import TraceOptions
 from tp_mtlasso.model.calling import Runner
 from tp_mtlasso.model.state import tentatively
 from tp_mtlasso.plugin.history import History
+from tp_mtlasso.utils.process import quietly
 from tp_mtlasso.utils.trees import tensors
 
 
@@ -64,8 +64,7 @@ def stock_graph(run: Runner, example: Any, options: TraceOptions) -> Any:
     """Not our `Trace`: the history has to mean what it meant to the pruner, slips included."""
     for parameter in run.model.parameters():
         parameter.requires_grad_(parameter.is_floating_point())
-    with torch.enable_grad(), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with torch.enable_grad(), quietly():
         return tp.DependencyGraph().build_dependency(
             run.model,
             example,
@@ -110,8 +109,12 @@ def _repeat(group: Any, graph: Any, slim: nn.Module, cuts: Cuts) -> None:
             consumers.add(name)
         if outward:
             producers.add(name)
-            kept = cuts.kept_outputs.get(name, torch.arange(graph.get_out_channels(module)))
-            gone = torch.tensor([c for c in channels if c < len(kept)], dtype=torch.long)
+            kept = cuts.kept_outputs.get(
+                name, torch.arange(graph.get_out_channels(module), device="cpu")
+            )
+            gone = torch.tensor(
+                [c for c in channels if c < len(kept)], dtype=torch.long, device="cpu"
+            )
             cuts.kept_outputs[name] = kept[complement(gone, len(kept))]
     group.prune(record_history=False)
     cuts.groups.setdefault(frozenset(producers), set()).update(consumers)

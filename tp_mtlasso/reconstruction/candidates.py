@@ -17,6 +17,7 @@ from tp_mtlasso.errors import InfeasibleError
 from tp_mtlasso.graph.layer import HiddenLayer
 from tp_mtlasso.graph.size import Widths
 from tp_mtlasso.model.calling import Runner
+from tp_mtlasso.model.distance import Distance
 from tp_mtlasso.model.state import Snapshot, tentatively
 from tp_mtlasso.model.teacher import Teacher
 from tp_mtlasso.reconstruction.ranks import Ranks
@@ -37,7 +38,7 @@ class Candidate:
     layers: list[HiddenLayer]  # the student's, as they are after the cut
     sweep: SweepResult
     cost: float
-    error: float = math.nan
+    distance: Distance = field(default_factory=Distance)
     cap_bound: bool = False
     exact: bool = False  # whether it is meant to equal the teacher on the fitted samples
     losses: Mapping[HiddenLayer, Tensor] = field(default_factory=dict)  # expected, at each width
@@ -46,6 +47,11 @@ class Candidate:
     @property
     def widths(self) -> Widths:
         return np.array([layer.width for layer in self.layers], dtype=int)
+
+    @property
+    def error(self) -> float:
+        """What candidates are compared by. NaN counts as the worst."""
+        return math.inf if math.isnan(self.distance.held) else self.distance.held
 
     def commit(self) -> None:
         """Make it the model."""
@@ -83,7 +89,8 @@ class Reconstructor:
     def measured(self, candidate: Candidate) -> Candidate:
         with tentatively(self.student.model):
             candidate.state.restore()
-            return replace(candidate, error=self.validation.error(self.validation.samples.measured))
+            distance = self.validation.distance(self.validation.samples.measured)
+        return replace(candidate, distance=distance)
 
     def _built(self, plan: Plan) -> Candidate:
         student = self.student

@@ -56,7 +56,11 @@ def refit_pairs(
 
     def kept(site: Site, *, inputs: bool) -> Tensor:
         count = site.adapter.matrix(site.module).shape[1 if inputs else 2]
-        gone = removed[site.name, inputs][1] if (site.name, inputs) in removed else torch.zeros(0)
+        gone = (
+            removed[site.name, inputs][1]
+            if (site.name, inputs) in removed
+            else torch.zeros(0, device="cpu")
+        )
         return complement(gone.long(), count).to(site.adapter.weight(site.module).device)
 
     with collecting(calibration, sites, teacher, targets=targets) as collector:

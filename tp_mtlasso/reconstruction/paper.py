@@ -62,7 +62,11 @@ def _problem(
             regression = collector.regression(site, has_intercept=False, less_bias=True)
             ranks.note(layer, ports[site.module], regression)
             columns = ports[site.module].columns
-            owner = torch.arange(layer.width).repeat_interleave(columns.shape[1]).to(columns)
+            owner = (
+                torch.arange(layer.width, device="cpu")
+                .repeat_interleave(columns.shape[1])
+                .to(columns)
+            )
             grams = regression.moments.about_zero(1, columns.flatten()).as_gram().gram
             for gram, weights in zip(grams, regression.prior[:, columns.flatten()], strict=True):
                 cross = gram @ weights

@@ -15,7 +15,7 @@ from tp_mtlasso.graph.tracing import Trace
 from tp_mtlasso.graph.trials import rounding_tolerance
 from tp_mtlasso.model.calling import Runner, device_of, result_or_error
 from tp_mtlasso.model.cost import Decayed, decayed_set, weight_decay_cost
-from tp_mtlasso.model.outputs import output_error
+from tp_mtlasso.model.distance import output_error
 from tp_mtlasso.model.state import Snapshot
 from tp_mtlasso.model.transaction import Transaction
 

@@ -91,5 +91,6 @@ def _factor(square: Tensor, damping: float) -> Tensor:
     diagonal = square.diagonal()
     typical = diagonal[diagonal > 0].median() if diagonal.any() else 1.0
     diagonal += damping * (diagonal + typical) / 2
-    factor: Tensor = torch.linalg.cholesky(square.double()).to(square.dtype)
+    # It fails only on squares that have underflowed, and the held-out rows then refuse the step.
+    factor: Tensor = torch.linalg.cholesky_ex(square.double()).L.to(square.dtype)
     return factor

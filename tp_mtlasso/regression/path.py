@@ -89,7 +89,11 @@ def _standardised(terms: Sequence[LeastSquares], width: int) -> tuple[Problem, T
         owner = torch.arange(width, device=unit.device).repeat_interleave(len(term.gram) // width)
         cross, scale = term.cross / unit[owner, None], 1 / unit[owner]
         if cross.shape[1] > _MOST_TASKS:
-            signs = torch.randint(2, (cross.shape[1], _MOST_TASKS), generator=generator) * 2 - 1
+            signs = (
+                torch.randint(2, (cross.shape[1], _MOST_TASKS), generator=generator, device="cpu")
+                * 2
+                - 1
+            )
             cross = cross @ signs.to(cross) / math.sqrt(_MOST_TASKS)
         gram = (term.gram * scale).mul_(scale[:, None]).float()
         gram.diagonal().mul_(1 + _JITTER)

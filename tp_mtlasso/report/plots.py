@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from tp_mtlasso.errors import ArgumentError, MissingPackageError
 from tp_mtlasso.report.layers import LayerReport
-from tp_mtlasso.utils.files import PathLike, writing
+from tp_mtlasso.utils.files import PathLike, as_path, writing
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -53,7 +53,8 @@ def plot_comparison(
         metric.plot(shares, [row["metric"] for row in own], label=method, **style)
         error.plot(shares, [row["output_error"] for row in own], **style)
     for axes, label in ((metric, metric_label), (error, "output error")):
-        axes.set(xlabel=f"{size_label}, % of the dense model's", ylabel=label, xlim=(0, None))
+        axes.set(xlabel=f"{size_label}, % of the dense model's", xlim=(0, None))
+        axes.set_ylabel(label, parse_math=False)
         axes.grid(alpha=0.25)
     _log_scale(error, [row["output_error"] for row in rows])
     figure.legend(loc="outside upper center", ncols=4, frameon=False)
@@ -66,7 +67,7 @@ def _draw_widths(axes: Axes, layers: Sequence[LayerReport], colours: list[Any]) 
     axes.barh(places, [layer.width_after for layer in layers], color=colours)
     step = -(-len(layers) // _MOST_NAMES)
     names = [layer.name + " (heads)" * layer.heads for layer in layers]
-    axes.set_yticks(places[::step], names[::step], fontsize="small")
+    axes.set_yticks(places[::step], names[::step], fontsize="small", parse_math=False)
     axes.set(xlabel="width", ylim=(len(layers) - 0.4, -0.6))
     axes.set_title("Before (grey) and after", fontsize="medium")
 
@@ -117,6 +118,9 @@ def _saved(figure: Figure, path: PathLike | None) -> Figure:
         import matplotlib.pyplot as plt
 
         plt.close(figure)  # or a loop that saves many would keep them all
+        kind = as_path(path).suffix[1:].lower() or "png"
+        if kind not in figure.canvas.get_supported_filetypes():
+            raise ArgumentError(f"{path} must end in a picture's suffix, such as .png.")
         with writing(path) as draft:
-            figure.savefig(draft, dpi=130, format=draft.suffix[1:] or "png")
+            figure.savefig(draft, dpi=130, format=kind)
     return figure

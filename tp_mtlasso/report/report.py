@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from html import escape
 from typing import TYPE_CHECKING, Any
 
 from tp_mtlasso.report.layers import LayerReport
 from tp_mtlasso.report.plots import plot_layers
+from tp_mtlasso.report.verdict import Verdict
 from tp_mtlasso.utils.tables import Table
 
 if TYPE_CHECKING:
@@ -33,46 +35,65 @@ class PruningReport:
     macs_after: int
     params_before: int
     params_after: int
-    warnings: tuple[str, ...] = field(default=())
+    warnings: tuple[str, ...] = ()
+    signal_error: float = math.nan  # relative to how the outputs vary among the samples
+    verdict: Verdict | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """Plain numbers, strings, lists and dicts, ready for JSON."""
         layers = [
             asdict(layer) | {"curve": [list(p) for p in layer.curve]} for layer in self.layers
         ]
-        return asdict(self) | {"layers": layers, "warnings": list(self.warnings)}
+        found: dict[str, Any] = asdict(self)
+        found |= {"layers": layers, "warnings": list(self.warnings)}
+        if self.verdict is not None:
+            found["verdict"]["measures"] = list(found["verdict"]["measures"])
+        return found
 
     def plot(self, path: str | PathLike[str] | None = None) -> Figure:
         """Widths before and after, and each layer's error against width; saved if given a path."""
         return plot_layers(self.layers, path)
 
+    def table(self, details: bool = False) -> str:
+        """The layers' widths. `details` adds their ranks, bounds, errors and gaps, and the cost."""
+        if not details:
+            return self._layers(details).text()
+        totals = [
+            _total("parameters", self.params_before, self.params_after, ","),
+            _total("MACs", self.macs_before, self.macs_after, ","),
+            _total("weight-decay cost", self.cost_before, self.cost_after, ".6g"),
+            _total("cost, if only rebalanced", self.cost_before, self.cost_balanced, ".6g"),
+        ]
+        tables = self._layers(details), Table(("", "before", "after", "ratio"), totals)
+        return "\n\n".join(table.text() for table in tables)
+
     def __repr__(self) -> str:
-        return "\n\n".join([*(table.text() for table in self._tables()), "\n".join(self._notes())])
+        parts = "\n".join(self._opening()), self.table() if self.layers else ""
+        return "\n\n".join(filter(None, [*parts, "\n".join(self._notes())]))
 
     def _repr_html_(self) -> str:
-        notes = "<br>".join(map(escape, self._notes()))
-        return "".join(table.html() for table in self._tables()) + f"<p>{notes}</p>"
+        opening, notes = ("<br>".join(map(escape, x)) for x in (self._opening(), self._notes()))
+        return f"<p>{opening}</p>{self._layers(details=False).html()}<p>{notes}</p>"
 
-    def _tables(self) -> list[Table]:
-        layers = Table(
-            ("layer", "width", "kept", "r_Φ", "r_Ψ", "bound", "error", "gap", "homogeneous"),
-            [_row(layer) for layer in self.layers],
-        )
-        totals = Table(
-            ("", "before", "after", "ratio"),
-            [
-                _total("parameters", self.params_before, self.params_after, ","),
-                _total("MACs", self.macs_before, self.macs_after, ","),
-                _total("weight-decay cost", self.cost_before, self.cost_after, ".6g"),
-            ],
-        )
-        return [layers, totals] if self.layers else [totals]
+    def _opening(self) -> list[str]:
+        def change(before: int, after: int) -> str:
+            return f"{before:,} -> {after:,} ({after / max(before, 1):.0%})"
+
+        return [
+            f"Size: {change(self.params_before, self.params_after)} parameters and "
+            f"{change(self.macs_before, self.macs_after)} MACs.",
+            *(self.verdict.lines() if self.verdict else ()),
+            f"Signal error {self.signal_error:.3g}. Output error {self.output_error:.3g} "
+            f"({self.fit_error:.3g} on fitted samples).",
+        ]
+
+    def _layers(self, details: bool) -> Table:
+        header = ("layer", "width", "kept", "rank in", "rank out", "bound", "error", "gap")
+        count = None if details else 3
+        return Table((*header, "homogeneous")[:count], [_row(x)[:count] for x in self.layers])
 
     def _notes(self) -> list[str]:
-        notes = [
-            f"Output error {self.output_error:.3g} ({self.fit_error:.3g} on fitted samples).",
-            f"Rebalancing alone would have brought the cost to {self.cost_balanced:.6g}.",
-        ]
+        notes = []
         if self.cap_bound:
             notes.append("The refit was penalised to keep the cost under its cap.")
         by_reason = defaultdict(list)
@@ -81,12 +102,13 @@ class PruningReport:
         for reason, names in by_reason.items():
             more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
             notes.append(f"Skipped {', '.join(names[:_NAMES_SHOWN])}{more}: {reason}.")
-        return notes + [f"Warning: {warning}" for warning in self.warnings]
+        said = self.verdict.warning() if self.verdict else None
+        return notes + [f"Warning: {warning}" for warning in self.warnings if warning != said]
 
 
 def _row(layer: LayerReport) -> tuple[str, ...]:
     def shown(value: float | None, style: str) -> str:
-        return "–" if value is None else format(value, style)
+        return "-" if value is None else format(value, style)
 
     return (
         layer.name + " (heads)" * layer.heads,
@@ -103,5 +125,5 @@ def _total(name: str, before: float, after: float, style: str) -> tuple[str, ...
         name,
         format(before, style),
         format(after, style),
-        f"{after / before:.3f}" if before else "–",
+        f"{after / before:.3f}" if before else "-",
     )

@@ -4,34 +4,42 @@ import math
 from dataclasses import replace
 
 from tp_mtlasso.data.pieces import count_of
-from tp_mtlasso.data.samples import leading
 from tp_mtlasso.errors import ModelError
 from tp_mtlasso.graph.layer import HiddenLayer
 from tp_mtlasso.reconstruction.candidates import Candidate, Reconstructor
 from tp_mtlasso.reconstruction.ranks import Ranks
 from tp_mtlasso.report.layers import LayerReport
 from tp_mtlasso.report.report import PruningReport
+from tp_mtlasso.report.verdict import Verdict
 from tp_mtlasso.report.warnings import warnings_about
 
 _CURVE_POINTS = 32
 
 
 def summarise(best: Candidate, reconstructor: Reconstructor) -> PruningReport:
-    if not math.isfinite(best.error):
+    if not math.isfinite(best.distance.error):
         raise ModelError(
             "The slim model's output error is not finite, so nothing was changed. Check "
             "`error_fn`, and that the dense outputs are not all zero."
         )
     sweep, validation = reconstructor.sweep, reconstructor.validation
     student = sweep.student
-    samples, fit_error = validation.samples, best.error
-    if samples.validated:
-        fit_error = validation.error(leading(samples.fit, sum(map(count_of, samples.validation))))
+    samples, distance, calibration = validation.samples, best.distance, sweep.calibration
+    measures, fitted = validation.assess(distance)
+    verdict = Verdict.of(
+        calibration.task.head(distance.worst).kind,
+        measures,
+        distance.signal_error,
+        calibration.processes.sum(sum(map(count_of, samples.measured))),
+        held_out=samples.validated,
+    )
     report = PruningReport(
         layers=tuple(_layer(layer, best, sweep.ranks) for layer in student.layers),
         skipped=student.skipped,
-        output_error=best.error,
-        fit_error=fit_error,
+        output_error=distance.error,
+        fit_error=fitted.error,
+        signal_error=distance.signal_error,
+        verdict=verdict,
         cost_before=reconstructor.teacher.cost,
         cost_balanced=reconstructor.teacher.balanced_cost,
         cost_after=best.cost,
@@ -41,7 +49,7 @@ def summarise(best: Candidate, reconstructor: Reconstructor) -> PruningReport:
         params_before=round(student.sizes.parameters.total),
         params_after=sum(parameter.numel() for parameter in student.model.parameters()),
     )
-    found = warnings_about(report, best, student, sweep.calibration, validation)
+    found = warnings_about(report, best, student, calibration, validation)
     return replace(report, warnings=tuple(found))
 
 

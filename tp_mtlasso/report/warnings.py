@@ -31,6 +31,8 @@ def warnings_about(
     calibration: Calibration,
     validation: Validation,
 ) -> Iterator[str]:
+    if report.verdict is not None and report.verdict.grade == "damaged":
+        yield report.verdict.warning()
     yield from best.warnings
     yield from calibration.warnings
     if not calibration.processes.agree(student.model, calibration.seed):
@@ -76,7 +78,7 @@ def _about_the_data(
 
 def _about_side_outputs(report: PruningReport, validation: Validation) -> Iterator[str]:
     if validation.unmeasured:
-        error = validation.error(validation.samples.measured, side_outputs)
+        error = validation.distance(validation.samples.measured, side_outputs).held
         if not error <= max(2 * report.output_error, _NOTICEABLE):
             yield (
                 "The output error is that of the logits alone, and "

@@ -52,7 +52,7 @@ class Search:
 
     def better(self, first: Widths, second: Widths) -> Candidate:
         both = map(self.candidate, [first] if np.array_equal(first, second) else [first, second])
-        return min(both, key=lambda candidate: np.nan_to_num(candidate.error, nan=np.inf))
+        return min(both, key=lambda candidate: candidate.error)
 
     def for_ratios(self) -> Candidate:
         """Each pool shares its total by sensitivity, unless even widths turn out better."""

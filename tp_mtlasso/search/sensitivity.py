@@ -91,6 +91,6 @@ def _curve(
         for site, port, regression in consumers:
             kept = kept_columns(regression, [(layer, port)], supports)
             write(site, refit(regression, kept, tune=False), student.frozen)
-        error = validation.error(leading(validation.samples.measured, _TRIAL_SAMPLES))
+        error = validation.distance(leading(validation.samples.measured, _TRIAL_SAMPLES)).held
     error = error if error < _RUINOUS else _RUINOUS  # NaN included
     return Curve(order, losses, error**2 / float(losses[width]) if losses[width] > 0 else 0.0)

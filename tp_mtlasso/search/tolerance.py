@@ -5,6 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from tp_mtlasso.calibration.calibration import Calibration
+from tp_mtlasso.data.rarity import rare_share
 from tp_mtlasso.errors import InfeasibleError
 from tp_mtlasso.graph.size import Widths
 from tp_mtlasso.reconstruction.candidates import Candidate
@@ -14,10 +16,40 @@ from tp_mtlasso.search.search import Search
 _MOST_CANDIDATES = 7  # after these, the first that passes ends the search
 _NEAR_ENOUGH = 0.96  # of the tolerance
 _RESOLUTION = 0.01  # of the size
+_LEEWAY = 1.2  # of the tolerance, that the error on new samples is to stay within
+_FEWEST_CARRIERS = 8
 
 
 def narrowest_within(search: Search, tolerance: float) -> Candidate:
     """The narrowest on the cheapest path, unless even widths turn out to be smaller still."""
+    search.reconstructor.validation.needs_spread = True
+    found = _narrowest(search, tolerance)
+    if not (doubt := _doubt(found, search.reconstructor.sweep.calibration, tolerance)):
+        return found
+    warning = (
+        f"The data cannot vouch for the tolerance of {tolerance:g}: {doubt}. The error may be far "
+        "larger on rare inputs. More calibration data would help."
+    )
+    return replace(found, warnings=(*found.warnings, warning))
+
+
+def _doubt(found: Candidate, calibration: Calibration, tolerance: float) -> str | None:
+    if not calibration.samples.validated or not found.sweep.choices:
+        return None
+    rare = rare_share(calibration.samples.fit, calibration.processes)
+    if math.sqrt(rare) > 2 * tolerance:
+        return f"{rare:.1%} of the inputs' variance is in columns that few samples use"
+    if found.distance.carriers < _FEWEST_CARRIERS and found.distance.error > tolerance / 4:
+        return f"the error rests on about {found.distance.carriers:.0f} held-out sample(s)"
+    return None
+
+
+def _with_margin(candidate: Candidate) -> float:
+    """The search keeps whatever happens to measure well, so the estimate's spread must fit too."""
+    return max(candidate.error, candidate.distance.ceiling / _LEEWAY)
+
+
+def _narrowest(search: Search, tolerance: float) -> Candidate:
     size, options = search.reconstructor.student.sizes.parameters, search.settled()
     path, even = search.cheapest(options, size), search.even(options, size)
     guess = _last_predicted_within(search, path, tolerance)
@@ -37,8 +69,8 @@ def _close_in(
     seen: list[tuple[float, float]] = []
     while passing < guess < failing:
         candidate = search.candidate(path[guess])
-        seen.append((search.predicted(path[guess]), candidate.error))
-        if candidate.error <= tolerance:
+        seen.append((search.predicted(path[guess]), _with_margin(candidate)))
+        if _with_margin(candidate) <= tolerance:
             passing, found = guess, candidate
         else:
             failing = guess
@@ -46,7 +78,8 @@ def _close_in(
         if found is not None:
             narrower = size(path[failing]) if failing < len(path) else 0
             close = narrower > (1 - _RESOLUTION) * size(path[passing])
-            if close or found.error >= _NEAR_ENOUGH * tolerance or len(seen) >= _MOST_CANDIDATES:
+            near = _with_margin(found) >= _NEAR_ENOUGH * tolerance
+            if close or near or len(seen) >= _MOST_CANDIDATES:
                 break
         # Errors are noisy, so aim the lower the longer nothing has passed.
         margin = _NEAR_ENOUGH ** (0.5 if found is not None else len(seen) ** 2 / 2)
@@ -65,7 +98,7 @@ def _widest(search: Search, widths: Widths, tolerance: float) -> Candidate:
     if not candidate.sweep.choices:  # nothing is cut, and even rebalancing rounds too much
         state, cost = reconstructor.student.original, reconstructor.teacher.cost
         dense = reconstructor.measured(replace(candidate, state=state, cost=cost))
-        if dense.error > tolerance:
+        if dense.distance.held > tolerance:
             raise InfeasibleError(
                 f"`error_fn` gives {dense.error:.3g} for the dense model against itself, above the "
                 f"tolerance of {tolerance:g}. Make it zero for equal outputs."

@@ -29,7 +29,7 @@ class Branch(Tensor):
 
     @classmethod
     def of(cls, peek: Callable[[], Tensor], meet: Callable[[Tensor], Tensor]) -> Branch:
-        branch = torch.empty(0).as_subclass(cls)
+        branch = torch.empty(0, device="cpu").as_subclass(cls)
         branch.peek, branch.meet = peek, meet
         return branch
 

@@ -10,9 +10,10 @@ from contextlib import contextmanager
 from itertools import chain
 from typing import Any, TypeVar
 
-from torch import Tensor, nn
+import torch
+from torch import Tensor
 
-from tp_mtlasso.model.calling import generators_of
+from tp_mtlasso.model.calling import Runner
 
 T = TypeVar("T")
 Table = dict[Any, Any]
@@ -23,13 +24,13 @@ _ABSENT = object()
 class SharedState:
     """The places that all passes of a model share."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, run: Runner) -> None:
         # Torch's own layers note nothing, and looking through them would double the time.
-        written = (m for m in model.modules() if not type(m).__module__.startswith("torch.nn."))
+        written = (m for m in run.model.modules() if not type(m).__module__.startswith("torch.nn."))
         owners = [vars(module) for module in written]
         nested = [value for owner in owners for value in owner.values() if type(value) is dict]
         self.tables: list[Table] = list({id(table): table for table in owners + nested}.values())
-        self.generators = generators_of(model)
+        self.noise = run.noise
         self._settled: list[Table] | None = None
 
     def copies(self) -> list[Table]:
@@ -52,23 +53,23 @@ class PassState:
     def __init__(self, shared: SharedState) -> None:
         self._shared = shared
         self._entries: list[tuple[Table, Any, Any]] = []
-        self._random: list[Tensor] = []
+        self._random: dict[torch.device, Tensor] = {}
 
     @property
     def values(self) -> list[Any]:
         return [value for _, _, value in self._entries]
 
     def during(self, turn: Callable[[], T]) -> T:
-        tables, generators = self._shared.tables, self._shared.generators
+        tables, noise = self._shared.tables, self._shared.noise
         before = self._shared.copies()
         try:
             for table, key, value in self._entries:
                 _put(table, key, value)
-            for generator, state in zip(generators, self._random, strict=False):
-                generator.set_state(state)
-            return turn()
+            noise.restart(self._random)
+            with noise.supplied():  # here, since modes belong to the thread and not to the pass
+                return turn()
         finally:
-            self._random = [generator.get_state() for generator in generators]
+            self._random = noise.states()
             self._entries = _taken_back(tables, before)
 
 

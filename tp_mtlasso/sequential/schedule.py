@@ -13,7 +13,8 @@ from tp_mtlasso.data.samples import Samples
 from tp_mtlasso.graph.sites import Site
 from tp_mtlasso.memory.activations import MemoryTracker
 from tp_mtlasso.memory.plan import Load
-from tp_mtlasso.model.calling import Runner, global_modes, only_input, result_or_error
+from tp_mtlasso.model.calling import Runner, global_modes, result_or_error
+from tp_mtlasso.model.outputs import unmasked
 from tp_mtlasso.model.state import tentatively
 from tp_mtlasso.sequential.streams import Pass, SiteCall, Stream
 from tp_mtlasso.utils import compat
@@ -25,7 +26,6 @@ class Stop(Load):
     """A site at which the passes wait."""
 
     source: nn.Module  # the first of the consecutive sites that read the very same tensor
-    decoded: bool = True  # whether its positions are a decoder's, in a model that has one
 
 
 @dataclass(frozen=True)
@@ -48,9 +48,7 @@ def make_schedule(run: Runner, sites: Iterable[Site], samples: Samples, output: 
     if isinstance(schedule, Exception) or any(s.residual and s.module not in met for s in sites):
         plain = [site if site.module in met else replace(site, residual=False) for site in sites]
         schedule = _dry_run(run, plain, samples, output)
-    encoded = _encoder_side(run, samples.probe, schedule.stops)
-    stops = {m: replace(stop, decoded=m not in encoded) for m, stop in schedule.stops.items()}
-    return replace(schedule, stops=stops)
+    return schedule
 
 
 def _dry_run(run: Runner, sites: list[Site], samples: Samples, output: Any) -> Schedule:
@@ -110,14 +108,14 @@ class _Sources:
 def _same(expected: Tensor, found: Tensor) -> bool:
     if not expected.is_floating_point() or expected.equal(found):
         return True
-    noise = 1e-4 * float(expected.abs().max())
+    noise = 1e-4 * float(unmasked(expected).abs().max())
     return expected.shape == found.shape and torch.allclose(expected, found, 1e-4, noise)
 
 
 def _partner(samples: Samples) -> Any:
     """Other values than the probe's, and more or fewer: a mask of ones has no other values."""
     count, shared = count_of(samples.probe), samples.shared
-    picks = torch.arange(count - 1 if count > 2 else count + 1) % count
+    picks = torch.arange(count - 1 if count > 2 else count + 1, device="cpu") % count
     found = enumerate(map(_disturbed, tensors(samples.probe)))
     resized = [t if shared is None or i in shared else t[picks] for i, t in found]
     return with_tensors(samples.probe, resized)
@@ -127,22 +125,3 @@ def _disturbed(tensor: Tensor) -> Tensor:
     if tensor.is_floating_point():
         return tensor.flip(0) * 0.5
     return tensor.flip(list(range(tensor.dim())))
-
-
-def _encoder_side(run: Runner, probe: Any, modules: Iterable[nn.Module]) -> set[nn.Module]:
-    """The layers whose input does not depend on `decoder_input_ids`, if the model takes those."""
-    if not isinstance(probe, dict) or (ids := probe.get("decoder_input_ids")) is None:
-        return set()
-    sums: dict[nn.Module, list[float]] = {module: [] for module in modules}
-
-    def note(module: nn.Module, args: Any, kwargs: Any) -> None:
-        sums[module].append(float(only_input(args, kwargs).double().abs().sum()))
-
-    with tentatively(run.model):
-        for module in sums:
-            module.register_forward_pre_hook(note, with_kwargs=True)
-        run(probe)
-        run({**probe, "decoder_input_ids": (ids == 0).to(ids)})
-    return {
-        module for module, seen in sums.items() if seen[: len(seen) // 2] == seen[len(seen) // 2 :]
-    }

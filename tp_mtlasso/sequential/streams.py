@@ -7,6 +7,7 @@ want of memory, starts again from the input.
 
 from __future__ import annotations
 
+import contextvars
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -39,6 +40,7 @@ class Pass(greenlet):
 
     def __init__(self, stream: Stream, batch: Any) -> None:
         super().__init__()
+        self.gr_context = contextvars.copy_context()  # a greenlet would start with none
         self.stream, self.batch = stream, batch
         self.state = PassState(stream.shared)
         self.wanted: Site | None = None  # None stops at every site
@@ -69,7 +71,7 @@ class Stream:
 
     def __init__(self, run: Runner, sites: Iterable[Site], *, edited: bool) -> None:
         self.run, self._sites, self._edited = run, list(sites), edited
-        self.shared = SharedState(run.model)
+        self.shared = SharedState(run)
         self._passes: dict[int, Pass] = {}
 
     @contextmanager

@@ -154,11 +154,11 @@ def _owner(blocks: Any, columns: int) -> Tensor:
     """The block of each feature."""
     sizes: Any = blocks.tolist() if isinstance(blocks, Tensor | np.ndarray) else blocks
     if sizes is None:
-        return torch.arange(columns)
+        return torch.arange(columns, device="cpu")
     if _is_count(sizes) and columns % sizes == 0:
-        return torch.arange(columns) // int(sizes)
+        return torch.arange(columns, device="cpu") // int(sizes)
     if isinstance(sizes, Sequence) and all(map(_is_count, sizes)) and sum(sizes) == columns:
-        return torch.repeat_interleave(torch.tensor([int(size) for size in sizes]))
+        return torch.repeat_interleave(torch.tensor([int(size) for size in sizes], device="cpu"))
     raise ArgumentError(
         f"blocks must be a size that divides the {columns} features, or positive sizes that add "
         f"up to {columns}, not {blocks!r}."

@@ -1,4 +1,4 @@
-"""The private names of torch and Torch-Pruning that the package needs.
+"""The private names of torch, Torch-Pruning and transformers that the package needs.
 
 No other file uses one, and each has a test that fails if a new release changes it.
 """
@@ -57,6 +57,25 @@ def output_shapes(grad_fn: Any) -> list[tuple[int, ...]]:
 def saved(grad_fn: Any, name: str) -> Any:
     """An argument that the operation has kept for its backward pass, such as "dim"."""
     return getattr(grad_fn, f"_saved_{name}")
+
+
+def takes_generator(operator: Any) -> bool:
+    """Whether any overload of `operator`, such as `aten.rand`, does."""
+    return any(a.name == "generator" for s in operator._schemas.values() for a in s.arguments)
+
+
+def arguments_of(overload: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Those given to an operator, by name."""
+    return dict(zip((a.name for a in overload._schema.arguments), args, strict=False)) | kwargs
+
+
+def attention_kernel(config: Any) -> str | None:
+    """The name of the kernel that a transformers configuration asks for."""
+    return getattr(config, "_attn_implementation_internal", None)
+
+
+def set_attention_kernel(config: Any, name: str | None) -> None:
+    config._attn_implementation_internal = name
 
 
 def version(tensor: Tensor) -> int:

@@ -1,8 +1,8 @@
 """Writing a file so that it is either complete or not there."""
 
 import os
+import secrets
 import shutil
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -30,17 +30,20 @@ def writing(path: PathLike) -> Iterator[Path]:
         raise FileError(f"{path} is a folder. Give the name of the file to write.")
     if not target.parent.is_dir():
         raise FileError(f"Cannot write {path}: there is no folder {target.parent}. Create it.")
+    # Not by `tempfile`: on Windows, files keep its owner-only rights when they are moved out.
+    folder = target.with_name(f".draft-{secrets.token_hex(8)}")
     try:
-        with tempfile.TemporaryDirectory(prefix=".draft-", dir=target.parent) as folder:
-            draft = Path(folder, target.name)
-            yield draft
-            _publish(draft, target)
+        folder.mkdir()
+        yield (draft := folder / target.name)
+        _publish(draft, target)
     except MTLassoError:
         raise
     except OSError as error:
         raise FileError(
             f"Cannot write {path}: {error}. Check the folder's permissions and free space."
         ) from error
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _publish(draft: Path, target: Path) -> None:

@@ -19,7 +19,7 @@ class Table:
             figures = map(str.rjust, cells[1:], widths[1:])
             return "  ".join([cells[0].ljust(widths[0]), *figures])
 
-        return "\n".join(map(line, [self.header, ["─" * width for width in widths], *self.rows]))
+        return "\n".join(map(line, [self.header, ["-" * width for width in widths], *self.rows]))
 
     def html(self) -> str:
         def line(cells: Sequence[str], tag: str) -> str:

@@ -60,6 +60,15 @@ def with_tensors(tree: Any, replacements: list[Tensor]) -> Any:
     return map_tensors(lambda _: next(remaining), tree)
 
 
+def shaped_like(output: Any, flat: list[Tensor]) -> Any:
+    """`flat` in the structure of `output`, so that an `error_fn` sees two of a kind."""
+    shaped = with_tensors(output, flat)
+    if isinstance(output, Mapping) and dataclasses.is_dataclass(output):  # as in transformers
+        kind: Any = type(output)
+        return kind(**shaped)
+    return shaped
+
+
 def are_views_of_one(*items: Any) -> bool:
     """Whether `items` are parts of one tensor or array along its first axis, as `split` gives."""
     bases = [

@@ -53,7 +53,8 @@ def read_checkpoint(path: PathLike) -> Checkpoint:
         with safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
             _check_version(path, metadata.get(_VERSION_KEY))
-            values = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+            # Copies, since Windows cannot replace a file that is still mapped.
+            values = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
     except FileError:
         raise
     except (SafetensorError, OSError) as error:

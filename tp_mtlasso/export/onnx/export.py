@@ -10,18 +10,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from tp_mtlasso.data.signature import Signature
 from tp_mtlasso.errors import DataError, FileError, ModelError, MTLassoWarning, first_line
 from tp_mtlasso.export.onnx.axes import BATCH, Axes, DynamicShapes, dynamic_axes, resized, sizes_of
+from tp_mtlasso.export.onnx.difference import Difference
 from tp_mtlasso.export.onnx.initializers import read_graph
 from tp_mtlasso.export.onnx.runtime import Runtime
 from tp_mtlasso.export.onnx.tracing import trace
 from tp_mtlasso.model.calling import ForwardFn, device_of, evaluating
-from tp_mtlasso.model.outputs import OutputError
-from tp_mtlasso.model.padding import Padding
 from tp_mtlasso.utils.files import PathLike, as_path, writing
+from tp_mtlasso.utils.process import full_precision
 from tp_mtlasso.utils.trees import map_tensors, tensors
 
 if TYPE_CHECKING:
@@ -61,7 +61,8 @@ def export_onnx(
         example = _without_ones(signature, example, axes)
         graph = trace(signature, example, output, axes)
         _save(graph, draft)
-        _try_out(draft, signature, example, axes)
+        with full_precision(device_of(model)):
+            _try_out(draft, signature, example, axes)
         replaced = _side_files(as_path(path).resolve())
     for file in replaced:
         file.unlink(missing_ok=True)
@@ -148,8 +149,10 @@ def _try_out(path: Path, signature: Signature, example: Any, axes: Axes) -> None
         runtime = Runtime(path)
         for batch, expected in _trials(signature, example, axes):
             found = runtime.run(signature.inputs(batch), like=expected)
-            error = _error(found, expected, Padding.of(signature.model, batch))
-            if not error <= _rounding(signature.model):
+            difference = Difference(signature.run, batch)
+            difference.add(found, expected, batch)
+            if any(difference.faults(_rounding(signature.model))):
+                error = difference.distance.held
                 warnings.warn(
                     f"{path.name} differs from the model by {error:.2g} at sizes "
                     f"{sizes_of(batch, axes)}. Look in `forward` for randomness, overflow or a "
@@ -179,14 +182,6 @@ def _trials(signature: Signature, example: Any, axes: Axes) -> Iterator[tuple[An
         yield batch, expected
     if not tried:
         yield example, signature(example)
-
-
-def _error(found: Any, expected: Any, padding: Padding) -> float:
-    if not any(tensor.is_floating_point() for tensor in tensors(expected)):
-        found, expected = map_tensors(Tensor.double, (found, expected))
-    error = OutputError()
-    error.add(found, expected, padding)
-    return error.value
 
 
 def _rounding(model: nn.Module) -> float:

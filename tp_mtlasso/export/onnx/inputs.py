@@ -42,7 +42,10 @@ def batches(
 
 def _for_plain_numbers(item: Any, ports: list[Port]) -> Any:
     """The example for an item that has lists in place of tensors."""
-    example = {port.name: torch.zeros([1] * len(port.shape), dtype=port.dtype) for port in ports}
+    example = {
+        port.name: torch.zeros([1] * len(port.shape), dtype=port.dtype, device="cpu")
+        for port in ports
+    }
     if isinstance(item, dict) and example.keys() <= item.keys():
         return example
     if isinstance(item, tuple | list) and not tensors(item):

@@ -1,7 +1,6 @@
 """An ONNX file in ONNX Runtime, with tensors in and tensors out."""
 
-import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tp_mtlasso.errors import FileError, first_line
-from tp_mtlasso.utils.trees import named_tensors, with_tensors
+from tp_mtlasso.utils.trees import named_tensors, shaped_like
 
 
 @dataclass(frozen=True)
@@ -126,12 +125,3 @@ def named_outputs(output: Any) -> dict[str, Tensor]:
         return {"output": output}
     prefix = "output_" if isinstance(output, tuple | list) else ""
     return {prefix + name: tensor for name, tensor in named_tensors(output)}
-
-
-def shaped_like(output: Any, flat: list[Tensor]) -> Any:
-    """`flat` in the structure of `output`, so that an `error_fn` sees two of a kind."""
-    shaped = with_tensors(output, flat)
-    if isinstance(output, Mapping) and dataclasses.is_dataclass(output):  # as in transformers
-        kind: Any = type(output)
-        return kind(**shaped)
-    return shaped

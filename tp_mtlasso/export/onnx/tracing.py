@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import io
-import logging
 import re
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
-from typing import TYPE_CHECKING, Any
+import sys
+from contextlib import redirect_stderr
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +14,8 @@ from tp_mtlasso.data.signature import Signature
 from tp_mtlasso.errors import ModelError, first_line
 from tp_mtlasso.export.onnx.axes import Axes
 from tp_mtlasso.export.onnx.runtime import named_outputs
+from tp_mtlasso.model.calling import call
+from tp_mtlasso.utils.process import Muted, quietly
 from tp_mtlasso.utils.trees import tensors, with_tensors
 
 if TYPE_CHECKING:
@@ -33,7 +32,7 @@ class _Flat(nn.Module):
         self._signature, self._example = signature, example
 
     def forward(self, flat: list[Tensor]) -> list[Tensor]:
-        output = self._signature(with_tensors(self._example, flat))
+        output = call(self.model, with_tensors(self._example, flat), self._signature.forward_fn)
         # The copies give an output that is also an input, or another output, a name of its own.
         return [tensor.clone() for tensor in tensors(output)]
 
@@ -43,7 +42,8 @@ def trace(signature: Signature, example: Any, output: Any, axes: Axes) -> ir.Mod
     # The exporter would take one tensor given twice for a single input.
     flat = [t.clone(memory_format=torch.contiguous_format) for t in tensors(example)]
     try:
-        with _quiet():
+        # The lock in `quietly` keeps two exports apart. One that fails prints its whole graph.
+        with quietly(), redirect_stderr(cast(Any, Muted(sys.stderr))):
             program = torch.onnx.export(
                 _Flat(signature, example),
                 (flat,),
@@ -80,22 +80,6 @@ def _explained(cause: BaseException, signature: Signature, example: Any) -> str:
     )
 
 
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """Hold back the exporter's notices about its own workings."""
-    disabled = logging.root.manager.disable
-    logging.disable(logging.CRITICAL)
-    try:
-        with (
-            warnings.catch_warnings(action="ignore"),
-            redirect_stdout(io.StringIO()),
-            redirect_stderr(io.StringIO()),
-        ):
-            yield
-    finally:
-        logging.disable(disabled)
-
-
 def _resolve_casts(model: ir.Model) -> None:
     """Turn CastLike into Cast wherever the type is known.
 
@@ -105,7 +89,7 @@ def _resolve_casts(model: ir.Model) -> None:
     import onnx_ir as ir
     from onnx_ir.passes import common
 
-    with _quiet():
+    with quietly():
         common.ShapeInferencePass(strict_mode=False, data_prop=False)(model)
     for node in model.graph.all_nodes():
         like = node.inputs[1] if node.op_type == "CastLike" else None

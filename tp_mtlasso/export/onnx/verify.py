@@ -5,22 +5,26 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from torch import nn
 
 from tp_mtlasso.data.parsing import BatchFn
+from tp_mtlasso.data.reading import own_randomness
 from tp_mtlasso.data.signature import Signature
 from tp_mtlasso.errors import ArgumentError, DataError, FileError, first_line
+from tp_mtlasso.export.onnx.difference import Difference
 from tp_mtlasso.export.onnx.initializers import account, read_graph
 from tp_mtlasso.export.onnx.inputs import batches
 from tp_mtlasso.export.onnx.runtime import Runtime
 from tp_mtlasso.export.onnx.usage import unused
-from tp_mtlasso.model.calling import ForwardFn, evaluating
+from tp_mtlasso.model.calling import ForwardFn, device_of, evaluating
 from tp_mtlasso.model.cost import Decayed, decayed_parameters, sum_of_squares
-from tp_mtlasso.model.outputs import ErrorFn, OutputError, side_outputs
-from tp_mtlasso.model.padding import Padding
+from tp_mtlasso.model.distance import ErrorFn
+from tp_mtlasso.model.task import TaskName
+from tp_mtlasso.utils.arguments import check_choice, check_functions
 from tp_mtlasso.utils.files import PathLike, as_path
+from tp_mtlasso.utils.process import full_precision
 
 CostCheck = Literal["not_higher", "same"] | None
 
@@ -36,6 +40,7 @@ class Verification:
     cost_after: float  # the file's; NaN if its weights cannot be accounted for
     unused: tuple[str, ...]  # parameters that reach no output, and count in neither cost
     reasons: tuple[str, ...]  # why it failed
+    signal_error: float = math.nan
 
     @property
     def passed(self) -> bool:
@@ -48,6 +53,7 @@ class Verification:
         lines = [
             f"{self.path}: {'passed' if self.passed else 'FAILED'}",
             f"  output error  {self.output_error:.3g} (tolerance {self.tolerance:g})",
+            f"  signal error  {self.signal_error:.3g}",
             f"  cost          {self.cost_before:.7g} in the reference, "
             + ("unknown" if math.isnan(self.cost_after) else f"{self.cost_after:.7g}")
             + " in the file",
@@ -69,6 +75,7 @@ def verify_onnx(
     batch_fn: BatchFn | None = None,
     forward_fn: ForwardFn | None = None,
     error_fn: ErrorFn | None = None,
+    task: TaskName | None = None,
 ) -> Verification:
     """Check that the file at `path` stands in for `reference`, in outputs and in cost.
 
@@ -76,13 +83,14 @@ def verify_onnx(
         reference: The exported model, or the dense one that it was pruned from.
         inputs: One batch (a tensor, an array, a tuple of arguments or a dict) or an iterable of
             batches. Labels and whatever else the file does not take are left out.
-        tolerance: The largest output error that passes.
+        tolerance: The largest output error that passes. The signal error may be three times that.
         cost: The file's weight-decay cost must be `"not_higher"` than the reference's or the
             `"same"`, in both cases to within `cost_rtol`. `None` checks outputs alone.
         decayed: Which parameters count, as in `weight_decay_cost`.
         batch_fn: Picks the model's arguments from a batch.
         forward_fn: `forward_fn(model, batch)`, as it was given to `export_onnx`.
         error_fn: `error_fn(file_output, reference_output)`, in place of the output error.
+        task: What the outputs are, if the reference does not show it.
 
     Raises:
         FileError: The file is missing, damaged or plainly that of another model.
@@ -91,17 +99,21 @@ def verify_onnx(
     path = as_path(path)
     signature = Signature.of(reference, forward_fn, "reference")
     _check_arguments(cost, tolerance=tolerance, cost_rtol=cost_rtol)
+    check_choice("task", task, (*get_args(TaskName), None))
+    check_functions(batch_fn=batch_fn, forward_fn=forward_fn, error_fn=error_fn)
     model = signature.model
     counted = decayed_parameters(model, decayed)
     graph = read_graph(path)
     runtime = Runtime(path)
     held = account(graph, model)
-    with evaluating(signature.model):
+    with evaluating(model), full_precision(device_of(model)):
         data = batches(inputs, runtime.inputs, signature, batch_fn)
-        error, beside, batch = _output_error(runtime, signature, data, error_fn)
+        with own_randomness("inputs", inputs, batch_fn):
+            difference, batch = _compared(runtime, signature, data, task, error_fn)
         absent = {name: model.get_parameter(name).data for name in held.missing}
         idle = unused(absent, lambda: signature(batch))
 
+    error, signal_error = difference.distance.error, difference.distance.signal_error
     lost = [name for name in held.missing if name not in idle]
     if lost and not held.squares and error > max(tolerance, 0.5):
         raise FileError(
@@ -110,14 +122,16 @@ def verify_onnx(
         )
     before = math.fsum(sum_of_squares(p) for name, p in counted.items() if name not in idle)
     after = math.fsum(squares for name, squares in held.squares.items() if name in counted)
-    reasons = list(_output_faults(error, tolerance, held.not_finite))
-    if not beside <= tolerance:
-        reasons.append(f"The outputs beside the logits are off by {beside:.3g}.")
+    reasons = list(difference.faults(tolerance))
+    if held.not_finite:
+        reasons.insert(0, f"The file holds NaN or infinity in {_some(held.not_finite)}.")
     if unaccounted := list(_accounting_faults(lost, held.unknown)):
         after = math.nan
     if cost is not None:
         reasons += unaccounted or _cost_faults(before, after, cost, cost_rtol)
-    return Verification(path, error, float(tolerance), before, after, tuple(idle), tuple(reasons))
+    return Verification(
+        path, error, float(tolerance), before, after, tuple(idle), tuple(reasons), signal_error
+    )
 
 
 def _check_arguments(cost: CostCheck, **bounds: Any) -> None:
@@ -128,11 +142,15 @@ def _check_arguments(cost: CostCheck, **bounds: Any) -> None:
             raise ArgumentError(f"`{name}` must be a finite number, 0 or more, not {bound!r}.")
 
 
-def _output_error(
-    runtime: Runtime, signature: Signature, data: Iterable[Any], error_fn: ErrorFn | None
-) -> tuple[float, float, Any]:
-    """The output error, that of any outputs beside the logits, and the last batch."""
-    error, beside, batch = OutputError(error_fn), None, None
+def _compared(
+    runtime: Runtime,
+    signature: Signature,
+    data: Iterable[Any],
+    task: TaskName | None,
+    error_fn: ErrorFn | None,
+) -> tuple[Difference, Any]:
+    """The difference over all of `data`, and the last batch."""
+    difference = batch = None
     for index, batch in enumerate(data):
         try:
             expected = signature(batch)
@@ -143,22 +161,11 @@ def _output_error(
                 "and that the file is this model's, or pass a `batch_fn` or `forward_fn`."
             ) from cause
         found = runtime.run(signature.inputs(batch), like=expected)
-        error.add(found, expected, padding := Padding.of(signature.model, batch))
-        if error_fn is None and (others := side_outputs(expected)):
-            beside = beside or OutputError()
-            beside.add(side_outputs(found), others, padding)
-    if batch is None:
+        difference = difference or Difference(signature.run, batch, task, error_fn)
+        difference.add(found, expected, batch)
+    if difference is None:
         raise DataError("`inputs` holds no samples. A generator can be read only once.")
-    return error.value, beside.value if beside else 0.0, batch
-
-
-def _output_faults(error: float, tolerance: float, not_finite: list[str]) -> Iterator[str]:
-    if not_finite:
-        yield f"The file holds NaN or infinity in {_some(not_finite)}."
-    if math.isnan(error):
-        yield "The output error is NaN: the file or the reference returns NaN or infinity."
-    elif error > tolerance:
-        yield f"The output error, {error:.3g}, is above the tolerance of {tolerance:g}."
+    return difference, batch
 
 
 def _accounting_faults(lost: list[str], unknown: list[str]) -> Iterator[str]:

@@ -1,0 +1,140 @@
+"""How far two models agree, in the terms of their task, with an interval of 95%."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tp_mtlasso.model.distance import Distance, Gather
+from tp_mtlasso.model.outputs import cache_sized, main_outputs, unmasked
+from tp_mtlasso.model.task import Head, Task
+
+_Z = 1.96
+_MOST_EMBEDDINGS = 2048
+_SAMPLES_PER_NEIGHBOUR = 64  # so that a neighbour is as near in a small set as ten are in 640
+_MOST_NEIGHBOURS = 10
+_LEAST_EMBEDDING = 8  # columns, for an output of unknown kind to be possibly one
+
+
+@dataclass(frozen=True)
+class Measure:
+    name: str  # "agreement", "kl", "neighbours" or "r2"
+    value: float
+    low: float
+    high: float
+
+
+class Agreement:
+    """Gathers the measures of the output `name`, batch by batch."""
+
+    def __init__(self, task: Task, name: str) -> None:
+        self._task, self._name, self._head = task, name, task.head(name)
+        self._samples: list[Tensor] = []  # each one's rows, rows that agree, and sum of KL
+        self._queries: list[Tensor] = []  # each sample's embedding in the two models
+        self._gallery: list[Tensor] = []
+
+    def add(self, slim: Any, dense: Any, batch: Any, *, fitted: bool = False) -> None:
+        """Samples that were `fitted` are not judged, but may be the neighbours of others."""
+        ours, theirs = (
+            self._task.rows(self._name, main_outputs(output)[self._name], batch)
+            for output in (slim, dense)
+        )
+        if not len(theirs.values):
+            return
+
+        def by_sample(rows: Tensor) -> Tensor:
+            sums = rows.new_zeros(int(theirs.samples.max()) + 1, *rows.shape[1:])
+            return sums.index_add_(0, theirs.samples, rows).cpu()
+
+        embeddings = self._gallery if fitted else self._queries
+        if self._may_embed(theirs.values) and sum(map(len, embeddings)) < _MOST_EMBEDDINGS:
+            both = torch.stack([unmasked(ours.values), unmasked(theirs.values)], 1)
+            embeddings.append(F.normalize(by_sample(both)[:_MOST_EMBEDDINGS], dim=2))
+        if not fitted and theirs.values.shape[1] > 1:
+            parts = zip(cache_sized(ours.values), cache_sized(theirs.values), strict=True)
+            self._samples.append(by_sample(torch.cat([self._scores(*part) for part in parts])))
+
+    def measures(self, distance: Distance, gather: Gather) -> tuple[Measure, ...]:
+        """The one that suits the task first. An output of unknown kind gets all that may."""
+        parts = zip(*gather((self._samples, self._queries, self._gallery)), strict=True)
+        samples, queries, gallery = ([t for own in part for t in own] for part in parts)
+        found = {"r2": _r2(distance)}
+        if samples:
+            rows, agreeing, divergence = torch.cat(samples).double().T
+            found |= {"agreement": _share("agreement", agreeing, rows)}
+            found |= {"kl": _mean("kl", divergence, rows)}
+        if queries and sum(map(len, queries + gallery)) > 2:
+            found["neighbours"] = _neighbours(torch.cat(queries), torch.cat(queries + gallery))
+        wanted = {
+            "classes": ["agreement"],
+            "multilabel": ["agreement"],
+            "tokens": ["kl", "agreement"],
+            "embeddings": ["neighbours"],
+            "regression": ["r2"],
+            None: ["r2", "agreement", "neighbours"],
+        }[self._head.kind]
+        return tuple(found[name] for name in wanted if name in found) or (found["r2"],)
+
+    def _may_embed(self, values: Tensor) -> bool:
+        kind = self._head.kind
+        return kind == "embeddings" or (kind is None and values.shape[1] >= _LEAST_EMBEDDING)
+
+    def _scores(self, ours: Tensor, theirs: Tensor) -> Tensor:
+        if self._head.kind == "multilabel":
+            agree = ((ours > 0) == (theirs > 0)).all(1)
+        else:
+            agree = ours.argmax(1) == theirs.argmax(1)
+        ones = ours.new_ones(len(ours))
+        kl = divergences(ours, theirs, self._head) if self._head.kind == "tokens" else 0 * ones
+        return torch.stack([ones, agree * ones, kl], 1)
+
+
+def divergences(slim: Tensor, dense: Tensor, head: Head) -> Tensor:
+    """KL(dense ‖ slim) for each row of scores."""
+    ours, theirs = (
+        (y.clamp(min=1e-30).log() if head.probabilities else y.clamp(min=-1e30)).log_softmax(1)
+        for y in (slim, dense)
+    )
+    return (theirs.exp() * (theirs - ours)).sum(1)
+
+
+def _mean(name: str, sums: Tensor, rows: Tensor) -> Measure:
+    """Over rows, of which those of one sample are not independent."""
+    value, count = float(sums.sum() / rows.sum()), len(rows)
+    if count < 2:
+        return Measure(name, value, 0.0, math.inf)
+    error = float((sums - value * rows).norm() / rows.sum()) * math.sqrt(count / (count - 1))
+    margin = (_Z + 2.5 / (count - 1) + 7.5 / (count - 1) ** 2) * error  # near Student's quantile
+    return Measure(name, value, max(value - margin, 0.0), value + margin)
+
+
+def _share(name: str, hits: Tensor, rows: Tensor) -> Measure:
+    """Wilson's interval, or the samples' own if that is wider."""
+    mean, spread = _mean(name, hits, rows), _Z**2 / float(rows.sum())
+    centre = (mean.value + spread / 2) / (1 + spread)
+    margin = math.sqrt(spread * (mean.value * (1 - mean.value) + spread / 4)) / (1 + spread)
+    low, high = centre - margin, centre + margin
+    if rows.max() > 1:
+        low, high = min(low, mean.low), max(high, mean.high)
+    return Measure(name, mean.value, max(min(low, mean.value), 0), min(max(high, mean.value), 1))
+
+
+def _neighbours(queries: Tensor, everything: Tensor) -> Measure:
+    """The share of each query's nearest neighbours, by cosine, that the slim model keeps."""
+    count = min(max(round(len(everything) / _SAMPLES_PER_NEIGHBOUR), 1), _MOST_NEIGHBOURS)
+    ours, theirs = (
+        (queries[:, model] @ everything[:, model].T).fill_diagonal_(-2) for model in (0, 1)
+    )
+    # By similarity and not by index, since copies of one sample tie.
+    least = theirs.topk(count).values[:, -1:] - 1e-6
+    kept = (theirs.gather(1, ours.topk(count).indices) >= least).sum(1).double()
+    return _share("neighbours", kept, torch.full_like(kept, count))
+
+
+def _r2(distance: Distance) -> Measure:
+    unexplained = distance.signal_error**2
+    factor = math.exp(_Z * math.sqrt(2 / distance.carriers))
+    return Measure("r2", 1 - unexplained, 1 - unexplained * factor, 1 - unexplained / factor)

@@ -1,0 +1,82 @@
+"""Whether the slim model can stand in for the dense one, in plain words."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from tp_mtlasso.model.agreement import Measure
+from tp_mtlasso.model.task import TaskName
+
+Grade = Literal["close", "changed", "damaged"]
+
+# The worst values that are still close, and not yet damaged. docs/accuracy.md has the evidence.
+_LIMITS = {
+    "agreement": (0.97, 0.85),
+    "neighbours": (0.9, 0.7),
+    "r2": (0.99, 0.9),
+    "kl": (0.05, 0.25),
+}
+_SIGNAL_LIMITS = (0.2, 0.6)  # for a model whose top class or neighbours are easy to keep
+_HEADLINES = {
+    "close": "The slim model is close to the dense one.",
+    "changed": "The slim model has changed noticeably.",
+    "damaged": "The slim model is badly damaged.",
+}
+_REMEDIES = "prune less, or pass more calibration data"
+
+
+@dataclass(frozen=True)
+class Verdict:
+    grade: Grade
+    task: TaskName | None  # None if the outputs do not show it
+    measures: tuple[Measure, ...]  # the first decides
+    samples: int
+    held_out: bool
+
+    @classmethod
+    def of(
+        cls,
+        task: TaskName | None,
+        measures: tuple[Measure, ...],
+        signal_error: float,
+        samples: int,
+        *,
+        held_out: bool,
+    ) -> "Verdict":
+        first, (close, damaged) = measures[0], _LIMITS[measures[0].name]
+        sign = 1 if close > damaged else -1
+        faults = max(
+            sum(sign * first.value < sign * limit for limit in (close, damaged)),
+            sum(not signal_error <= limit for limit in _SIGNAL_LIMITS),
+        )
+        grades: tuple[Grade, ...] = ("close", "changed", "damaged")
+        return cls(grades[faults], task, measures, samples, held_out)
+
+    def lines(self) -> list[str]:
+        lines = [f"{_HEADLINES[self.grade]} {self._finding()}"]
+        if others := [self._phrase(measure) for measure in self.measures[1:]]:
+            lines.append(f"It also {', and '.join(others)}.")
+        if self.task is None:
+            lines[-1] += " Pass `task` to say what the outputs are."
+        if self.grade == "changed":
+            lines.append(f"Check your own metric before you ship it. To do better, {_REMEDIES}.")
+        if self.grade == "damaged":
+            lines.append(f"Do not ship it as it is: {_REMEDIES}.")
+        return lines
+
+    def warning(self) -> str:
+        return f"{_HEADLINES['damaged']} {self._finding()} To do better, {_REMEDIES}."
+
+    def _finding(self) -> str:
+        which = "held-out" if self.held_out else "fitted"
+        return f"On {self.samples:,} {which} samples it {self._phrase(self.measures[0])}."
+
+    def _phrase(self, measure: Measure) -> str:
+        style = ".1%" if measure.name in ("agreement", "neighbours") else ".3f"
+        value, low, high = (format(x, style) for x in (measure.value, measure.low, measure.high))
+        chosen = {"tokens": "the top-1 token", "multilabel": "all labels"}
+        return {
+            "agreement": f"agrees on {chosen.get(self.task or '', 'the top-1 class')} for {value}",
+            "neighbours": f"keeps {value} of the nearest neighbours",
+            "kl": f"has a KL divergence of {value} nats a token",
+            "r2": f"follows the dense outputs with an R² of {value}",
+        }[measure.name] + f" (95% interval {low} to {high})"
