@@ -22,6 +22,7 @@ from tp_mtlasso.graph.adapters import Adapter, register_adapter
 from tp_mtlasso.model.cost import weight_decay_cost
 from tp_mtlasso.plugin.importance import MultiTaskLassoImportance
 from tp_mtlasso.plugin.pruner import MultiTaskLassoPruner
+from tp_mtlasso.plugin.recover import recover
 from tp_mtlasso.plugin.refit import refit
 from tp_mtlasso.plugin.registration import register
 from tp_mtlasso.report.layers import LayerReport
@@ -51,6 +52,7 @@ __all__ = [
     "load",
     "onnx_latencies",
     "rebalance",
+    "recover",
     "refit",
     "register",
     "register_adapter",

@@ -1,8 +1,9 @@
 """The keywords that everything which fits a model shares, checked once."""
 
 import numbers
-from dataclasses import dataclass, fields
-from typing import Any, TypedDict, get_args
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, TypedDict, get_args
 
 from torch import nn
 
@@ -22,6 +23,9 @@ from tp_mtlasso.utils.arguments import check_choice, check_functions, check_inte
 from tp_mtlasso.utils.units import parse_limit
 
 _LARGEST_SEED = 2**63 - 1
+
+
+Augment = Callable[[Any], Any] | Literal[False] | None
 
 
 class Keywords(TypedDict, total=False):
@@ -61,6 +65,9 @@ class Settings:
     memory_limit: float | str | None = None
     distributed: bool = True
     progress: bool = True
+    # Not among the shared keywords: only the pruner and `recover` train.
+    recover: bool | int = False
+    augment: Augment = None
 
     def __post_init__(self) -> None:
         if isinstance(self.validation, numbers.Real) or self.validation is None:
@@ -81,6 +88,16 @@ class Settings:
         for switch in ("repair", "distributed", "progress"):
             check_choice(switch, getattr(self, switch), (True, False))
         parse_limit(self.memory_limit)
+        if not isinstance(self.recover, bool):
+            check_integer("recover", self.recover, 0)
+        if self.augment is not False:
+            check_functions(augment=self.augment)
+        if self.augment and not self.recover:
+            raise ArgumentError("`augment` cannot be honoured: it serves `recover`, which is off.")
+        if self.recover and isinstance(self.validation, numbers.Real) and not self.validation:
+            raise ArgumentError(
+                "`recover` is judged on samples set aside, so `validation` cannot be 0."
+            )
 
     def read(
         self, model: nn.Module, example: Any, calibration: Any, *, guess: bool = False
@@ -105,4 +122,4 @@ class Settings:
         return Data(example, fitted, batches(self.validation, "validation"))
 
 
-SETTINGS = tuple(field.name for field in fields(Settings))
+SETTINGS = tuple(Keywords.__annotations__)

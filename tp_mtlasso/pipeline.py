@@ -15,6 +15,7 @@ from tp_mtlasso.data.reading import Data
 from tp_mtlasso.data.samples import Samples, arrange
 from tp_mtlasso.data.shortening import following, shortened
 from tp_mtlasso.errors import ModelError
+from tp_mtlasso.graph.factors import Factorable, find_factorable
 from tp_mtlasso.graph.layer import HiddenLayer, Supports
 from tp_mtlasso.graph.size import Sizes
 from tp_mtlasso.graph.structure import Scope, Structure, find_structure
@@ -30,6 +31,7 @@ from tp_mtlasso.model.teacher import Teacher
 from tp_mtlasso.model.transaction import Transaction, transaction
 from tp_mtlasso.reconstruction.candidates import Reconstructor
 from tp_mtlasso.reconstruction.student import Student
+from tp_mtlasso.recovery.distillation import check_room, recovered
 from tp_mtlasso.report.report import PruningReport
 from tp_mtlasso.report.summary import summarise
 from tp_mtlasso.search.targets import Target
@@ -44,6 +46,7 @@ class Result:
     layers: list[HiddenLayer]  # as they were before the step
     sizes: Sizes  # likewise
     supports: Supports
+    replaced: dict[str, nn.Module]  # by factors
 
 
 def prune(
@@ -56,10 +59,14 @@ def prune(
         student.rebalance(student.layers)  # so that the neurons' scales have no say in the choice
         teacher = teacher.rebalanced(settings.decayed)
         reconstructor = Reconstructor(student, teacher, calibration, validation, settings)
+        check_room(student, calibration, settings)
         best = target.search(reconstructor, limits)
+        if settings.recover:
+            best = recovered(best, reconstructor, settings)
         best.commit()
         report = summarise(best, reconstructor)
-    return Result(report, student.layers, student.sizes, best.sweep.supports)
+    replaced = {layer.name: layer.site.module for layer in best.ranks}
+    return Result(report, student.layers, student.sizes, best.sweep.supports, replaced)
 
 
 def prepare(
@@ -91,18 +98,50 @@ def prepare(
     if unmeasured:
         skipped |= _not_reaching_logits(structure, schedule, run, task, samples, processes)
     layers = [layer for layer in structure.layers if layer.name not in skipped]
-    sizes = Sizes.of(structure.trace, layers, count_of(data.example))
-
-    student = Student(
-        run, edit, settings.decayed, structure.trace, layers, skipped, sizes, Snapshot(model)
-    )
     memory = MemoryPlan(
         limit, heap, overhead, activations, samples, processes, schedule.stops, layers
+    )
+    factorable, whole = list[Factorable](), dict[str, str]()
+    if scope.factorize:
+        factorable, whole = _factorable(
+            structure, schedule, memory, run, short, [*scope.ignored, *edit.frozen], scope
+        )
+    student = Student(
+        run=run,
+        edit=edit,
+        decayed=settings.decayed,
+        trace=structure.trace,
+        layers=layers,
+        skipped=skipped,
+        sizes=Sizes.of(structure.trace, layers, count_of(data.example), factorable),
+        original=Snapshot(model),
+        factorable=factorable,
+        whole=whole,
+        retrace=lambda: find_structure(run, data.example, short, scope).layers,
     )
     calibration = Calibration(
         run, task, samples, schedule, memory, processes, settings.seed, settings.progress
     )
     return student, calibration, Validation(teacher, calibration, settings.error_fn, unmeasured)
+
+
+def _factorable(
+    structure: Structure,
+    schedule: Schedule,
+    memory: MemoryPlan,
+    run: Runner,
+    probe: Any,
+    left: list[Any],
+    scope: Scope,
+) -> tuple[list[Factorable], dict[str, str]]:
+    left = left + [m for m in structure.sites if not isinstance(m, scope.root_types)]
+    sites = schedule.sites(schedule.stops)
+    found, reasons = find_factorable(structure.trace, sites, run, probe, left)
+    too_large = [layer.name for layer in found if not memory.can_factorise(layer.site)]
+    reasons |= dict.fromkeys(
+        too_large, "it stays in one piece, since its factors would not fit in `memory_limit`"
+    )
+    return [layer for layer in found if layer.name not in too_large], reasons
 
 
 def _agreed_limit(model: nn.Module, settings: Settings, processes: Processes) -> int:

@@ -13,6 +13,7 @@ import tp_mtlasso as mtl
 from tests.networks import digits, error, mlp, prune, same_state, trained_resnet, widths
 
 TARGETS = [{"lam_ratio": 0.1}, {"target_macs": 0.5}]
+RECOVERED = {"target_macs": 0.3, "factorize": True, "recover": 20}
 SAMPLES = 100
 
 
@@ -24,6 +25,7 @@ def rank(folder, number):
         prune_wrapped = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
         mtl.MultiTaskLassoPruner(prune_wrapped, x, calibration=x)
     torch.save([prune(dense, x, **target) for target in TARGETS], folder / f"{number}.pt")
+    torch.save(prune(dense, x, **RECOVERED), folder / f"recovered {number}.pt")
     lopsided(number, folder)
     dist.destroy_process_group()
 
@@ -66,6 +68,11 @@ def test_all_ranks_end_with_one_model_as_good_as_a_single_process_gives(tmp_path
         alone, _ = prune(dense, x[:SAMPLES], **target)
         assert widths(slim) == widths(alone)
         assert error(slim, alone, unseen) < 1e-3
+    (slim, report), (other, _) = (
+        torch.load(tmp_path / f"recovered {n}.pt", weights_only=False) for n in "01"
+    )
+    assert same_state(slim, other) and report.ranks
+    assert report.output_error < report.recovery.output_error_before
     assert same_state(
         *(torch.load(tmp_path / f"lopsided {n}.pt", weights_only=False) for n in "01")
     )

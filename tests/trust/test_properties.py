@@ -25,6 +25,10 @@ TARGETS = st.sampled_from(
         {"target_macs": 0.6},
         {"pruning_ratio": 0.9},
         {"pruning_ratio": 0.25, "round_to": 2},
+        {"target_macs": 0.5, "factorize": True},
+        {"tolerance": 0.3, "factorize": True, "recover": 8},
+        {"target_params": 0.6, "factorize": True, "recover": 8},
+        {"pruning_ratio": 0.5, "recover": 8},
     ]
 )
 
@@ -60,8 +64,16 @@ def check_pruning(architecture, target):
     assert [report.params_before, report.params_after] == sizes
     assert sizes[1] <= target.get("target_params", 1) * sizes[0] + 1e-6
     for layer in report.layers:
-        widths = [len(network.get_submodule(layer.name).weight) for network in (dense, model)]
+        made = layer.name + ".second_factor" * (layer.name in report.ranks)
+        widths = [
+            len(dense.get_submodule(layer.name).weight),
+            len(model.get_submodule(made).weight),
+        ]
         assert [layer.width_before, layer.width_after] == widths
+    for name, rank in report.ranks.items():
+        assert len(model.get_submodule(name).first_factor.weight) == rank
+    if "recover" in target:
+        assert report.output_error <= report.recovery.output_error_before
     if target.get("exact"):
         assert error_between(model, dense, x) <= 1e-3
     sum(y.sum() for y in model.train()(x)).backward()
@@ -77,7 +89,7 @@ def check_rebalancing(architecture):
     torch.testing.assert_close(again.state_dict(), model.state_dict(), rtol=1e-4, atol=1e-6)
 
 
-@examples(40)
+@examples(50)
 @given(architectures(), TARGETS)
 def test_the_slim_model_runs_costs_no_more_and_is_as_reported(architecture, target):
     check_pruning(architecture, target)

@@ -10,12 +10,17 @@ from tp_mtlasso.utils.trees import tensors
 _FEW = 4  # effective samples
 
 
+def is_table(batches: list[Any], processes: Processes) -> bool:
+    firsts = (tensors(batch)[0] for batch in batches)
+    kinds = set(processes.chain([(x.is_floating_point(), x.dim(), x.shape[1:]) for x in firsts]))
+    return len(kinds) == 1 and kinds.pop()[:2] == (True, 2)
+
+
 def rare_share(batches: list[Any], processes: Processes) -> float:
     """Of the variance. As Good and Turing argue, about as much is in columns not seen at all."""
-    tables = [x for x in (tensors(batch)[0] for batch in batches) if x.is_floating_point()]
-    widths = set(processes.chain([x.shape[1:] for x in tables]))
-    if len(widths) != 1 or len(widths.pop()) != 1:
+    if not is_table(batches, processes):
         return 0.0
+    tables = [tensors(batch)[0] for batch in batches]
     mean = processes.sum(sum(x.double().sum(0) for x in tables))
     mean /= processes.sum(sum(map(len, tables)))
     second, fourth = (

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 from torch import nn
 
 from tp_mtlasso.graph.adapters import find_adapter
+from tp_mtlasso.graph.factors import Factorable
 from tp_mtlasso.graph.layer import HiddenLayer, Role
 from tp_mtlasso.graph.tracing import Node, Trace, operation, shape_of
 from tp_mtlasso.utils import compat
@@ -22,31 +24,79 @@ _Item = tuple[float, Any, bool]  # an amount, its module or bare parameter, and 
 
 
 @dataclass(frozen=True)
+class Factors:
+    """The items that may be factorised, and what one identity neuron costs as a share of each."""
+
+    items: Widths
+    first: Floats
+    second: Floats
+    first_macs: Floats  # which decides whether a rank gains anything
+
+    @classmethod
+    def none(cls) -> Factors:
+        return cls(np.zeros(0, dtype=int), *np.zeros((3, 0)))
+
+
+@dataclass(frozen=True)
 class Size:
-    """A count, such as of MACs or parameters, as a function of the layers' widths.
+    """A count, such as of MACs or parameters, as a function of the widths.
 
     It is a sum of items, each in proportion to the share of its inputs and of its outputs left.
+    The hidden layers' widths come first, and then the rank of each layer that may be factorised.
     """
 
     amounts: Floats  # of each item at the full widths
-    inputs: Floats  # items × layers: the share of an item's inputs that one neuron is
+    inputs: Floats  # items × hidden layers: the share of an item's inputs that one neuron is
     outputs: Floats
     full: Widths
+    factors: Factors = field(default_factory=Factors.none)
 
     def __call__(self, widths: Widths) -> float:
-        dropped = self.full - widths
-        return float(self.amounts @ ((1 - self.inputs @ dropped) * (1 - self.outputs @ dropped)))
+        inputs, outputs = self._shares(widths)
+        sizes = self.amounts * inputs * outputs
+        sizes[self.factors.items] = self.at_ranks(widths, widths[self.hidden :, None])[:, 0]
+        return float(sizes.sum())
+
+    @property
+    def hidden(self) -> int:
+        return int(self.inputs.shape[1])
 
     @property
     def total(self) -> float:
         return self(self.full)
 
+    def gains(self, widths: Widths) -> NDArray[np.bool_]:
+        """Whether each rank saves anything, given the layer's inputs and outputs that are left."""
+        return self._gains(*self._shares(widths), widths[self.hidden :, None])[:, 0]
+
+    def at_ranks(self, widths: Widths, ranks: Widths) -> Floats:
+        """The size of each layer that may be factorised, at each rank in its row."""
+        shares, factors = self._shares(widths), self.factors
+        inputs, outputs = (share[factors.items, None] for share in shares)
+        each = factors.first[:, None] * inputs + factors.second[:, None] * outputs
+        left = np.where(self._gains(*shares, ranks), ranks * each, inputs * outputs)
+        sizes: Floats = self.amounts[factors.items, None] * left
+        return sizes
+
     def slopes(self, widths: Widths) -> Floats:
-        """What one neuron of each layer adds."""
-        dropped = self.full - widths
-        by_inputs = (self.amounts * (1 - self.outputs @ dropped)) @ self.inputs
-        slopes: Floats = by_inputs + (self.amounts * (1 - self.inputs @ dropped)) @ self.outputs
-        return slopes
+        """What one neuron of each hidden layer adds."""
+        per_output, per_input = self._shares(widths)
+        if len(self.factors.items):
+            ranks, gains = widths[self.hidden :], self.gains(widths)
+            per_input[self.factors.items[gains]] = (ranks * self.factors.first)[gains]
+            per_output[self.factors.items[gains]] = (ranks * self.factors.second)[gains]
+        slopes: Floats = (self.amounts * per_input) @ self.inputs
+        return slopes + (self.amounts * per_output) @ self.outputs
+
+    def _shares(self, widths: Widths) -> tuple[Floats, Floats]:
+        dropped = (self.full - widths)[: self.hidden]
+        return 1 - self.inputs @ dropped, 1 - self.outputs @ dropped
+
+    def _gains(self, inputs: Floats, outputs: Floats, ranks: Widths) -> NDArray[np.bool_]:
+        factors = self.factors
+        inputs, outputs = inputs[factors.items], outputs[factors.items]
+        each = factors.first_macs * inputs + factors.second * outputs
+        return ranks < (inputs * outputs / each - 1e-9)[:, None]
 
     @staticmethod
     def of_neurons(full: Widths, units: Widths | int = 1) -> Size:
@@ -64,21 +114,30 @@ class Sizes:
     parameters: Size
 
     @classmethod
-    def of(cls, trace: Trace, layers: Sequence[HiddenLayer], samples: int) -> Sizes:
-        widths = {layer.name: layer.width for layer in layers}
+    def of(
+        cls,
+        trace: Trace,
+        layers: Sequence[HiddenLayer],
+        samples: int,
+        factorable: Sequence[Factorable] = (),
+    ) -> Sizes:
         return cls(
-            widths, count_macs(trace, layers, samples), count_parameters(trace.model, layers)
+            {layer.name: layer.width for layer in layers},
+            _size(_macs(trace, samples), layers, factorable, attrgetter("first_macs")),
+            _size(
+                _parameters(trace.model, layers), layers, factorable, attrgetter("first_parameters")
+            ),
         )
 
 
-def count_macs(trace: Trace, layers: Sequence[HiddenLayer], samples: int) -> Size:
+def _macs(trace: Trace, samples: int) -> list[_Item]:
     """Of all products with weights, for one sample. Norms and attention scores do not count."""
     items: list[_Item] = [(macs / samples, module, True) for module, macs in trace.macs.items()]
     items.append((sum(map(_functional_macs, trace.nodes())) / samples, None, False))
-    return _size(items, layers)
+    return items
 
 
-def count_parameters(model: nn.Module, layers: Sequence[HiddenLayer]) -> Size:
+def _parameters(model: nn.Module, layers: Sequence[HiddenLayer]) -> list[_Item]:
     ported = {id(port.module) for layer in layers for port in layer.ports}
     items: dict[nn.Parameter, _Item] = {}
     for module in model.modules():
@@ -87,10 +146,15 @@ def count_parameters(model: nn.Module, layers: Sequence[HiddenLayer]) -> Size:
             owner = parameter if id(parameter) in ported else module
             is_matrix = adapter is not None and parameter is adapter.weight(module)
             items[parameter] = parameter.numel(), owner, is_matrix
-    return _size(list(items.values()), layers)
+    return list(items.values())
 
 
-def _size(items: list[_Item], layers: Sequence[HiddenLayer]) -> Size:
+def _size(
+    items: list[_Item],
+    layers: Sequence[HiddenLayer],
+    factorable: Sequence[Factorable],
+    first: Callable[[Factorable], float],
+) -> Size:
     inputs, outputs = np.zeros((2, len(items), len(layers)))
     rows: dict[int, list[int]] = {}
     for row, (_, owner, _) in enumerate(items):
@@ -103,7 +167,10 @@ def _size(items: list[_Item], layers: Sequence[HiddenLayer]) -> Size:
                 elif items[row][2]:
                     inputs[row, column] += port.index.shape[1] / port.size
     amounts = np.array([amount for amount, _, _ in items], dtype=float)
-    return Size(amounts, inputs, outputs, np.array([layer.width for layer in layers], dtype=int))
+    matrices = [next(row for row in rows[id(x.site.module)] if items[row][2]) for x in factorable]
+    shares = np.array([(first(x), x.second, x.first_macs) for x in factorable]).reshape(-1, 3)
+    full = np.array([x.width for x in layers] + [x.width for x in factorable], dtype=int)
+    return Size(amounts, inputs, outputs, full, Factors(np.array(matrices, dtype=int), *shares.T))
 
 
 def _functional_macs(node: Node) -> int:

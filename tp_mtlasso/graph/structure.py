@@ -32,6 +32,7 @@ class Scope:
     homogeneous_only: bool = False
     decayed: Decayed = "all"
     tracing: TraceOptions = field(default_factory=TraceOptions)
+    factorize: bool = False
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Building Torch-Pruning's dependency graph, whatever state the model is in."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -46,6 +46,7 @@ class Trace(compat.DependencyGraph):
         super().__init__()
         self.calls: Counter[nn.Module] = Counter()  # in the order of their first calls
         self.macs: Counter[nn.Module] = Counter()
+        self.shapes: dict[nn.Module, list[tuple[torch.Size, torch.Size]]] = defaultdict(list)
         self.irregular: set[nn.Module] = set()  # layers that do more than their adapter says
         self._corrections: dict[Any, Any] = {}
         model = run.model
@@ -95,6 +96,7 @@ class Trace(compat.DependencyGraph):
     def _count(self, layer: nn.Module, adapter: Adapter, x: Tensor, y: Tensor) -> None:
         transposed = getattr(layer, "transposed", False)
         self.calls[layer] += 1
+        self.shapes[layer].append((x.shape, y.shape))
         self.macs[layer] += (
             adapter.positions(layer, x if transposed else y).numel() * adapter.weight(layer).numel()
         )

@@ -21,6 +21,7 @@ from tp_mtlasso.memory.activations import Activations
 from tp_mtlasso.memory.limit import HeapTrimmer
 from tp_mtlasso.memory.shapes import HELD_OUT_ROWS, Shape
 from tp_mtlasso.model.calling import device_of
+from tp_mtlasso.model.replacement import dense_name
 from tp_mtlasso.model.transaction import Transaction
 from tp_mtlasso.regression.least_squares import MOST_COLUMNS
 from tp_mtlasso.utils.trees import tensors
@@ -44,7 +45,7 @@ class Overhead:
         cls, edit: Transaction, activations: Activations, example: Any, samples: Samples
     ) -> Overhead:
         sizes = {name: parameter.nbytes for name, parameter in edit.model.named_parameters()}
-        widened = sum(size for name, size in sizes.items() if name in edit.dtypes)
+        widened = sum(size for name, size in sizes.items() if dense_name(name) in edit.dtypes)
         data = sum(tensor.nbytes for tensor in tensors(samples.fit + samples.validation))
         data *= device_of(edit.model).type == "cpu"  # it waits there, whatever the device
         weights = _TRIAL_COPIES * sum(sizes.values())
@@ -113,9 +114,16 @@ class MemoryPlan:
         passes = (self.activations.forward + self.activations.growth * load.live_bytes) * volume
         return passes + (16 if shape.exact else 8) * numbers
 
-    def backward_parts(self, batch: Any) -> Iterator[Any]:
-        """`batch` in parts whose backward passes fit."""
-        for part in self.samples.parts(batch, self.for_sweeps / max(self.activations.backward, 1)):
+    def can_factorise(self, site: Site) -> bool:
+        shape = self.shape(site)
+        needed = shape.working_bytes() + shape.factoring_bytes() + self.gathering_bytes(site, shape)
+        return all(self.processes.gather(needed <= self.for_sweeps))
+
+    def backward_parts(self, batch: Any, held: float = 0) -> Iterator[Any]:
+        """`batch` in parts whose backward passes fit beside `held` bytes."""
+        for part in self.samples.parts(
+            batch, (self.for_sweeps - held) / max(self.activations.backward, 1)
+        ):
             self.heap.make_room(self.activations.backward * volume_of(part))
             yield part
 
@@ -152,6 +160,16 @@ class MemoryPlan:
                 f"The work needs about {readable(1.01 * needed)}, and `memory_limit` is "
                 f"{readable(self.limit)}. The largest part is for {cause}. Raise the limit, or "
                 f"{remedy}."
+            )
+
+    def check_training(self, state: float) -> None:
+        """`state` is the bytes that an optimizer holds."""
+        passes = (self.activations.backward + self.activations.forward) * self.samples.least_volume
+        needed = (self._standing + state + passes) / (1 - _OUTPUT_SHARE)
+        if (needed := max(self.processes.gather(needed))) > self.limit:
+            raise MemoryLimitError(
+                f"Recovery needs about {readable(1.01 * needed)}, and `memory_limit` is "
+                f"{readable(self.limit)}. Raise the limit, or leave `recover` out."
             )
 
     def _sparing(self, site: Site) -> str:

@@ -51,6 +51,10 @@ class Shape:
         # The choice holds its terms and a tableau, and the lasso's matrices in single precision.
         return self.groups * (rows + max(refit, 8 * data + 36 * columns * (columns + self.outputs)))
 
+    def factoring_bytes(self) -> int:
+        """Beyond that: the curvature twice, and an SVD's matrices in double precision."""
+        return 8 * self.features**2 + 48 * self.features * self.outputs
+
     @property
     def _row_size(self) -> int:
         return self.features + 2 * self.outputs  # with the targets' slack

@@ -125,7 +125,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             own, scratch = tensor.data, tensor.data.clone()
             undo.callback(_take_back, tensor, scratch, own)
             tensor.data = scratch
-        undo.callback(_set_modes, {module: module.training for module in model.modules()})
+        undo.callback(_set_modes, model, {module: module.training for module in model.modules()})
         model.eval()
         for owner, name, value in _plain_settings(model):
             undo.callback(setattr, owner, name, getattr(owner, name))
@@ -167,8 +167,11 @@ def _has_own_train(module: nn.Module) -> bool:
     return type(module).train is not nn.Module.train
 
 
-def _set_modes(modes: dict[nn.Module, bool]) -> None:
+def _set_modes(model: nn.Module, modes: dict[nn.Module, bool]) -> None:
     for module, training in modes.items():  # parents first
         if _has_own_train(module) and module.training != training:
             module.train(training)
         module.training = training
+    for parent in model.modules():
+        for new in (child for child in parent.children() if child not in modes):
+            new.training = parent.training

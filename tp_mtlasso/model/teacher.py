@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -42,6 +43,12 @@ class Teacher:
 
     def __call__(self, batch: Any) -> Any:
         """The dense model's output."""
+        with self.active() as run:
+            return checked_run(run, batch)
+
+    @contextmanager
+    def active(self) -> Iterator[Runner]:
+        """Inside, the runner's model is the dense one, for hooks to look into."""
         with tentatively(self.run.model), torch.no_grad():
             self.state.restore()
-            return checked_run(self.run, batch)
+            yield self.run

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from tp_mtlasso.model.calling import evaluating
+from tp_mtlasso.model.replacement import dense_name
 from tp_mtlasso.model.state import (
     HALF_PRECISION,
     atomically,
@@ -26,28 +27,29 @@ class Transaction:
     model: nn.Module
     dtypes: dict[str, torch.dtype]  # of the tensors that are held in higher precision
     frozen: frozenset[Tensor]  # parameters to leave alone as long as their shape stays
+    frozen_names: frozenset[str]
 
     def round_off(self) -> None:
         """Round every value as it will be when the model has its own dtypes back."""
         for name, tensor in named_state(self.model):
-            if name in self.dtypes and is_learnt(name, tensor):
-                tensor.data = tensor.data.to(self.dtypes[name]).float()
+            if (dtype := self.dtypes.get(dense_name(name))) and is_learnt(name, tensor):
+                tensor.data = tensor.data.to(dtype).float()
 
     @contextmanager
     def training(self, make_optimizer: Callable[[list[Tensor]], Optimizer]) -> Iterator[Optimizer]:
-        """An optimizer of the parameters that are not frozen. Only inside do they get gradients.
+        """An optimizer of those it takes of the free parameters. Only inside do they get gradients.
 
         They move to new memory before each step, as buffers do before each call, so that no
         snapshot or teacher sees an update.
         """
-        free = (p for p in self.model.parameters() if p not in self.frozen)
-        parameters: list[Tensor] = [p for p in free if p.is_floating_point()]
+        free = (p for name, p in self.model.named_parameters() if name not in self.frozen_names)
+        optimizer = make_optimizer([p for p in free if p.is_floating_point()])
+        parameters = [p for group in optimizer.param_groups for p in group["params"]]
 
         def move(held: Iterable[Tensor]) -> None:
             for tensor in held:
                 tensor.data = tensor.data.clone()
 
-        optimizer = make_optimizer(parameters)
         optimizer.register_step_pre_hook(lambda *_: move(parameters))
         hook = self.model.register_forward_pre_hook(lambda model, _: move(model.buffers()))
         try:
@@ -72,9 +74,8 @@ def transaction(model: nn.Module) -> Iterator[Transaction]:
         with evaluating(model), _plain_attention(model):
             yield edit
         for name, tensor in named_state(model):
-            if name in edit.dtypes:
-                tensor.data = tensor.data.to(edit.dtypes[name])
-            tensor.requires_grad_(trainable.get(name, False))
+            tensor.data = tensor.data.to(edit.dtypes.get(dense_name(name), tensor.dtype))
+            tensor.requires_grad_(trainable.get(name, trainable.get(dense_name(name), False)))
         for parameter, grad in gradients:
             if grad is not None and grad.dtype == parameter.dtype:
                 parameter.grad = grad
@@ -84,12 +85,15 @@ def _prepare(model: nn.Module) -> Transaction:
     frozen = frozenset(p for p in model.parameters() if not p.requires_grad)
     if len(frozen) == len(list(model.parameters())):
         frozen = frozenset()  # freezing everything means "for inference", and singles out nothing
-    dtypes = {name: t.dtype for name, t in named_state(model) if t.dtype in HALF_PRECISION}
+    dtypes = {
+        dense_name(name): t.dtype for name, t in named_state(model) if t.dtype in HALF_PRECISION
+    }
     for _, tensor in named_state(model):
         tensor.requires_grad_(False)
         tensor.grad = None
         tensor.data = widened(tensor.data)
-    return Transaction(model, dtypes, frozen)
+    names = frozenset(name for name, p in model.named_parameters() if p in frozen)
+    return Transaction(model, dtypes, frozen, names)
 
 
 def _replace_inference_tensors(model: nn.Module) -> None:

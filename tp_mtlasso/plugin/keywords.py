@@ -88,6 +88,16 @@ def check_steps(steps: int, scheduler: Scheduler, target: Target) -> None:
         )
 
 
+def check_shared_out(target: Target, **kinds_of_cut: bool) -> None:
+    for name, wanted in kinds_of_cut.items():
+        check_choice(name, wanted, (True, False))
+        if wanted and not target.shares_out:
+            raise ArgumentError(
+                f"`{name}` cannot be honoured: `{target.keyword}` cuts channels and nothing else. "
+                "Use `target_macs`, `target_params` or `tolerance`."
+            )
+
+
 def check_honoured(isomorphic: bool, head_dims: bool) -> None:
     if isomorphic:
         raise ArgumentError(

@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from torch_pruning.pruner.algorithms.scheduler import linear_scheduler
 
 from tp_mtlasso.balance.regularizer import Regularizer
-from tp_mtlasso.config import SETTINGS, Keywords, Settings
+from tp_mtlasso.config import SETTINGS, Augment, Keywords, Settings
 from tp_mtlasso.errors import ArgumentError, DataError, MTLassoWarning
-from tp_mtlasso.graph.adapters import find_adapter, pruning_functions
+from tp_mtlasso.graph.adapters import adapter_of, find_adapter, pruning_functions
 from tp_mtlasso.graph.layer import Supports
 from tp_mtlasso.graph.size import Sizes
 from tp_mtlasso.graph.structure import Scope
@@ -33,6 +33,7 @@ from tp_mtlasso.plugin.keywords import (
     Ratios,
     Scheduler,
     check_honoured,
+    check_shared_out,
     check_steps,
     fixed_head_ratios,
     fixed_ratios,
@@ -74,6 +75,9 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
         lam_ratio: the plain lasso with no refit, at this fraction of the λ that removes all.
         exact: the same outputs on the fitted samples, at the least variation norm.
         homogeneous_only: leave alone the layers that the theorems do not cover.
+        factorize: a layer may become two thinner ones, under a tolerance or a budget.
+        recover: distil from the dense model afterwards, for that many steps. True chooses them.
+        augment: a function of a batch, or False, in place of recovery's own augmentation.
         reg: the strength of `regularize` and `proximal_step`, which are for training.
 
     Torch-Pruning's own keywords keep their meanings; one that cannot be honoured raises.
@@ -92,6 +96,9 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
         lam_ratio: float | None = None,
         exact: bool = False,
         homogeneous_only: bool = False,
+        factorize: bool = False,
+        recover: bool | int = False,
+        augment: Augment = None,
         reg: float = 1e-4,
         global_pruning: bool = False,
         pruning_ratio_dict: Ratios | None = None,
@@ -120,7 +127,7 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
         check_mappings(num_heads=num_heads)
         check_choice("homogeneous_only", homogeneous_only, (True, False))
         check_number("reg", reg, "[0, inf)")
-        self._settings, self.reg = Settings(**keywords), reg
+        self._settings, self.reg = Settings(**keywords, recover=recover, augment=augment), reg
         self._target = target_among(
             exact,
             tolerance=tolerance,
@@ -132,6 +139,7 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
         check_steps(iterative_steps, iterative_pruning_ratio_scheduler, self._target)
         check_honoured(isomorphic, prune_head_dims)
         self._target.check(self._settings)
+        check_shared_out(self._target, factorize=factorize)
         fixed = fixed_ratios(model, pruning_ratio_dict, "pruning_ratio_dict")
         fixed += fixed_head_ratios(
             model, prune_num_heads, head_pruning_ratio, head_pruning_ratio_dict
@@ -158,6 +166,7 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
             homogeneous_only,
             self._settings.decayed,
             trace_options(output_transform, customized_pruners, unwrapped_parameters),
+            factorize,
         )
         if calibration is None:
             raise DataError(
@@ -186,6 +195,8 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
                 stacklevel=2,
             )
             return iter(()) if interactive else self.report
+        if interactive and self._scope.factorize:
+            raise ArgumentError("An interactive step offers channels only: leave `factorize` out.")
         return self._groups() if interactive else self._take_step(self._target)
 
     def regularize(
@@ -285,8 +296,17 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
 
     def _accept(self, result: Result) -> None:
         self._warn_of(result.report)  # first, since a warning may be made an error
+        self._note_factors(result.replaced)
         self._record(result.sizes, result.supports)
         self.report = result.report
+
+    def _note_factors(self, replaced: Mapping[str, nn.Module]) -> None:
+        """Each pair inherits the first widths of the layer that it stands for."""
+        for name, old in replaced.items():
+            first, second = self.model.get_submodule(name).children()
+            rank = adapter_of(first).get_out_channels(first)
+            self.layer_init_in_ch |= {first: self.layer_init_in_ch[old], second: rank}
+            self.layer_init_out_ch |= {first: rank, second: self.layer_init_out_ch[old]}
 
     def _warn_of(self, report: PruningReport) -> None:
         warn_of(report, stacklevel=5)

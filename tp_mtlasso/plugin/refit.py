@@ -1,28 +1,23 @@
 """Repairing what any Torch-Pruning pruner has cut."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, Unpack
 
 import torch_pruning as tp
-from torch import Tensor, nn
+from torch import nn
 
-from tp_mtlasso.balance.layers import balance
 from tp_mtlasso.config import SETTINGS, Keywords, Settings
-from tp_mtlasso.data.pieces import count_of
-from tp_mtlasso.errors import ArgumentError, ModelError
+from tp_mtlasso.errors import ArgumentError
 from tp_mtlasso.graph.adapters import adapter_of
-from tp_mtlasso.graph.size import count_macs
-from tp_mtlasso.graph.structure import Scope, find_structure
+from tp_mtlasso.graph.structure import Scope
 from tp_mtlasso.graph.tracing import Trace
-from tp_mtlasso.model.calling import Runner, device_of, result_or_error
-from tp_mtlasso.model.checks import check_model, checked_run
-from tp_mtlasso.model.cost import decayed_set, weight_decay_cost
-from tp_mtlasso.model.outputs import main_outputs
+from tp_mtlasso.model.calling import Runner
 from tp_mtlasso.model.state import tentatively
 from tp_mtlasso.model.teacher import Teacher
 from tp_mtlasso.model.transaction import transaction
 from tp_mtlasso.pipeline import prepare
+from tp_mtlasso.plugin.pairs import about_dense, check_outputs, check_pair, without_nothing_to_prune
 from tp_mtlasso.plugin.replay import Cuts, replay, tracing_options
 from tp_mtlasso.reconstruction.candidates import Reconstructor
 from tp_mtlasso.reconstruction.student import Student
@@ -62,7 +57,7 @@ def refit(
     data = settings.read(dense, example_inputs, calibration, guess=True)
     graph, run = pruner.DG, Runner(dense, settings.forward_fn)
     with tentatively(dense), transaction(dense) as dense_edit, transaction(model) as edit:
-        _check_outputs(Runner(model, settings.forward_fn), run, data.example)
+        check_outputs(Runner(model, settings.forward_fn), run, data.example)
         dense_scope = _scope(pruner, graph, dense, settings)
         cuts = replay(pruner.pruning_history(), model, run, data.example, dense_scope.tracing)
         teacher = replace(Teacher.of(run, settings.decayed), kept_outputs=cuts.kept_outputs)
@@ -79,7 +74,7 @@ def refit(
         report = summarise(best, reconstructor)
         report = _about_the_cuts(report, student, dense, cuts, best.sweep.errors)
         probe = calibrated.samples.probe
-        report = _about_dense(report, run, dense_edit.frozen, dense_scope, data.example, probe)
+        report = about_dense(report, run, dense_edit.frozen, dense_scope, data.example, probe)
         warn_of(report, stacklevel=2)
     return report
 
@@ -91,18 +86,7 @@ def _checked_model(pruner: Any, dense: nn.Module) -> nn.Module:
             "refit(pruner, dense, calibration)."
         )
     model: nn.Module = pruner.model
-    check_model(model)
-    check_model(dense)
-    if set(model.parameters()) & set(dense.parameters()):
-        raise ArgumentError(
-            "`dense` is the pruner's model, or shares parameters with it. Take "
-            "`dense = copy.deepcopy(model)` before `pruner.step()`."
-        )
-    if device_of(dense) != device_of(model):
-        raise ArgumentError(
-            f"`dense` is on {device_of(dense)} and the pruner's model on {device_of(model)}. "
-            f"Pass `dense.to('{device_of(model)}')`."
-        )
+    check_pair(model, dense)
     ours, theirs = ({(n, type(m).__name__) for n, m in x.named_modules()} for x in (model, dense))
     if ours != theirs:
         name, kind = min(ours ^ theirs)
@@ -111,22 +95,6 @@ def _checked_model(pruner: Any, dense: nn.Module) -> nn.Module:
             f"{kind} {name!r}. Pass a copy of the model from before `pruner.step()`."
         )
     return model
-
-
-def _check_outputs(slim: Runner, dense: Runner, example: Any) -> None:
-    expected = checked_run(dense, example)
-    if isinstance(found := result_or_error(lambda: slim(example)), Exception):
-        raise ModelError(
-            f"The model no longer runs after the cut ({type(found).__name__}: {found}). Update "
-            "the attributes that hold a width, such as `num_heads`, before `refit`, or put the "
-            "layer in the pruner's `ignored_layers`."
-        ) from found
-    ours, theirs = ([tuple(y.shape) for y in main_outputs(o).values()] for o in (found, expected))
-    if ours != theirs:
-        raise ModelError(
-            f"The pruner has cut the model's outputs, from {theirs} to {ours}. Start again with "
-            "the last layer in its `ignored_layers`."
-        )
 
 
 def _scope(pruner: Any, graph: Any, model: nn.Module, settings: Settings) -> Scope:
@@ -156,8 +124,7 @@ def _about_the_cuts(
         if name in cuts.losing_inputs - errors.keys()
         and _mixes_channels(student.model.get_submodule(name))
     }
-    # A model without hidden layers that we would cut is no cause for a warning here.
-    messages = tuple(m for m in report.warnings if not m.startswith("Nothing in this model"))
+    messages = without_nothing_to_prune(report)
     if not cuts.groups:
         messages += (
             "`dense` is no wider than the pruner's model, so nothing was refitted. Either the step "
@@ -192,23 +159,3 @@ def _cut_layers(
             homogeneous=name in hidden and hidden[name].homogeneous,
             error=max((errors[c] for c in consumers if errors.get(c, -1) >= 0), default=None),
         )
-
-
-def _about_dense(
-    report: PruningReport,
-    dense: Runner,
-    frozen: Collection[Tensor],
-    scope: Scope,
-    example: Any,
-    probe: Any,
-) -> PruningReport:
-    """This rebalances the dense model, which the caller undoes."""
-    structure = find_structure(dense, example, probe, scope)
-    macs = count_macs(structure.trace, [], count_of(example))
-    balance(structure.layers, decayed_set(dense.model, scope.decayed), frozen)
-    return replace(
-        report,
-        cost_balanced=weight_decay_cost(dense.model, decayed=scope.decayed),
-        macs_before=round(macs.total),
-        params_before=sum(parameter.numel() for parameter in dense.model.parameters()),
-    )

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -14,6 +15,7 @@ from tp_mtlasso.calibration.validation import Validation
 from tp_mtlasso.config import Settings
 from tp_mtlasso.data.samples import leading
 from tp_mtlasso.errors import InfeasibleError
+from tp_mtlasso.graph.factors import Factorable
 from tp_mtlasso.graph.layer import HiddenLayer
 from tp_mtlasso.graph.size import Widths
 from tp_mtlasso.model.calling import Runner
@@ -31,6 +33,15 @@ _NORM_SAMPLES = 64
 
 
 @dataclass(frozen=True)
+class Recovery:
+    """What distillation did."""
+
+    steps: int
+    output_error_before: float
+    signal_error_before: float
+
+
+@dataclass(frozen=True)
 class Candidate:
     """A slim model, held as a snapshot."""
 
@@ -43,10 +54,12 @@ class Candidate:
     exact: bool = False  # whether it is meant to equal the teacher on the fitted samples
     losses: Mapping[HiddenLayer, Tensor] = field(default_factory=dict)  # expected, at each width
     warnings: tuple[str, ...] = ()
+    ranks: Mapping[Factorable, int] = field(default_factory=dict)
+    recovery: Recovery | None = None
 
-    @property
-    def widths(self) -> Widths:
-        return np.array([layer.width for layer in self.layers], dtype=int)
+    def widths(self, student: Student) -> Widths:
+        ranks = [self.ranks.get(layer, layer.width) for layer in student.factorable]
+        return np.array([layer.width for layer in self.layers] + ranks, dtype=int)
 
     @property
     def error(self) -> float:
@@ -86,10 +99,11 @@ class Reconstructor:
             candidate = self._capped(plan)
         return self.measured(candidate)
 
-    def measured(self, candidate: Candidate) -> Candidate:
+    def measured(self, candidate: Candidate, batches: list[Any] | None = None) -> Candidate:
+        """With its distance on `batches`, or on the samples set aside."""
         with tentatively(self.student.model):
             candidate.state.restore()
-            distance = self.validation.distance(self.validation.samples.measured)
+            distance = self.validation.distance(batches or self.validation.samples.measured)
         return replace(candidate, distance=distance)
 
     def _built(self, plan: Plan) -> Candidate:
@@ -101,11 +115,15 @@ class Reconstructor:
                     norm = student.model.get_submodule(name)
                     restandardise(norm, spread, self._dense_spreads[name], student.frozen)
             layers = student.cut(student.layers, result.supports, self.validation.samples.probe)
+            if plan.ranks:
+                student.factorise(plan.ranks, self.validation.samples.probe)
             student.edit.round_off()
             if not result.errors and student.cost() > self.teacher.cost:
                 # Nothing was cut, and rebalancing gained less than it rounded.
                 student.original.restore()
-            return Candidate(Snapshot(student.model), layers, result, student.cost())
+            return Candidate(
+                Snapshot(student.model), layers, result, student.cost(), ranks=plan.ranks
+            )
 
     def _capped(self, plan: Plan) -> Candidate:
         """The refit with about the least penalty on the kept weights that brings the cost down."""

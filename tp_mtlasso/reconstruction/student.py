@@ -1,6 +1,6 @@
 """The model that is being pruned, with what is known of its structure."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from tp_mtlasso.balance.layers import balance, neuron_norms
 from tp_mtlasso.errors import ModelError
+from tp_mtlasso.graph.factors import Factorable, factorise
 from tp_mtlasso.graph.layer import HiddenLayer, Supports, cut
 from tp_mtlasso.graph.size import Sizes
 from tp_mtlasso.graph.tracing import Trace
@@ -30,6 +31,14 @@ class Student:
     skipped: dict[str, str]  # the reasons for the other groups
     sizes: Sizes
     original: Snapshot  # from before it was rebalanced
+    factorable: list[Factorable]
+    whole: dict[str, str]  # the reasons for the layers that are not
+    retrace: Callable[[], list[HiddenLayer]]  # the hidden layers of the model as it then is
+
+    @property
+    def choosable(self) -> list[HiddenLayer | Factorable]:
+        """All that has a width for a search to choose."""
+        return [*self.layers, *self.factorable]
 
     @property
     def model(self) -> nn.Module:
@@ -51,6 +60,20 @@ class Student:
             return torch.ones(layer.width, dtype=torch.float64, device=device_of(self.model))
         norms = neuron_norms(layer, decayed_set(self.model, self.decayed))[0]
         return norms.clamp(min=1e-12 * float(norms.max()) or 1.0)
+
+    def factorise(self, ranks: Mapping[Factorable, int], probe: Any) -> None:
+        """Split the layers whose weights have those ranks, and rebalance with the new neurons."""
+        before = self.run(probe)
+        for layer, rank in ranks.items():
+            factorise(self.model, layer, rank, self.frozen)
+        self.rebalance(self.retrace())
+        if not (apart := output_error(self.run, probe, before)) <= 10 * rounding_tolerance(
+            self.model
+        ):
+            raise ModelError(
+                f"Factorised, the model is off by {apart:.2g}, although the trial went well. Put "
+                "the layers that it treats specially in `ignored_layers`, or leave `factorize` out."
+            )
 
     def cut(self, layers: list[HiddenLayer], supports: Supports, probe: Any) -> list[HiddenLayer]:
         """Cut what has been masked, rebalance, and make sure that neither changed the outputs."""

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from tp_mtlasso.calibration.calibration import Calibration
 from tp_mtlasso.calibration.statistics import collecting
+from tp_mtlasso.graph.factors import Factorable
 from tp_mtlasso.graph.layer import HiddenLayer, Supports, removed_channels
 from tp_mtlasso.graph.sites import Site, downstream
 from tp_mtlasso.model.teacher import Teacher
@@ -23,6 +24,7 @@ from tp_mtlasso.reconstruction.ranks import Ranks
 from tp_mtlasso.reconstruction.shared_inputs import restorable, restore
 from tp_mtlasso.reconstruction.student import Student
 from tp_mtlasso.regression.least_squares import LeastSquares, Regression
+from tp_mtlasso.regression.low_rank import Rank
 from tp_mtlasso.regression.refit import Refit, refit
 from tp_mtlasso.regression.selection import Choice, Selector
 
@@ -39,6 +41,7 @@ class Plan:
     terms: Mapping[HiddenLayer, list[LeastSquares]] = field(default_factory=dict)
     losing_inputs: Collection[nn.Module] = ()  # layers whose inputs another pruner has cut
     ridge: float = 0.0
+    ranks: Mapping[Factorable, int] = field(default_factory=dict)
 
 
 @dataclass
@@ -68,7 +71,8 @@ class Sweep:
             if layer not in result.choices and layer in plan.terms:
                 result.choices[layer] = self._choose(layer, plan.terms[layer], plan.widths[layer])
         inputs = inputs_of(narrowed)
-        losing_inputs = {*inputs, *plan.losing_inputs}
+        factorised = {layer.site.module for layer in plan.ranks}
+        losing_inputs = {*inputs, *plan.losing_inputs, *factorised}
         if not (sites := self.sites(losing_inputs)):
             return result
         shared = self.sharing_inputs(sites, losing_inputs, penalised=plan.ridge > 0)
@@ -83,7 +87,7 @@ class Sweep:
                     read = inputs[site.module]
                     self._refit(site, pose(collector, site, frozen), read, plan, result)
         if self.repair and not plan.ridge:  # the in-weight refit knows no penalty
-            pairs = find_pairs(self.student, calibration, losing_inputs, sites)
+            pairs = find_pairs(self.student, calibration, losing_inputs, sites, factorised)
             shares = refit_pairs(pairs, self.teacher, calibration, result.supports)
             for name, left in shares.items():
                 result.errors[name] *= math.sqrt(left)
@@ -115,7 +119,10 @@ class Sweep:
         regression = _ignoring_dropped_outputs(regression, site, result.supports)
         for layer, port in inputs:
             self.ranks.note(layer, port, regression)
-        solve = partial(self._solve, regression, inputs, plan, result.supports)
+        rank = next(
+            (Rank(x.taps, r) for x, r in plan.ranks.items() if x.site.module is site.module), None
+        )
+        solve = partial(self._solve, regression, inputs, plan, rank, result.supports)
         choices, fitted = solve(regression.damping)
         if choices and fitted.damping < _FAR_LESS * regression.damping:
             # The damping was too cautious, and then favours copies of strong neurons over weak
@@ -127,7 +134,13 @@ class Sweep:
         result.errors[site.name] = fitted.error
 
     def _solve(
-        self, regression: Regression, inputs: Inputs, plan: Plan, supports: Supports, damping: float
+        self,
+        regression: Regression,
+        inputs: Inputs,
+        plan: Plan,
+        rank: Rank | None,
+        supports: Supports,
+        damping: float,
     ) -> tuple[dict[HiddenLayer, Choice], Refit]:
         """Choose the neurons of the layers that are read here and still open, and refit on them."""
         choices, supports = {}, dict(supports)
@@ -139,7 +152,9 @@ class Sweep:
                 choices[layer] = self._choose(layer, terms, plan.widths[layer])
                 del terms  # to make room for the refit
                 supports[layer] = choices[layer].kept
-        return choices, refit(regression, kept_columns(regression, inputs, supports), plan.ridge)
+        return choices, refit(
+            regression, kept_columns(regression, inputs, supports), plan.ridge, rank=rank
+        )
 
     def _choose(self, layer: HiddenLayer, terms: list[LeastSquares], width: int) -> Choice:
         with self.teacher.layer_weights.active():  # the features are in the teacher's scale

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tp_mtlasso.regression.forms import Form, GramForm, take_rows
 from tp_mtlasso.regression.least_squares import Regression
+from tp_mtlasso.regression.low_rank import LowRank, Rank
 from tp_mtlasso.regression.moments import Rows
 from tp_mtlasso.utils.linalg import cholesky_solve
 
@@ -29,11 +30,19 @@ class Refit:
     damping: float = math.nan
 
 
-def refit(regression: Regression, kept: Tensor, ridge: float = 0.0, *, tune: bool = True) -> Refit:
+def refit(
+    regression: Regression,
+    kept: Tensor,
+    ridge: float = 0.0,
+    *,
+    tune: bool = True,
+    rank: Rank | None = None,
+) -> Refit:
     """Least squares on the features `kept`, with the damping that suits the held-out rows.
 
     `ridge` is a penalty on the squared weights, in the regression's `ridge_unit`. Without
-    `tune` this is one solve, at the damping that the number of samples suggests.
+    `tune` this is one solve, at the damping that the number of samples suggests. With a
+    `rank`, the weights are the product of two factors.
     """
     fit = _Fit.of(regression, kept, ridge and ridge * regression.ridge_unit)
     damped = fit.damped(regression.damping)
@@ -45,6 +54,8 @@ def refit(regression: Regression, kept: Tensor, ridge: float = 0.0, *, tune: boo
         best = fit.relu_aware(
             best, damped, [rows.on_features(kept) for rows in regression.rectified]
         )
+    if rank is not None:
+        best = fit.of_rank(best, damped, rank)
     if len(kept) < regression.prior.shape[1]:
         weights = regression.prior.new_zeros(regression.prior.shape)
         best = replace(best, weights=weights.index_copy_(1, kept, best.weights))
@@ -135,6 +146,14 @@ class _Fit:
             if best.error**2 > _WORTHWHILE * previous.error**2:
                 break
         return best
+
+    def of_rank(self, free: Refit, damped: _Damped, rank: Rank) -> Refit:
+        gram, importance = self.form.as_gram().gram[0], self.importance.flatten()
+        problem = LowRank.of(gram, damped.penalty[0], free.weights[0], importance, rank.taps)
+        weights = problem.solve(problem.spectrum()[1][:, : rank.count])[None]
+        return self._scored(
+            weights, free.intercept / (self.freedom or 1) + self.feature_mean @ free.weights
+        )
 
     def _scored(self, weights: Tensor, target_mean: Tensor) -> Refit:
         intercept = (target_mean - self.feature_mean @ weights) * self.freedom

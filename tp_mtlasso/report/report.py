@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from html import escape
 from typing import TYPE_CHECKING, Any
 
+from tp_mtlasso.reconstruction.candidates import Recovery
 from tp_mtlasso.report.layers import LayerReport
 from tp_mtlasso.report.plots import plot_layers
 from tp_mtlasso.report.verdict import Verdict
@@ -38,6 +39,8 @@ class PruningReport:
     warnings: tuple[str, ...] = ()
     signal_error: float = math.nan  # relative to how the outputs vary among the samples
     verdict: Verdict | None = None
+    ranks: dict[str, int] = field(default_factory=dict)  # of the layers that were factorised
+    recovery: Recovery | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """Plain numbers, strings, lists and dicts, ready for JSON."""
@@ -68,7 +71,7 @@ class PruningReport:
         return "\n\n".join(table.text() for table in tables)
 
     def __repr__(self) -> str:
-        parts = "\n".join(self._opening()), self.table() if self.layers else ""
+        parts = "\n".join(self._opening()), self.table() if self.layers or self.ranks else ""
         return "\n\n".join(filter(None, [*parts, "\n".join(self._notes())]))
 
     def _repr_html_(self) -> str:
@@ -90,10 +93,20 @@ class PruningReport:
     def _layers(self, details: bool) -> Table:
         header = ("layer", "width", "kept", "rank in", "rank out", "bound", "error", "gap")
         count = None if details else 3
-        return Table((*header, "homogeneous")[:count], [_row(x)[:count] for x in self.layers])
+        rows = [_row(layer) for layer in self.layers]
+        rows += [
+            (f"{name} (rank)", "-", f"{rank:,}", *"-" * 5, "yes")
+            for name, rank in self.ranks.items()
+        ]
+        return Table((*header, "homogeneous")[:count], [row[:count] for row in rows])
 
     def _notes(self) -> list[str]:
         notes = []
+        if (recovery := self.recovery) is not None:
+            notes.append(
+                f"Recovery took {recovery.steps:,} steps, from a signal error of "
+                f"{recovery.signal_error_before:.3g}."
+            )
         if self.cap_bound:
             notes.append("The refit was penalised to keep the cost under its cap.")
         by_reason = defaultdict(list)

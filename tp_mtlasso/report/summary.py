@@ -35,7 +35,13 @@ def summarise(best: Candidate, reconstructor: Reconstructor) -> PruningReport:
     )
     report = PruningReport(
         layers=tuple(_layer(layer, best, sweep.ranks) for layer in student.layers),
-        skipped=student.skipped,
+        skipped=student.skipped
+        | {
+            name: "; ".join(filter(None, (student.skipped.get(name), reason)))
+            for name, reason in student.whole.items()
+        },
+        ranks={layer.name: rank for layer, rank in best.ranks.items()},
+        recovery=best.recovery,
         output_error=distance.error,
         fit_error=fitted.error,
         signal_error=distance.signal_error,
@@ -45,7 +51,7 @@ def summarise(best: Candidate, reconstructor: Reconstructor) -> PruningReport:
         cost_after=best.cost,
         cap_bound=best.cap_bound,
         macs_before=round(student.sizes.macs.total),
-        macs_after=round(student.sizes.macs(best.widths)),
+        macs_after=round(student.sizes.macs(best.widths(student))),
         params_before=round(student.sizes.parameters.total),
         params_after=sum(parameter.numel() for parameter in student.model.parameters()),
     )

@@ -15,7 +15,7 @@ _LIMITS = {
     "r2": (0.99, 0.9),
     "kl": (0.05, 0.25),
 }
-_SIGNAL_LIMITS = (0.2, 0.6)  # for a model whose top class or neighbours are easy to keep
+_SIGNAL_LIMITS = (0.2, 0.4)  # for a model whose top class or neighbours are easy to keep
 _HEADLINES = {
     "close": "The slim model is close to the dense one.",
     "changed": "The slim model has changed noticeably.",

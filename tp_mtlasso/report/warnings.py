@@ -13,6 +13,8 @@ from tp_mtlasso.reconstruction.candidates import Candidate
 from tp_mtlasso.reconstruction.student import Student
 from tp_mtlasso.report.report import PruningReport
 
+NOTHING_TO_PRUNE = "Nothing in this model can be pruned."
+
 _FAR_APART = 1.5  # the validation error over the fitted one
 _FAR_APART_WITH_IN_WEIGHTS = 4.0  # which fit their own samples more closely, and do better still
 _NOTICEABLE = 1e-3
@@ -40,9 +42,9 @@ def warnings_about(
             "The ranks' models came out different, as they can with unequal keywords or with "
             "kernels that round differently. Save one rank's, and load it in the others."
         )
-    if not report.layers:
+    if not student.choosable:
         reasons = "".join(f" {name!r}: {why}." for name, why in list(report.skipped.items())[:3])
-        yield "Nothing in this model can be pruned." + (reasons or " It has no hidden layer.")
+        yield NOTHING_TO_PRUNE + (reasons or " It has no hidden layer.")
         return
     changed = [x for x in student.layers if x.homogeneous or x in best.sweep.choices]
     yield from unseen_readers(student.trace, changed)
@@ -64,7 +66,7 @@ def _about_the_data(
             f"exact=True holds on the fitted samples only: on the others the output error is "
             f"{error:.3g}. Use more calibration data, or `tolerance`."
         )
-    elif error > max(_NOTICEABLE, far_apart * report.fit_error):
+    elif error > max(_NOTICEABLE, far_apart * report.fit_error) and not best.recovery:
         yield (
             f"The output error is {error:.3g} on the validation samples but {report.fit_error:.3g} "
             "on the fitted ones. More calibration data would give a better model."

@@ -59,17 +59,47 @@ def cheapest_path(allowed: Sequence[Widths], losses: Sequence[Floats], size: Siz
 
     `losses[i][k]` is what layer i adds to the squared output error at width k.
     """
+    hidden = size.hidden
     # Sorted, so that one dear neuron does not shield the cheap ones behind it.
     rates = [
         np.append(np.sort(np.diff(loss[options]) / -np.diff(options)), np.inf)
-        for options, loss in zip(allowed, losses, strict=True)
+        for options, loss in zip(allowed[:hidden], losses, strict=False)
     ]
+    ranks = _Ranks(allowed[hidden:], losses[hidden:], size)
     steps = np.zeros(len(allowed), dtype=np.int64)
-    widths = np.array([options[0] for options in allowed])
+    widths = np.array([options[0] for options in allowed], dtype=int)
     upcoming = np.array([rate[0] for rate in rates])
-    moves = np.empty(sum(len(options) - 1 for options in allowed), dtype=np.int64)
-    for position in range(len(moves)):
-        moves[position] = layer = int(np.argmin(upcoming / np.maximum(size.slopes(widths), 1e-12)))
-        steps[layer] += 1
-        widths[layer], upcoming[layer] = allowed[layer][steps[layer]], rates[layer][steps[layer]]
-    return Path(allowed, moves)
+    moves: list[int] = []
+    total = sum(len(options) - 1 for options in allowed)
+    while len(moves) < total:
+        prices, jumps = ranks.offers(widths, steps[hidden:])
+        prices = np.append(upcoming / np.maximum(size.slopes(widths), 1e-12), prices)
+        if not np.isfinite(prices[layer := int(np.argmin(prices))]):
+            break  # the ranks that are left save nothing
+        count = 1 if layer < hidden else int(jumps[layer - hidden])
+        moves += [layer] * count
+        steps[layer] += count
+        widths[layer] = allowed[layer][steps[layer]]
+        if layer < hidden:
+            upcoming[layer] = rates[layer][steps[layer]]
+    return Path(allowed, np.array(moves, dtype=int))
+
+
+class _Ranks:
+    """A layer loses something by being factorised before it saves anything, so it may jump."""
+
+    def __init__(self, allowed: Sequence[Widths], losses: Sequence[Floats], size: Size) -> None:
+        longest = max(map(len, allowed), default=1)
+        padded = [np.pad(options, (0, longest - len(options)), "edge") for options in allowed]
+        self._options, self._size = np.array(padded, dtype=int).reshape(-1, longest), size
+        self._losses = np.array([loss[row] for loss, row in zip(losses, padded, strict=True)])
+
+    def offers(self, widths: Widths, steps: Widths) -> tuple[Floats, Widths]:
+        """For each layer, the least loss for each unit of size, and how many steps that takes."""
+        if not len(steps):
+            return np.zeros(0), steps
+        sizes, now = self._size.at_ranks(widths, self._options), (np.arange(len(steps)), steps)
+        saved = sizes[now][:, None] - sizes
+        added = self._losses - self._losses[now][:, None]
+        prices = np.divide(added, saved, out=np.full_like(saved, np.inf), where=saved > 0)
+        return prices.min(1), prices.argmin(1) - steps

@@ -9,12 +9,17 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tp_mtlasso.errors import InfeasibleError
+from tp_mtlasso.graph.factors import Factorable
+from tp_mtlasso.graph.layer import HiddenLayer
 from tp_mtlasso.graph.size import Floats, Size, Widths
 from tp_mtlasso.reconstruction.candidates import Candidate, Reconstructor
 from tp_mtlasso.reconstruction.sweep import Plan
+from tp_mtlasso.regression.selection import Choice
 from tp_mtlasso.search.allocation import Path, cheapest_path, even_path
 from tp_mtlasso.search.sensitivity import Sensitivity, measure_sensitivity
 from tp_mtlasso.search.widths import AllowedWidths, Pool
+
+_CLEARLY_BETTER = 0.75  # of a predicted error, below which the rivals are not worth a sweep
 
 Route = Callable[[list[Widths], Size], Path]
 
@@ -29,30 +34,51 @@ class Search:
     @classmethod
     def start(cls, reconstructor: Reconstructor, allowed: AllowedWidths) -> Search:
         """Check that the work fits in memory, and measure as much as the open widths call for."""
-        sweep, layers = reconstructor.sweep, reconstructor.student.layers
-        pairs = zip(layers, allowed.options, strict=True)
-        narrowable = [layer for layer, options in pairs if options[-1] < layer.width]
+        sweep, student = reconstructor.sweep, reconstructor.student
+        pairs = zip(student.choosable, allowed.options, strict=True)
+        movable = [layer for layer, options in pairs if options[-1] < layer.width]
+        narrowable = [layer for layer in movable if isinstance(layer, HiddenLayer)]
+        factorable = [layer for layer in movable if isinstance(layer, Factorable)]
         consumers = {port.module for layer in narrowable for port in layer.consumers}
+        consumers |= {layer.site.module for layer in factorable}
         sites, capped = sweep.sites(consumers), reconstructor.max_cost_ratio is not None
         shared = sweep.sharing_inputs(sites, consumers, penalised=capped)
         sweep.calibration.memory.check(sites, shared)
         undecided = any(len(options) > 1 for options in allowed.options)
-        found = measure_sensitivity(sweep, reconstructor.validation, narrowable, curves=undecided)
+        found = measure_sensitivity(
+            sweep, reconstructor.validation, narrowable, factorable, curves=undecided
+        )
+        known = {layer: curve.losses for layer, curve in found.curves.items()} | found.ranks
         losses = [
-            found.curves[x].losses.numpy() if x in found.curves else np.zeros(x.width + 1)
-            for x in layers
+            known[x].numpy() if x in known else np.zeros(x.width + 1) for x in student.choosable
         ]
         return cls(reconstructor, allowed, found, losses)
 
     def candidate(self, widths: Widths) -> Candidate:
-        by_layer = dict(zip(self.reconstructor.student.layers, widths.tolist(), strict=True))
-        candidate = self.reconstructor.candidate(Plan(by_layer, terms=self.sensitivity.terms))
+        candidate = self.reconstructor.candidate(self._plan(widths))
         losses = {layer: curve.own for layer, curve in self.sensitivity.curves.items()}
         return replace(candidate, losses=losses, warnings=self.allowed.unmet)
 
-    def better(self, first: Widths, second: Widths) -> Candidate:
-        both = map(self.candidate, [first] if np.array_equal(first, second) else [first, second])
-        return min(both, key=lambda candidate: candidate.error)
+    def better(self, *rivals: Widths) -> Candidate:
+        distinct = {widths.tobytes(): widths for widths in rivals}
+        return min(map(self.candidate, distinct.values()), key=lambda candidate: candidate.error)
+
+    def best_that(
+        self, fits: Callable[[Widths], bool], options: list[Widths], size: Size
+    ) -> Candidate:
+        """By sensitivity, unless channels alone, or even widths, turn out better."""
+        rivals = [self.cheapest(options, size).filling(fits)]
+        even = self.even(options, size)
+        if (position := even.first(fits)) < len(even):
+            whole = self._whole(options)
+            plain = (
+                self.cheapest(whole, size).filling(fits)
+                if size.gains(rivals[0]).any()
+                else rivals[0]
+            )
+            if self.predicted(rivals[0]) >= _CLEARLY_BETTER * self.predicted(plain):
+                rivals += [plain, even[position]]
+        return self.better(*rivals)
 
     def for_ratios(self) -> Candidate:
         """Each pool shares its total by sensitivity, unless even widths turn out better."""
@@ -66,12 +92,38 @@ class Search:
         return cheapest_path(options, self.losses, size)
 
     def even(self, options: list[Widths], _: Size) -> Path:
-        return even_path(options, self.allowed.original)
+        return even_path(self._whole(options), self.allowed.original)
 
     def settled(self) -> list[Widths]:
         """Each layer's options, with one left for those in a pool."""
         widths, pooled = self._pooled(self.cheapest), self.allowed.pooled
         return [widths[[i]] if i in pooled else own for i, own in enumerate(self.allowed.options)]
+
+    def _whole(self, options: list[Widths]) -> list[Widths]:
+        """With every layer in one piece."""
+        hidden = len(self.reconstructor.student.layers)
+        return options[:hidden] + [own[:1] for own in options[hidden:]]
+
+    def _plan(self, widths: Widths) -> Plan:
+        student = self.reconstructor.student
+        by_layer = dict(zip(student.layers, widths.tolist(), strict=False))
+        gaining = zip(
+            student.factorable,
+            widths[len(by_layer) :],
+            student.sizes.macs.gains(widths),
+            strict=True,
+        )
+        ranks = {layer: int(rank) for layer, rank, gains in gaining if gains}
+        # A layer must know which of its outputs stay, or it would spend its rank on the others too.
+        factorised = [layer.site.module for layer in ranks]
+        choices = {
+            layer: Choice(self.sensitivity.curves[layer].order[-width:].sort().values)
+            for layer, width in by_layer.items()
+            if width < layer.width
+            and layer not in self.sensitivity.terms
+            and layer.owns(factorised)
+        }
+        return Plan(by_layer, choices, self.sensitivity.terms, ranks=ranks)
 
     def _pooled(self, route: Route) -> Widths:
         """The widths with each pool brought to its total, and all other layers at their widest."""
@@ -85,7 +137,7 @@ class Search:
         for i in pool.members:
             options[i] = self.allowed.options[i]
         student = self.reconstructor.student
-        units = np.array([layer.unit for layer in student.layers])
+        units = np.array([layer.unit for layer in student.layers] + [1] * len(student.factorable))
 
         def total(widths: Widths) -> int:
             return int((widths * units)[pool.members].sum())

@@ -10,6 +10,7 @@ from torch import Tensor
 from tp_mtlasso.calibration.statistics import collecting
 from tp_mtlasso.calibration.validation import Validation
 from tp_mtlasso.data.samples import leading
+from tp_mtlasso.graph.factors import Factorable
 from tp_mtlasso.graph.layer import HiddenLayer, Port, complement
 from tp_mtlasso.graph.sites import Site
 from tp_mtlasso.model.state import tentatively
@@ -17,7 +18,8 @@ from tp_mtlasso.reconstruction.fitting import inputs_of, kept_columns, pose, wri
 from tp_mtlasso.reconstruction.student import Student
 from tp_mtlasso.reconstruction.sweep import Sweep
 from tp_mtlasso.regression.least_squares import LeastSquares, Regression
-from tp_mtlasso.regression.refit import refit
+from tp_mtlasso.regression.low_rank import LowRank
+from tp_mtlasso.regression.refit import Refit, refit
 
 _TRIAL_SAMPLES = 64
 _RUINOUS = 1e6
@@ -43,20 +45,29 @@ class Curve:
 class Sensitivity:
     terms: dict[HiddenLayer, list[LeastSquares]] = field(default_factory=dict)
     curves: dict[HiddenLayer, Curve] = field(default_factory=dict)
+    ranks: dict[Factorable, Tensor] = field(default_factory=dict)  # as `Curve.losses`
 
 
 def measure_sensitivity(
-    sweep: Sweep, validation: Validation, layers: Collection[HiddenLayer], *, curves: bool
+    sweep: Sweep,
+    validation: Validation,
+    layers: Collection[HiddenLayer],
+    factorable: Collection[Factorable] = (),
+    *,
+    curves: bool,
 ) -> Sensitivity:
     """The terms of those `layers` that have several consumers, and the curves of all if wanted."""
     student, calibration, found = sweep.student, sweep.calibration, Sensitivity()
     inputs = inputs_of(layer for layer in layers if curves or len(layer.consumers) > 1)
-    if not (sites := calibration.schedule.sites(inputs)):
+    by_module = {layer.site.module: layer for layer in factorable}
+    if not (sites := calibration.schedule.sites({*inputs, *by_module})):
         return found
     seen: dict[HiddenLayer, _Consumers] = defaultdict(list)
     with collecting(calibration.weighted, sites, None) as collector:
         for site in calibration.progress(sites, "Measuring sensitivity"):
             regression = pose(collector, site, student.frozen)
+            if (own := by_module.get(site.module)) is not None:
+                found.ranks[own] = _rank_losses(own, regression, student, validation)
             for layer, port in inputs[site.module]:
                 sweep.ranks.note(layer, port, regression)
                 others = complement(port.columns, regression.prior.shape[1])
@@ -91,6 +102,34 @@ def _curve(
         for site, port, regression in consumers:
             kept = kept_columns(regression, [(layer, port)], supports)
             write(site, refit(regression, kept, tune=False), student.frozen)
-        error = validation.distance(leading(validation.samples.measured, _TRIAL_SAMPLES)).held
+        return Curve(order, losses, _scale(float(losses[width]), validation))
+
+
+def _rank_losses(
+    layer: Factorable, regression: Regression, student: Student, validation: Validation
+) -> Tensor:
+    """The same for identity neurons, whose order and losses an SVD gives."""
+    moments, prior = regression.moments, regression.prior
+    gram = moments.about_zero(not regression.has_intercept).as_gram().gram[0]
+    penalty, importance = regression.damping * regression.spread[0], regression.importance.flatten()
+    problem = LowRank.of(gram, penalty, prior[0], importance, layer.taps)
+    energies, first = problem.spectrum()
+    losses = torch.cat(
+        [energies.flip(0).cumsum(0).flip(0)[: layer.width], energies.new_zeros(1)]
+    ).cpu()
+    telling = int((losses >= _LEAST_TRIAL_LOSS * losses[0]).sum()) - 1
+    rank = max(min(layer.width // 2, telling), 1)
+    weights = problem.solve(first[:, :rank], rounds=0)[None]
+    with tentatively(student.model):
+        intercept = (
+            moments.target_mean - moments.feature_mean @ weights
+        ) * regression.has_intercept
+        write(layer.site, Refit(weights, intercept), student.frozen)
+        return losses * _scale(float(losses[rank]), validation)
+
+
+def _scale(loss: float, validation: Validation) -> float:
+    """The squared output error of the model as it stands, for each unit of `loss`."""
+    error = validation.distance(leading(validation.samples.measured, _TRIAL_SAMPLES)).held
     error = error if error < _RUINOUS else _RUINOUS  # NaN included
-    return Curve(order, losses, error**2 / float(losses[width]) if losses[width] > 0 else 0.0)
+    return error**2 / loss if loss > 0 else 0.0

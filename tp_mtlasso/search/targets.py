@@ -28,6 +28,7 @@ _COST_ROUNDING = 1e-6  # at the paper's optimum the cost comes out the same
 class Target(ABC):
     keyword: ClassVar[str] = ""  # the pruner's, if users can ask for it
     iterative: ClassVar[bool] = False  # whether `iterative_steps` can approach it
+    shares_out: ClassVar[bool] = False  # whether it decides where to cut, and so may factorise
 
     @property
     def ratio(self) -> float | None:
@@ -52,10 +53,10 @@ class NumericTarget(Target):
 
 
 class Tolerance(NumericTarget):
-    keyword, interval = "tolerance", "(0, inf)"
+    keyword, interval, shares_out = "tolerance", "(0, inf)", True
 
     def search(self, reconstructor: Reconstructor, limits: Limits) -> Candidate:
-        allowed = allowed_widths(reconstructor.student.layers, limits)
+        allowed = allowed_widths(reconstructor.student, limits)
         return narrowest_within(Search.start(reconstructor, allowed), self.value)
 
 
@@ -67,21 +68,21 @@ class Ratio(NumericTarget):
         return self.value
 
     def search(self, reconstructor: Reconstructor, limits: Limits) -> Candidate:
-        allowed = allowed_widths(reconstructor.student.layers, limits, self.value)
+        allowed = allowed_widths(reconstructor.student, limits, self.value)
         return Search.start(reconstructor, allowed).for_ratios()
 
 
 class Budget(NumericTarget):
     """A share of a size, which is spent by sensitivity unless even widths turn out better."""
 
-    interval, iterative = "(0, 1]", True
+    interval, iterative, shares_out = "(0, 1]", True, True
 
     @abstractmethod
     def size(self, sizes: Sizes) -> Size: ...
 
     def search(self, reconstructor: Reconstructor, limits: Limits) -> Candidate:
         student = reconstructor.student
-        allowed, size = allowed_widths(student.layers, limits), self.size(student.sizes)
+        allowed, size = allowed_widths(student, limits), self.size(student.sizes)
         share = 1 - limits.share_due(1 - self.value)
         budget = self.size(limits.first or student.sizes).total * share * (1 + 1e-12)
         self._check_reach(student, allowed.options, budget)  # before the work that takes long
@@ -91,8 +92,7 @@ class Budget(NumericTarget):
         def fits(widths: Widths) -> bool:
             return size(widths) <= budget
 
-        even = search.even(options, size)
-        return search.better(search.cheapest(options, size).filling(fits), even[even.first(fits)])
+        return search.best_that(fits, options, size)
 
     def _check_reach(self, student: Student, options: list[Widths], budget: float) -> None:
         least = self.size(student.sizes)(np.array([own[-1] for own in options], dtype=int))
@@ -131,7 +131,7 @@ class Lasso(NumericTarget):
             )
 
     def search(self, reconstructor: Reconstructor, limits: Limits) -> Candidate:
-        allowed = allowed_widths(reconstructor.student.layers, limits)
+        allowed = allowed_widths(reconstructor.student, limits)
         options = dict(enumerate(allowed.options))
         free = {i: own for i, own in options.items() if len(own) > 1 and i not in allowed.pooled}
         others = [own[:1] if i in free else own for i, own in options.items()]

@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from tp_mtlasso.calibration.calibration import Calibration
-from tp_mtlasso.data.rarity import rare_share
+from tp_mtlasso.data.rarity import is_table, rare_share
 from tp_mtlasso.errors import InfeasibleError
 from tp_mtlasso.graph.size import Widths
-from tp_mtlasso.reconstruction.candidates import Candidate
+from tp_mtlasso.reconstruction.candidates import Candidate, Reconstructor
 from tp_mtlasso.search.allocation import Path
 from tp_mtlasso.search.search import Search
 
@@ -17,7 +17,7 @@ _MOST_CANDIDATES = 7  # after these, the first that passes ends the search
 _NEAR_ENOUGH = 0.96  # of the tolerance
 _RESOLUTION = 0.01  # of the size
 _LEEWAY = 1.2  # of the tolerance, that the error on new samples is to stay within
-_FEWEST_CARRIERS = 8
+_FEWEST_CARRIERS = 12
 
 
 def narrowest_within(search: Search, tolerance: float) -> Candidate:
@@ -34,7 +34,7 @@ def narrowest_within(search: Search, tolerance: float) -> Candidate:
 
 
 def _doubt(found: Candidate, calibration: Calibration, tolerance: float) -> str | None:
-    if not calibration.samples.validated or not found.sweep.choices:
+    if not calibration.samples.validated or not found.sweep.errors:
         return None
     rare = rare_share(calibration.samples.fit, calibration.processes)
     if math.sqrt(rare) > 2 * tolerance:
@@ -44,9 +44,16 @@ def _doubt(found: Candidate, calibration: Calibration, tolerance: float) -> str 
     return None
 
 
-def _with_margin(candidate: Candidate) -> float:
+def _with_margin(candidate: Candidate, reconstructor: Reconstructor) -> float:
     """The search keeps whatever happens to measure well, so the estimate's spread must fit too."""
-    return max(candidate.error, candidate.distance.ceiling / _LEEWAY)
+    errors = [candidate.error, candidate.distance.ceiling / _LEEWAY]
+    calibration = reconstructor.sweep.calibration
+    if calibration.samples.validated and is_table(calibration.samples.fit, calibration.processes):
+        # Rare combinations of columns show among the many fitted rows alone, and rows are cheap.
+        errors.append(
+            reconstructor.measured(candidate, calibration.samples.fit).distance.ceiling / _LEEWAY
+        )
+    return max(errors)
 
 
 def _narrowest(search: Search, tolerance: float) -> Candidate:
@@ -54,7 +61,7 @@ def _narrowest(search: Search, tolerance: float) -> Candidate:
     path, even = search.cheapest(options, size), search.even(options, size)
     guess = _last_predicted_within(search, path, tolerance)
     found = _close_in(search, path, tolerance, guess, None) or _widest(search, path[0], tolerance)
-    found_size = size(found.widths)
+    found_size = size(found.widths(search.reconstructor.student))
     if (smaller := even.first(lambda widths: size(widths) < found_size)) < len(even):
         return _close_in(search, even, tolerance, smaller, smaller - 1) or found
     return found
@@ -65,20 +72,20 @@ def _close_in(
 ) -> Candidate | None:
     """The last model found on `path` that is within `tolerance`, beyond the position `floor`."""
     size, found = search.reconstructor.student.sizes.parameters, None
-    passing, failing = floor or 0, len(path)
+    passing, failing, near = floor or 0, len(path), False
     seen: list[tuple[float, float]] = []
     while passing < guess < failing:
         candidate = search.candidate(path[guess])
-        seen.append((search.predicted(path[guess]), _with_margin(candidate)))
-        if _with_margin(candidate) <= tolerance:
-            passing, found = guess, candidate
+        error = _with_margin(candidate, search.reconstructor)
+        seen.append((search.predicted(path[guess]), error))
+        if error <= tolerance:
+            passing, found, near = guess, candidate, error >= _NEAR_ENOUGH * tolerance
         else:
             failing = guess
         del candidate  # which holds a copy of the weights
         if found is not None:
             narrower = size(path[failing]) if failing < len(path) else 0
             close = narrower > (1 - _RESOLUTION) * size(path[passing])
-            near = _with_margin(found) >= _NEAR_ENOUGH * tolerance
             if close or near or len(seen) >= _MOST_CANDIDATES:
                 break
         # Errors are noisy, so aim the lower the longer nothing has passed.
@@ -95,7 +102,7 @@ def _widest(search: Search, widths: Widths, tolerance: float) -> Candidate:
     reconstructor, candidate = search.reconstructor, search.candidate(widths)
     if candidate.error <= tolerance:
         return candidate
-    if not candidate.sweep.choices:  # nothing is cut, and even rebalancing rounds too much
+    if not candidate.sweep.errors:  # nothing is cut, and even rebalancing rounds too much
         state, cost = reconstructor.student.original, reconstructor.teacher.cost
         dense = reconstructor.measured(replace(candidate, state=state, cost=cost))
         if dense.distance.held > tolerance:

@@ -10,7 +10,10 @@ import numpy as np
 from tp_mtlasso.errors import ArgumentError
 from tp_mtlasso.graph.layer import HiddenLayer
 from tp_mtlasso.graph.size import Sizes, Widths
+from tp_mtlasso.reconstruction.student import Student
 from tp_mtlasso.utils.arguments import check_choice, check_integer, check_number
+
+_MOST_RANKS = 64  # to choose from, for one layer
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,7 @@ class Pool:
 
 @dataclass(frozen=True)
 class AllowedWidths:
-    """The widths that are open to each layer, in neurons."""
+    """The widths that are open to each hidden layer, in neurons, and then the ranks."""
 
     options: list[Widths]  # descending; just one width for a layer that is settled
     original: Widths
@@ -63,10 +66,10 @@ class AllowedWidths:
 
 
 def allowed_widths(
-    layers: Sequence[HiddenLayer], limits: Limits, default_ratio: float | None = None
+    student: Student, limits: Limits, default_ratio: float | None = None
 ) -> AllowedWidths:
     """`default_ratio` settles the layers that have no ratio of their own."""
-    first = limits.first.widths if limits.first else {}
+    layers, first = student.layers, limits.first.widths if limits.first else {}
     original = np.array([first.get(layer.name, layer.width) for layer in layers], dtype=int)
     options = [_options(layer, int(w), limits) for layer, w in zip(layers, original, strict=True)]
     ratios = list(limits.ratios)
@@ -90,7 +93,17 @@ def allowed_widths(
     heads_asked = any(fixed.heads and fixed.ratio for fixed in limits.ratios)
     if heads_asked and not any(layer.heads for layer in layers):
         unmet.append("A ratio is set for the heads, but none can be pruned; see `report.skipped`.")
+    options += [_ranks(layer.width, limits) for layer in student.factorable]
+    original = np.append(original, student.sizes.macs.full[len(layers) :])
     return AllowedWidths(options, original, pools, tuple(unmet))
+
+
+def _ranks(whole: int, limits: Limits) -> Widths:
+    step = limits.round_to or 1
+    step *= math.ceil(whole / step / _MOST_RANKS)
+    least = max(math.ceil(whole * (1 - limits.max_pruning_ratio)), 1)
+    lower = [rank for rank in range(whole - 1, least - 1, -1) if rank % step == 0]
+    return np.array([whole, *lower], dtype=int)
 
 
 def _options(layer: HiddenLayer, original: int, limits: Limits) -> Widths:

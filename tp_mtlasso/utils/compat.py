@@ -106,6 +106,10 @@ def non_persistent_buffers(module: nn.Module) -> set[str]:
     return module._non_persistent_buffers_set
 
 
+def has_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
+
+
 def uncompiled(model: nn.Module) -> nn.Module:
     """The module that `torch.compile` has wrapped, or `model` itself."""
     return getattr(model, "_orig_mod", model)

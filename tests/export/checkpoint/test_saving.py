@@ -196,7 +196,7 @@ def test_a_model_that_fails_on_the_example_is_put_back(tmp_path):
         (lambda data: b"", "truncated"),
         (lambda data: data[:-1] + bytes([data[-1] ^ 1]), "checksum"),
         (lambda data: data.replace(b"Linear", b"Lineal"), "checksum"),
-        (lambda data: data.replace(b'_format":"1"', b'_format":"2"'), "version 2.*upgrade"),
+        (lambda data: data.replace(b'_format":"1"', b'_format":"9"'), "version 9.*upgrade"),
     ],
 )
 def test_a_damaged_or_newer_file_is_named(damage, cause, saved, tmp_path):

@@ -12,12 +12,13 @@ from torch import Tensor
 
 from tp_mtlasso.errors import FileError
 from tp_mtlasso.export.checkpoint.layout import ModuleLayout, TensorLayout
+from tp_mtlasso.export.checkpoint.replaced import Replacement
 from tp_mtlasso.utils.files import PathLike, as_path, writing
 from tp_mtlasso.utils.fingerprint import fingerprint
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _VERSION_KEY = "tp_mtlasso_format"
-_SECTIONS = ("cuts", "modules", "tensors")
+_SECTIONS = ("cuts", "modules", "tensors", "replaced")  # the last since version 2
 
 
 @dataclass(frozen=True)
@@ -26,15 +27,17 @@ class Checkpoint:
     modules: dict[str, ModuleLayout]
     tensors: dict[str, TensorLayout]
     values: dict[str, Tensor]  # contiguous, on the CPU
+    replaced: dict[str, Replacement]
 
 
 def write_checkpoint(checkpoint: Checkpoint, path: PathLike) -> None:
     metadata = {
         section: json.dumps(getattr(checkpoint, section), default=asdict, separators=(",", ":"))
-        for section in _SECTIONS
+        for section in (_SECTIONS if checkpoint.replaced else _SECTIONS[:-1])
     }
     metadata["checksum"] = _checksum(metadata, checkpoint.values)
-    metadata |= {"format": "pt", _VERSION_KEY: str(FORMAT_VERSION)}
+    # The oldest version that can describe the model, so that older releases open what they can.
+    metadata |= {"format": "pt", _VERSION_KEY: "2" if checkpoint.replaced else "1"}
     with writing(path) as draft:
         draft.touch()
         mode = draft.stat().st_mode  # safetensors would make it readable by its owner alone
@@ -64,12 +67,13 @@ def read_checkpoint(path: PathLike) -> Checkpoint:
         ) from error
     if metadata.get("checksum") != _checksum(metadata, values):
         raise FileError(f"{path} is damaged or was edited: its checksum is wrong. Copy it again.")
-    cuts, modules, tensors = (json.loads(metadata[section]) for section in _SECTIONS)
+    cuts, modules, tensors, replaced = (json.loads(metadata.get(s, "{}")) for s in _SECTIONS)
     return Checkpoint(
         cuts,
         {name: ModuleLayout(**layout) for name, layout in modules.items()},
         {name: TensorLayout(**layout) for name, layout in tensors.items()},
         values,
+        {name: Replacement(**described) for name, described in replaced.items()},
     )
 
 
@@ -79,9 +83,9 @@ def _check_version(path: Path, version: str | None) -> None:
             f"{path} holds weights but no cuts, so `save` did not write it. Load it with "
             "`safetensors.torch.load_model`."
         )
-    if version != str(FORMAT_VERSION):
+    if version not in map(str, range(1, FORMAT_VERSION + 1)):
         raise FileError(
-            f"{path} has format version {version}, and this tp-mtlasso reads version "
+            f"{path} has format version {version}, and this tp-mtlasso reads up to version "
             f"{FORMAT_VERSION}. A newer release wrote it: upgrade tp-mtlasso."
         )
 

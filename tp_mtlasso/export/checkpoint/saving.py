@@ -22,6 +22,7 @@ from tp_mtlasso.export.checkpoint.layout import (
     tensor_mismatches,
     widths_of,
 )
+from tp_mtlasso.export.checkpoint.replaced import replace_modules, replacements
 from tp_mtlasso.model.calling import ForwardFn, Runner, evaluating
 from tp_mtlasso.model.checks import check_model, checked_run
 from tp_mtlasso.model.state import atomically, named_state, tentatively
@@ -67,7 +68,7 @@ def save(pruner: tp.pruner.BasePruner, path: PathLike) -> Path:
         for tensor, key in keys.items()
     }
     cuts = [[name, bool(out), list(map(int, cut))] for name, out, cut in pruner.pruning_history()]
-    write_checkpoint(Checkpoint(cuts, modules, tensors, values), path)
+    write_checkpoint(Checkpoint(cuts, modules, tensors, values, replacements(pruner)), path)
     return as_path(path)
 
 
@@ -95,10 +96,10 @@ def load(
             "call is load(dense_model, path, example_inputs)."
         )
     checkpoint = read_checkpoint(path)
-    _check_fit(dense_model, checkpoint, path, strict)
     dtype = _dtype_of(dense_model)
     with atomically(dense_model):
         with torch.inference_mode(False):
+            _reshape(dense_model, checkpoint, path, strict)
             _install(dense_model, checkpoint)
         _try_out(Runner(dense_model, forward_fn), example_inputs, dtype)
     return dense_model
@@ -115,9 +116,11 @@ def _strides(tensor: Tensor) -> list[int]:
     return list(torch.empty_like(tensor, device="meta").stride())
 
 
-def _check_fit(model: nn.Module, checkpoint: Checkpoint, path: PathLike, strict: bool) -> None:
+def _reshape(model: nn.Module, checkpoint: Checkpoint, path: PathLike, strict: bool) -> None:
+    """Replace the modules that the file has others for, and check that all else fits."""
     saved = {name: checkpoint.values[layout.key] for name, layout in checkpoint.tensors.items()}
-    found = list(module_mismatches(model, checkpoint.modules, strict=strict))
+    found = list(replace_modules(model, checkpoint.replaced))
+    found = found or list(module_mismatches(model, checkpoint.modules, strict=strict))
     if found := found or list(tensor_mismatches(model, saved)):
         more = f"; and {len(found) - _MISMATCHES_SHOWN} more" * (len(found) > _MISMATCHES_SHOWN)
         raise FileError(

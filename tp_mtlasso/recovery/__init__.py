@@ -1,0 +1,1 @@
+"""A short distillation from the dense model, on the calibration data alone."""
