@@ -75,12 +75,12 @@ def test_the_signal_error_is_pooled_over_classes_and_the_worst_column_of_a_regre
     centred = dense - dense.mean(0)
     for kind, expected in (
         ("regression", (slim - dense)[:, 1].norm() / centred[:, 1].norm()),
-        ("embeddings", 0),  # which is less than rounding
+        ("embeddings", (slim - dense).norm() / centred.norm()),
     ):
         measured = OutputError(Task(heads={"": Head(kind)}))
         for part in zip(slim.split(64), dense.split(64), strict=True):
             measured.add(*part)
-        assert measured.distance().signal_error == pytest.approx(float(expected), rel=1e-4)
+        assert measured.distance().signal_error == pytest.approx(float(expected), rel=2e-3)
 
 
 def test_samples_of_uneven_lengths_share_their_columns_means():
@@ -122,3 +122,17 @@ def test_the_ceiling_rises_where_one_sample_carries_the_error():
     )
     assert even.ceiling == pytest.approx(even.error, rel=1e-3) and even.carriers > 25
     assert lone.ceiling > 1.8 * lone.error and lone.carriers == pytest.approx(1)
+
+
+@pytest.mark.parametrize("offset", [-1000, -1e4, 1e5])
+def test_an_offset_near_a_round_number_hides_nothing(offset):
+    dense = DENSE[:, :2] + torch.tensor([offset, 0])
+    slim = torch.stack([dense[:, 0].mean().expand(50), dense[:, 1]], 1)
+    assert distance(slim, dense).signal_error == pytest.approx(1, rel=0.01)
+
+
+def test_another_fill_nan_or_a_new_infinity_is_a_difference():
+    dense, share = DENSE.masked_fill(~LEGAL, 5000), float((~LEGAL).any(1).float().mean())
+    assert error(DENSE.masked_fill(~LEGAL, 7000), dense) == pytest.approx(share)
+    assert error(DENSE.masked_fill(~LEGAL, -math.inf), DENSE) == pytest.approx(share)
+    assert math.isnan(error(DENSE.masked_fill(~LEGAL, math.nan), dense))

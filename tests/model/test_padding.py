@@ -79,3 +79,10 @@ def test_a_layer_gets_the_mask_of_its_own_sequence():
         padding = Padding.of(Runner(model), [batch])
     assert padding.at_module(batch, "encoder.layers.0.linear1", RIGHT.shape).equal(RIGHT)
     assert padding.at_module(batch, "decoder.layers.0.linear1", RIGHT.shape).equal(RIGHT.flip(0))
+
+
+def test_a_mask_that_only_zeroes_the_outputs_is_not_read_by_its_name():
+    model = nn.Linear(4, 4)
+    model.forward = lambda x, padding_mask: (x @ model.weight) * padding_mask[..., None]
+    batch = {"x": X, "padding_mask": RIGHT}
+    assert error_with(model, batch, lambda y: 1.5 * y) == pytest.approx(0.5)

@@ -98,3 +98,14 @@ def test_names_stay_text(tmp_path):
     assert [(label.get_text(), label.get_parse_math()) for label in labels] == [(name, False)]
     with pytest.raises(mtl.ArgumentError, match="suffix"):
         report.plot(tmp_path / "ratio_0.5")
+
+
+@pytest.mark.parametrize("finish", [nn.Identity(), nn.Sigmoid()])
+@pytest.mark.parametrize("labels", [1, 4])
+def test_labels_are_judged_at_even_odds(finish, labels):
+    dense, x = nn.Sequential(mlp(8, 48, labels), finish), noise(600, 8)
+    dense[0][2].bias.data -= dense[0](x).mean(0).detach()
+    ours, theirs, report = outputs(dense, x[:300], x[300:], pruning_ratio=0.8, task="multilabel")
+    agree = ((ours > finish(torch.zeros(1))) == (theirs > finish(torch.zeros(1)))).all(1)
+    assert report.verdict.measures[0].value == pytest.approx(float(agree.float().mean()))
+    assert report.verdict.measures[0].value < 0.95

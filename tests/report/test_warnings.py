@@ -36,6 +36,7 @@ def test_outputs_beside_the_logits_are_not_given_up_in_silence():
     with pytest.warns(mtl.MTLassoWarning, match="logits alone, and boxes moved"):
         slim, report = prune(Detector().eval(), torch.randn(600, 6), tolerance=0.01)
     assert slim.boxes[0].out_features == 12
+    assert report.verdict.grade == "damaged" and "of its own variation" in str(report)
     assert "does not affect the logits" in report.skipped["boxes.0"]
 
 

@@ -21,7 +21,8 @@ from tp_mtlasso.data.processes import Processes
 from tp_mtlasso.graph.sites import Site
 from tp_mtlasso.model.calling import Runner
 from tp_mtlasso.model.checks import checked_run
-from tp_mtlasso.model.distance import SIGNAL_SLACK, centred
+from tp_mtlasso.model.distance import SIGNAL_SLACK
+from tp_mtlasso.model.error_sums import centred
 from tp_mtlasso.model.outputs import cache_sized, main_outputs, unmasked
 from tp_mtlasso.model.state import tentatively
 from tp_mtlasso.model.task import Head, Task

@@ -53,7 +53,7 @@ class Agreement:
         if self._may_embed(theirs.values) and sum(map(len, embeddings)) < _MOST_EMBEDDINGS:
             both = torch.stack([unmasked(ours.values), unmasked(theirs.values)], 1)
             embeddings.append(F.normalize(by_sample(both)[:_MOST_EMBEDDINGS], dim=2))
-        if not fitted and theirs.values.shape[1] > 1:
+        if not fitted and (theirs.values.shape[1] > 1 or self._head.kind == "multilabel"):
             parts = zip(cache_sized(ours.values), cache_sized(theirs.values), strict=True)
             self._samples.append(by_sample(torch.cat([self._scores(*part) for part in parts])))
 
@@ -84,7 +84,8 @@ class Agreement:
 
     def _scores(self, ours: Tensor, theirs: Tensor) -> Tensor:
         if self._head.kind == "multilabel":
-            agree = ((ours > 0) == (theirs > 0)).all(1)
+            threshold = 0.5 * self._head.probabilities
+            agree = ((ours > threshold) == (theirs > threshold)).all(1)
         else:
             agree = ours.argmax(1) == theirs.argmax(1)
         ones = ours.new_ones(len(ours))

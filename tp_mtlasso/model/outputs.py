@@ -13,6 +13,7 @@ from tp_mtlasso.utils.trees import named_tensors
 
 _NOT_A_RESULT = re.compile(r"^logits$|loss|hidden_state|attention|past_|cache|router|feature")
 _LEAST_FILL = 100  # in magnitude
+_LEAST_ADDED = 9e3
 _SURE_FILL = 1e8
 
 
@@ -49,7 +50,9 @@ def masked_entries(values: Tensor) -> Tensor | None:
     masked = values.isinf()
     while (peak := float((sizes := values.abs().masked_fill(masked, 0)).max())) >= _LEAST_FILL:
         large = sizes > peak / 4
-        if not _is_fill(values[large], float(sizes.masked_fill_(large, 0).max())):
+        # A column that is large in every row, and varies, is a quantity with an offset.
+        offset = values.dim() > 1 and len(values) > 1 and bool(large.all(0).any())
+        if not _is_fill(values[large], float(sizes.masked_fill_(large, 0).max()), offset):
             break
         masked |= large
     return masked if masked.any() else None
@@ -61,7 +64,7 @@ def unmasked(values: Tensor) -> Tensor:
     return values if masked is None else values.masked_fill(masked, 0)
 
 
-def _is_fill(large: Tensor, rest: float) -> bool:
+def _is_fill(large: Tensor, rest: float, offset: bool) -> bool:
     """Whether `large` was written or added by a mask, given the magnitude of all other entries."""
     peak = float(large.abs().max())
     if not rest:
@@ -72,7 +75,7 @@ def _is_fill(large: Tensor, rest: float) -> bool:
         return True
     multiples = large.double() / -(10 ** math.floor(math.log10(peak) + 0.05))
     added = (multiples - multiples.round().clamp(min=1)).abs().max() * peak <= 2 * rest
-    return peak > 30 * rest and bool(added)
+    return peak > max(30 * rest, _LEAST_ADDED) and bool(added) and not offset
 
 
 def cache_sized(rows: Tensor) -> tuple[Tensor, ...]:

@@ -167,6 +167,10 @@ def _effects(run: Runner, batch: Any, mask: Mask) -> _Effects:
             any(_stays(y, after[0].get(key), real) for key, y in outputs.items() if key[0] == name)
             for name, _ in outputs
         )
+    # Where only constants would be left to compare, the mask has been read the wrong way round.
+    contained &= not any(
+        _is_constant(y, real) and not _is_constant(y, ~real) for y in outputs.values()
+    )
     axes = {name: own for name, own in reversed(padded_outputs) if own}
     modules = frozenset(name for name, own in padded_inputs if own)
     return _Effects(replace(mask, outputs=axes, modules=modules), contained)
@@ -176,9 +180,12 @@ def _is_padded(before: Tensor, after: Tensor, real: Tensor) -> bool:
     """Whether it moves mostly at padded positions, or is constant there, as if it were zeroed."""
     if not before.shape == after.shape == real.shape:
         return False
-    moves, padded = (after - before).abs(), before[~real]
-    constant = len(padded) > 1 and (padded == padded[0]).all()
-    return bool(constant or moves[~real].mean() > 2 * moves[real].mean())
+    moves = (after - before).abs()
+    return _is_constant(before, ~real) or bool(moves[~real].mean() > 2 * moves[real].mean())
+
+
+def _is_constant(profile: Tensor, where: Tensor) -> bool:
+    return profile.shape == where.shape and int(where.sum()) > 1 == len(profile[where].unique())
 
 
 def _stays(before: Tensor, after: Tensor | None, real: Tensor) -> bool:

@@ -140,13 +140,15 @@ class _Evidence:
     x: Tensor  # the model's first input
 
     def head(self, rows: Tensor, stated: TaskName | None, has_logits: bool) -> Head:
-        if self.y.dim() < 2 or not len(rows):
+        if not len(rows) or (self.y.dim() < 2 and stated != "multilabel"):
             return Head(stated or "regression")
         axis, maker = self.columns
         rows = unmasked(rows.detach()[:: len(rows) // _ROWS + 1].double())
         probabilities = rows.shape[1] > 1 and rows.min() >= 0 and _is_one(rows.sum(1))
         is_logits = has_logits and self.name == "logits"
         kind = stated or self._kind(rows, maker, is_logits or bool(probabilities))
+        if kind == "multilabel":
+            probabilities = bool(rows.min() >= 0 and rows.max() <= 1)
         centred = is_logits and kind in ("classes", "tokens") and axis is not None
         spreads = None
         if kind == "regression" and 1 < rows.shape[1] <= FEW_COLUMNS and len(rows) > 2:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +19,8 @@ from tp_mtlasso.model.state import (
     widened,
 )
 from tp_mtlasso.utils import compat
+
+Stepper = TypeVar("Stepper", bound=Optimizer)
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,7 @@ class Transaction:
                 tensor.data = tensor.data.to(dtype).float()
 
     @contextmanager
-    def training(self, make_optimizer: Callable[[list[Tensor]], Optimizer]) -> Iterator[Optimizer]:
+    def training(self, make_optimizer: Callable[[list[Tensor]], Stepper]) -> Iterator[Stepper]:
         """An optimizer of those it takes of the free parameters. Only inside do they get gradients.
 
         They move to new memory before each step, as buffers do before each call, so that no

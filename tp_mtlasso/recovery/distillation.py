@@ -19,19 +19,20 @@ from tp_mtlasso.reconstruction.candidates import Candidate, Reconstructor, Recov
 from tp_mtlasso.reconstruction.student import Student
 from tp_mtlasso.recovery.augmentation import default_augmentation
 from tp_mtlasso.recovery.loss import Loss
-from tp_mtlasso.recovery.metrics import measure_metrics
 from tp_mtlasso.recovery.minibatches import Minibatches
 from tp_mtlasso.recovery.optimizer import WhitenedAdam
+from tp_mtlasso.recovery.whitening import measure_whitenings
 from tp_mtlasso.utils.noise import Noise
 from tp_mtlasso.utils.process import seeded_python
 
-_RATE = 0.04  # by which one step moves a layer's outputs, for each unit of signal error
-_AVERAGING = 2
-_LOG: Any = print
+_NOISE = 0.005  # of the loss, that a step of pure noise would add
+_TRIAL_SAMPLES = 16
+_MOST_TRIALS = 5
+_AVERAGING = 2  # horizons of the running average between two checks
 _WARM_UP = 10
-_CHECKS = 10
+_CHECKS = 8
 _MOST_SETBACKS = 3
-_SETBACK = 1.15  # of the least loss so far
+_SETBACK = 1.05  # of the least loss so far
 _MEASURED_SAMPLES = 128
 _WEIGHT_COPIES = 7  # gradient, two moments, average, best state, a whitener, and a step's copy
 _EPOCHS = (3, 40)
@@ -78,44 +79,60 @@ class _Distillation:
         self._batches = Minibatches(calibration.samples, settings.seed)
         self._augment = settings.augment
         if self._augment is None:
-            self._augment = default_augmentation(run, task.padding, self._few[0])
+            self._augment = default_augmentation(self._few[0])
         self._steps = self._default_steps() if settings.recover is True else int(settings.recover)
         self.best: Weights = {}
-        self.taken = 0
+        self.taken, self._state_bytes = 0, _state_bytes(self._student)
         self.warnings: list[str] = []
 
     def train(self) -> None:
         """A running average of the weights is judged, since it has less of their noise."""
-        rate = _RATE * min(self._start.distance.signal_error, 1)
-        least, setbacks, batches = self._held_out_loss(), 0, iter(self._batches)
-        first = least
-        period = math.ceil(self._steps / _CHECKS)
         with self._student.edit.training(self._optimizer) as optimizer:
             self.best = {p: p.data for p in optimizer.param_groups[0]["params"]}
-            average, since = {p: value.clone() for p, value in self.best.items()}, 0
-            for step in self._calibration.progress(range(self._steps), "Recovering"):
-                since, self.taken = since + 1, step + 1
-                optimizer.param_groups[0]["lr"] = rate * min(
-                    since / _WARM_UP, 1 - step / self._steps
-                )
-                sound = self._step(optimizer, next(batches), step)
-                for parameter, value in average.items():
-                    value.lerp_(
-                        parameter.data,
-                        max(_AVERAGING / period, 1 / since) if period > _AVERAGING else 1,
-                    )
-                if sound and self.taken % period and self.taken < self._steps:
-                    continue
-                loss = self._judged(average) if sound else math.nan
-                _LOG(f"{loss / first:.3f}", end=" ", flush=True)
-                if loss < least:
-                    least, self.best = loss, {p: value.clone() for p, value in average.items()}
-                elif not loss < _SETBACK * least:
-                    if (setbacks := setbacks + 1) > _MOST_SETBACKS or self.warnings:
-                        return
-                    rate, since = rate / 3, 0
-                    optimizer.state.clear()
-                    _point(self.best)
+            if self.best and not self._processes.chain(self.warnings):
+                self._descend(optimizer)
+
+    def _descend(self, optimizer: WhitenedAdam) -> None:
+        rate, period = self._first_rate(optimizer), math.ceil(self._steps / _CHECKS)
+        least, setbacks, batches = self._held_out_loss(), 0, iter(self._batches)
+        average, since = {p: value.clone() for p, value in self.best.items()}, 0
+        for step in self._calibration.progress(range(self._steps), "Recovering"):
+            since, self.taken = since + 1, step + 1
+            optimizer.param_groups[0]["lr"] = rate * min(since / _WARM_UP, 1 - step / self._steps)
+            if sound := self._with_gradients(optimizer, self._augmented(next(batches), step)):
+                optimizer.step()
+            for parameter, value in average.items():
+                value.lerp_(parameter.data, min(max(_AVERAGING / period, 1 / since), 1))
+            if sound and self.taken % period and self.taken < self._steps:
+                continue
+            loss = self._judged(average) if sound else math.nan
+            if loss < least:
+                least, self.best = loss, {p: value.clone() for p, value in average.items()}
+            elif not loss < _SETBACK * least:
+                if (setbacks := setbacks + 1) > _MOST_SETBACKS or self.warnings:
+                    return
+                rate, since = rate / 3, 0
+                optimizer.state.clear()
+                _point(self.best)
+
+    def _first_rate(self, optimizer: WhitenedAdam) -> float:
+        """That at which a step of pure noise would add a set share to the loss, by trying one."""
+        steps = optimizer.random_step(torch.Generator().manual_seed(self._seed))
+        sizes = (step.norm() / p.detach().norm().clamp(min=1e-30) for p, step in steps.items())
+        rate, few = (
+            0.01 / float(torch.stack(list(sizes)).median()),
+            leading(self._few, _TRIAL_SAMPLES),
+        )
+        start = self._loss_on(few)
+        for _ in range(_MOST_TRIALS):
+            moved = (
+                {p: p.data + sign * rate * step for p, step in steps.items()} for sign in (1, -1)
+            )
+            rise = sum(self._judged(weights, few) for weights in moved) / (2 * start) - 1
+            if 0.02 < rise < 0.5:  # neither lost in kinks and rounding, nor past the quadratic
+                return rate * math.sqrt(_NOISE / rise)
+            rate *= min(math.sqrt(0.1 / max(rise, 1e-3)), 10) if math.isfinite(rise) else 0.1
+        return rate * math.sqrt(_NOISE / 0.1)
 
     def _default_steps(self) -> int:
         sizes, samples = self._student.sizes, self._calibration.samples
@@ -128,49 +145,51 @@ class _Distillation:
         return min(math.ceil(epochs * max(self._processes.gather(len(self._batches)))), _MOST_STEPS)
 
     def _optimizer(self, free: list[Tensor]) -> WhitenedAdam:
-        return WhitenedAdam(measure_metrics(self._student.run, self._few, free, self._processes))
+        def backward() -> None:
+            for batch in self._few:
+                self._backward(batch, count_of(batch))
 
-    def _step(self, optimizer: Optimizer, batch: Any, number: int) -> bool:
-        """Whether it was taken: not if a gradient is NaN, or there is none."""
-        if self._augment:
-            with (
-                Noise(self._seed + number).supplied(),
-                seeded_python((self._seed + number) % 2**32),
-            ):
-                batch = self._augment(batch)
-        optimizer.zero_grad()
-        failed = False
-        for part in self._calibration.memory.backward_parts(batch, _state_bytes(self._student)):
-            loss = self._loss(part) * count_of(part) / count_of(batch)
+        return WhitenedAdam(
+            measure_whitenings(self._student.model, free, backward, self._processes)
+        )
+
+    def _augmented(self, batch: Any, step: int) -> Any:
+        if not self._augment:
+            return batch
+        with Noise(self._seed + step).supplied(), seeded_python((self._seed + step) % 2**32):
+            return self._augment(batch)
+
+    def _backward(self, batch: Any, weight: float) -> None:
+        for part in self._calibration.memory.backward_parts(batch, self._state_bytes):
+            loss = self._loss(part) * (weight * count_of(part) / count_of(batch))
             try:
                 loss.backward()
             except torch.OutOfMemoryError:
                 raise
             except RuntimeError:  # an activation was overwritten, or an operation has no derivative
-                failed = True
-        if any(self._processes.gather(failed)):
-            self.warnings.append("The model's backward pass fails, so it could not be recovered.")
-            return False
-        parameters = optimizer.param_groups[0]["params"]
-        for parameter in parameters if self._processes.count > 1 else ():
-            parameter.grad = (
-                torch.zeros_like(parameter)
-                if parameter.grad is None
-                else parameter.grad.contiguous()
-            )
-            self._processes.add_up(parameter.grad)
-        if sound := all(p.grad is None or is_finite(p.grad) for p in parameters):
-            optimizer.step()
-        return sound
+                self.warnings[:] = ["The model's backward pass fails, so it was not recovered."]
 
-    def _judged(self, weights: Weights) -> float:
+    def _with_gradients(self, optimizer: Optimizer, batch: Any) -> bool:
+        """Whether they are there, and finite."""
+        optimizer.zero_grad()
+        self._backward(batch, 1)
+        self.warnings[:] = self._processes.chain(self.warnings)[:1]
+        for p in self.best if self._processes.count > 1 else ():
+            p.grad = torch.zeros_like(p) if p.grad is None else p.grad
+            self._processes.add_up(total := p.grad.contiguous())
+            p.grad.copy_(total)
+        return not self.warnings and all(p.grad is None or is_finite(p.grad) for p in self.best)
+
+    def _judged(self, weights: Weights, batches: list[Any] | None = None) -> float:
         with Values(self._student.model).active():
             _point(weights)
-            return self._held_out_loss()
+            return self._held_out_loss() if batches is None else self._loss_on(batches)
 
     def _held_out_loss(self) -> float:
+        return self._loss_on(self._calibration.samples.validation)
+
+    def _loss_on(self, batches: list[Any]) -> float:
         with torch.no_grad():
-            batches = self._calibration.samples.validation
             losses = (count_of(b) * float(self._loss(b, outputs_only=True)) for b in batches)
             return float(self._processes.sum(sum(losses)))
 

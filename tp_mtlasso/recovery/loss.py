@@ -17,14 +17,13 @@ from torch import Tensor, nn
 from tp_mtlasso.data.processes import Processes
 from tp_mtlasso.model.agreement import divergences
 from tp_mtlasso.model.calling import Runner
-from tp_mtlasso.model.distance import centred
+from tp_mtlasso.model.error_sums import centred
 from tp_mtlasso.model.outputs import main_outputs, masked_entries, side_outputs, unmasked
 from tp_mtlasso.model.state import tentatively
 from tp_mtlasso.model.task import Task
 from tp_mtlasso.model.teacher import Teacher
 
-_KL = 1.0
-_MAP = 4.0
+_WEIGHTS = {"squares": 1.0, "divergence": 1.0, "map": 3.0}
 _SQUARES_BESIDE_TOKENS = 0.25  # most of a vocabulary's logits are of words that never come
 _RIDGE = 1e-4
 
@@ -76,11 +75,7 @@ class Loss:
     def _weight(self, term: str) -> float:
         kind, _, name = term.partition(" ")
         is_minor = kind == "squares" and self.task.head(name).kind == "tokens"
-        return (
-            _SQUARES_BESIDE_TOKENS
-            if is_minor
-            else {"divergence": _KL, "squares": 1.0, "map": _MAP}[kind]
-        )
+        return _SQUARES_BESIDE_TOKENS if is_minor else _WEIGHTS[kind]
 
     def _terms(self, batch: Any) -> dict[str, Tensor]:
         slim, dense = self._both(batch)

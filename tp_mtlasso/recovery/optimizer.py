@@ -1,8 +1,7 @@
-"""Adam in coordinates in which each layer's inputs are white.
+"""Adam in coordinates in which each layer's inputs are white, and its outputs matter alike.
 
-A refit leaves the weights at a sharp optimum: a step that the faint directions of the input would
-not notice ruins the strong ones. With the inputs whitened all directions count alike, and the step
-size is the share of its own spread by which a layer's output moves, whatever the model.
+A refit leaves the weights at a sharp optimum: a step that most directions would not notice ruins
+a few. Whitening tames those few, and makes one rate fit all layers.
 """
 
 import math
@@ -14,21 +13,29 @@ import torch
 from torch import Tensor
 
 _BETAS = (0.9, 0.99)
+_DAMPING = 0.3  # of the mean eigenvalue. Less frees more directions than a few samples can fit
 _FLOOR = 0.1  # of the mean gradient, so that idle weights do not wander
-_DAMPING = 1e-2  # of a second moment's mean eigenvalue
 
 
 @dataclass(frozen=True)
-class Metric:
-    """How to step one parameter."""
+class Whitening:
+    """Of one parameter: the inverse root of the second moment along each of its axes."""
 
-    scale: Tensor  # of each entry's step, broadcast to the parameter as it is `arranged`
-    arranged: Callable[[Tensor], Tensor] = lambda tensor: tensor
-    channels: Tensor | None = None  # the inverse root of the inputs' second moment
-    taps: Tensor | None = None  # the same among a kernel's taps
+    arranged: Callable[[Tensor], Tensor]  # a view as groups × any taps × inputs × outputs
+    outputs: Tensor  # groups × 1 × 1 × outputs: the diagonal does as well as the whole matrix
+    channels: Tensor | None = None  # groups × inputs × inputs
+    taps: Tensor | None = None
 
-    def whitened(self, values: Tensor) -> Tensor:
-        """`values` are groups × taps × inputs × outputs."""
+    def inward(self, gradient: Tensor) -> Tensor:
+        view = self.arranged(gradient)
+        return self._of_inputs(view.reshape(len(view), -1, *view.shape[-2:]) * self.outputs)
+
+    def outward(self, step: Tensor, parameter: Tensor) -> Tensor:
+        """A step in white coordinates as one of the `arranged` parameter."""
+        plain = self._of_inputs(step * self.outputs)
+        return plain.reshape(self.arranged(parameter).shape)
+
+    def _of_inputs(self, values: Tensor) -> Tensor:
         if self.channels is not None:
             values = self.channels[:, None] @ values
         if self.taps is not None:
@@ -44,29 +51,39 @@ def inverse_root(moments: Tensor) -> Tensor:
 
 
 class WhitenedAdam(torch.optim.Optimizer):
-    def __init__(self, metrics: Mapping[Tensor, Metric]) -> None:
-        super().__init__(list(metrics), {"lr": 0.0})
-        self._metrics = metrics
+    def __init__(self, whitenings: Mapping[Tensor, Whitening]) -> None:
+        super().__init__([{"params": list(whitenings)}], {"lr": 0.0})
+        self._whitenings = whitenings
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
-        for parameter, metric in self._metrics.items():
-            if parameter.grad is None:
-                continue
-            view = metric.arranged(parameter.grad)
-            gradient = metric.whitened(
-                view.reshape(len(view), -1, *view.shape[-2:]) if view.dim() > 2 else view
+        for parameter, whitening in self._whitenings.items():
+            if parameter.grad is not None:
+                direction = self._direction(self.state[parameter], whitening.inward(parameter.grad))
+                step = whitening.outward(direction, parameter)
+                whitening.arranged(parameter).sub_(step, alpha=self.param_groups[0]["lr"])
+
+    @torch.no_grad()
+    def random_step(self, generator: torch.Generator) -> dict[Tensor, Tensor]:
+        """The change in each parameter that pure noise would make at a rate of one."""
+        steps = {}
+        for parameter, whitening in self._whitenings.items():
+            shape = whitening.inward(step := torch.zeros_like(parameter)).shape
+            signs = torch.randn(shape, generator=generator, device="cpu").sign_().to(step)
+            whitening.arranged(step).copy_(whitening.outward(signs, parameter))
+            steps[parameter] = step
+        return steps
+
+    @staticmethod
+    def _direction(state: dict[str, Any], gradient: Tensor) -> Tensor:
+        if not state:
+            state.update(
+                count=0, mean=torch.zeros_like(gradient), square=torch.zeros_like(gradient)
             )
-            state = self.state[parameter]
-            if not state:
-                state.update(
-                    count=0, mean=torch.zeros_like(gradient), square=torch.zeros_like(gradient)
-                )
-            state["count"] += 1
-            state["mean"].lerp_(gradient, 1 - _BETAS[0])
-            state["square"].mul_(_BETAS[1]).addcmul_(gradient, gradient, value=1 - _BETAS[1])
-            first, second = (1 - beta ** state["count"] for beta in _BETAS)
-            root = state["square"].sqrt()
-            step = metric.whitened(state["mean"] / root.add_(_FLOOR * root.mean() + 1e-30))
-            rate = self.param_groups[0]["lr"] * math.sqrt(second) / first
-            metric.arranged(parameter).sub_((step * metric.scale).reshape(view.shape), alpha=rate)
+        state["count"] += 1
+        state["mean"].lerp_(gradient, 1 - _BETAS[0])
+        state["square"].mul_(_BETAS[1]).addcmul_(gradient, gradient, value=1 - _BETAS[1])
+        first, second = (1 - beta ** state["count"] for beta in _BETAS)
+        root: Tensor = state["square"].sqrt()
+        root.add_(_FLOOR * root.mean() + 1e-30).mul_(first / math.sqrt(second))
+        return root.reciprocal_().mul_(state["mean"])

@@ -108,7 +108,9 @@ class PruningReport:
                 f"{recovery.signal_error_before:.3g}."
             )
         if self.cap_bound:
-            notes.append("The refit was penalised to keep the cost under its cap.")
+            notes.append(
+                "The refit was penalised to keep the cost under its cap; see `max_cost_ratio`."
+            )
         by_reason = defaultdict(list)
         for name, reason in self.skipped.items():
             by_reason[reason].append(name)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from tp_mtlasso.data.pieces import count_of
 from tp_mtlasso.errors import ModelError
 from tp_mtlasso.graph.layer import HiddenLayer
+from tp_mtlasso.model.outputs import side_outputs
 from tp_mtlasso.reconstruction.candidates import Candidate, Reconstructor
 from tp_mtlasso.reconstruction.ranks import Ranks
 from tp_mtlasso.report.layers import LayerReport
@@ -26,10 +27,13 @@ def summarise(best: Candidate, reconstructor: Reconstructor) -> PruningReport:
     student = sweep.student
     samples, distance, calibration = validation.samples, best.distance, sweep.calibration
     measures, fitted = validation.assess(distance)
+    beside = (
+        validation.distance(samples.measured, side_outputs) if validation.unmeasured else distance
+    )
     verdict = Verdict.of(
         calibration.task.head(distance.worst).kind,
         measures,
-        distance.signal_error,
+        max(distance.signal_error, beside.signal_error),
         calibration.processes.sum(sum(map(count_of, samples.measured))),
         held_out=samples.validated,
     )
@@ -55,7 +59,7 @@ def summarise(best: Candidate, reconstructor: Reconstructor) -> PruningReport:
         params_before=round(student.sizes.parameters.total),
         params_after=sum(parameter.numel() for parameter in student.model.parameters()),
     )
-    found = warnings_about(report, best, student, calibration, validation)
+    found = warnings_about(report, best, student, calibration, validation.unmeasured, beside)
     return replace(report, warnings=tuple(found))
 
 

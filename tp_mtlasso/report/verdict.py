@@ -21,7 +21,7 @@ _HEADLINES = {
     "changed": "The slim model has changed noticeably.",
     "damaged": "The slim model is badly damaged.",
 }
-_REMEDIES = "prune less, or pass more calibration data"
+_REMEDIES = "prune less, pass more calibration data, or try factorize=True and recover=True"
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,7 @@ class Verdict:
     measures: tuple[Measure, ...]  # the first decides
     samples: int
     held_out: bool
+    signal_error: float | None = None  # of the worst output, if that decides and no measure
 
     @classmethod
     def of(
@@ -44,12 +45,11 @@ class Verdict:
     ) -> "Verdict":
         first, (close, damaged) = measures[0], _LIMITS[measures[0].name]
         sign = 1 if close > damaged else -1
-        faults = max(
-            sum(sign * first.value < sign * limit for limit in (close, damaged)),
-            sum(not signal_error <= limit for limit in _SIGNAL_LIMITS),
-        )
+        by_measure = sum(sign * first.value < sign * limit for limit in (close, damaged))
+        by_signal = sum(not signal_error <= limit for limit in _SIGNAL_LIMITS)
+        deciding = signal_error if by_signal > by_measure else None
         grades: tuple[Grade, ...] = ("close", "changed", "damaged")
-        return cls(grades[faults], task, measures, samples, held_out)
+        return cls(grades[max(by_measure, by_signal)], task, measures, samples, held_out, deciding)
 
     def lines(self) -> list[str]:
         lines = [f"{_HEADLINES[self.grade]} {self._finding()}"]
@@ -68,7 +68,12 @@ class Verdict:
 
     def _finding(self) -> str:
         which = "held-out" if self.held_out else "fitted"
-        return f"On {self.samples:,} {which} samples it {self._phrase(self.measures[0])}."
+        finding = f"On {self.samples:,} {which} samples it {self._phrase(self.measures[0])}"
+        if self.signal_error is None:
+            return f"{finding}."
+        return (
+            f"{finding}, but an output has moved by {self.signal_error:.0%} of its own variation."
+        )
 
     def _phrase(self, measure: Measure) -> str:
         style = ".1%" if measure.name in ("agreement", "neighbours") else ".3f"

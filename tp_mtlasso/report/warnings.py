@@ -4,11 +4,10 @@ import warnings
 from collections.abc import Iterator
 
 from tp_mtlasso.calibration.calibration import Calibration
-from tp_mtlasso.calibration.validation import Validation
 from tp_mtlasso.data.pieces import count_of
 from tp_mtlasso.errors import MTLassoWarning
 from tp_mtlasso.graph.structure import unseen_readers
-from tp_mtlasso.model.outputs import side_outputs
+from tp_mtlasso.model.distance import Distance
 from tp_mtlasso.reconstruction.candidates import Candidate
 from tp_mtlasso.reconstruction.student import Student
 from tp_mtlasso.report.report import PruningReport
@@ -31,8 +30,10 @@ def warnings_about(
     best: Candidate,
     student: Student,
     calibration: Calibration,
-    validation: Validation,
+    unmeasured: list[str],
+    beside: Distance,
 ) -> Iterator[str]:
+    """`beside` is that of the outputs beside the logits, which `unmeasured` names."""
     if report.verdict is not None and report.verdict.grade == "damaged":
         yield report.verdict.warning()
     yield from best.warnings
@@ -50,7 +51,12 @@ def warnings_about(
     yield from unseen_readers(student.trace, changed)
     if report.params_after < report.params_before:
         yield from _about_the_data(report, best, calibration)
-        yield from _about_side_outputs(report, validation)
+        if unmeasured and not beside.held <= max(2 * report.output_error, _NOTICEABLE):
+            yield (
+                f"The output error is that of the logits alone, and {', '.join(unmeasured)} "
+                f"moved by {beside.held:.3g}. To protect all outputs, pass a `forward_fn` that "
+                "returns them as a tuple."
+            )
 
 
 def _about_the_data(
@@ -76,14 +82,3 @@ def _about_the_data(
             f"The output error of {error:.3g} rests on {count} validation sample(s), and may be "
             "well below that on new inputs. More calibration data would give a better model."
         )
-
-
-def _about_side_outputs(report: PruningReport, validation: Validation) -> Iterator[str]:
-    if validation.unmeasured:
-        error = validation.distance(validation.samples.measured, side_outputs).held
-        if not error <= max(2 * report.output_error, _NOTICEABLE):
-            yield (
-                "The output error is that of the logits alone, and "
-                f"{', '.join(validation.unmeasured)} moved by {error:.3g}. To protect all outputs, "
-                "pass a `forward_fn` that returns them as a tuple."
-            )

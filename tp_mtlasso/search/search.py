@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -67,18 +68,19 @@ class Search:
         self, fits: Callable[[Widths], bool], options: list[Widths], size: Size
     ) -> Candidate:
         """By sensitivity, unless channels alone, or even widths, turn out better."""
-        rivals = [self.cheapest(options, size).filling(fits)]
-        even = self.even(options, size)
-        if (position := even.first(fits)) < len(even):
-            whole = self._whole(options)
-            plain = (
-                self.cheapest(whole, size).filling(fits)
-                if size.gains(rivals[0]).any()
-                else rivals[0]
-            )
-            if self.predicted(rivals[0]) >= _CLEARLY_BETTER * self.predicted(plain):
-                rivals += [plain, even[position]]
-        return self.better(*rivals)
+        mixed, even = self.cheapest(options, size).filling(fits), self.even(options, size)
+        if (position := even.first(fits)) == len(even):
+            return self.candidate(mixed)
+        if not size.gains(mixed).any():
+            return self.better(mixed, even[position])
+        plain, found = self.cheapest(self._whole(options), size).filling(fits), []
+        with suppress(InfeasibleError):  # factors may cost more than the cap allows
+            found = [self.candidate(mixed)]
+            if not found[0].cap_bound and self.predicted(mixed) < _CLEARLY_BETTER * self.predicted(
+                plain
+            ):
+                return found[0]
+        return min([*found, self.better(plain, even[position])], key=lambda c: c.error)
 
     def for_ratios(self) -> Candidate:
         """Each pool shares its total by sensitivity, unless even widths turn out better."""

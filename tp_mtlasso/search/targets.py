@@ -97,7 +97,7 @@ class Budget(NumericTarget):
     def _check_reach(self, student: Student, options: list[Widths], budget: float) -> None:
         least = self.size(student.sizes)(np.array([own[-1] for own in options], dtype=int))
         if least > budget:
-            reasons = [*student.skipped.items()][:3]
+            reasons = [*student.skipped.items(), *student.whole.items()][:3]
             raise InfeasibleError(
                 f"`{self.keyword}` allows {budget:,.0f}, but the narrowest model has {least:,.0f}. "
                 "Raise the target, or relax `ignored_layers`, `max_pruning_ratio` or `round_to`."

@@ -144,6 +144,14 @@ def test_a_file_of_the_first_release_opens_bit_for_bit():
     assert slim(IMAGES[:2]).allclose(torch.tensor(noted["outputs"]), atol=1e-5)
 
 
+def test_a_version_two_file_still_loads():
+    """It holds a 3×3 kernel of ones, as two factors of rank one."""
+    dense, x = nn.Sequential(nn.Conv2d(2, 2, 3)), noise(4, 2, 3, 3)
+    slim = mtl.load(dense, FIXTURE.with_name("version-2.safetensors"), x)
+    assert [tuple(factor.weight.shape) for factor in slim[0]] == [(1, 2, 3, 1), (2, 1, 1, 3)]
+    assert slim(x).flatten(1).allclose(x.sum((1, 2, 3))[:, None], atol=1e-3)
+
+
 def test_a_version_one_file_still_loads():
     """It holds |x| as relu(x) + relu(−x), cut from four neurons to two."""
     dense, x = nn.Sequential(nn.Linear(1, 4), nn.ReLU(), nn.Linear(4, 1)), noise(9, 1)

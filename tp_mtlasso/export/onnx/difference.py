@@ -14,6 +14,8 @@ from tp_mtlasso.model.padding import Padding
 from tp_mtlasso.model.task import Task, TaskName
 from tp_mtlasso.utils.trees import named_tensors
 
+_ROUNDING = 2e-6  # single precision, after a network's worth of sums in another order
+
 
 class Difference:
     """Gathered batch by batch. An `error_fn` takes the place of all other measures."""
@@ -24,8 +26,8 @@ class Difference:
         """`first` is a batch that shows what the outputs are."""
         self._run, self._error_fn = run, error_fn
         self._task = Task.of(run, first, Padding(), task)
-        self._main = OutputError(self._task, error_fn, _main)
-        self._beside = OutputError(self._task, None, _beside)
+        self._main = OutputError(self._task, error_fn, _main, _ROUNDING)
+        self._beside = OutputError(self._task, None, _beside, _ROUNDING)
 
     def add(self, found: Any, expected: Any, batch: Any) -> None:
         self._task = replace(self._task, padding=self._task.padding.extended(self._run, batch))

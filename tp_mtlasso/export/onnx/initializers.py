@@ -14,6 +14,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from tp_mtlasso.errors import FileError, first_line
+from tp_mtlasso.model.replacement import dense_name
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -62,6 +63,7 @@ def account(graph: ir.Graph, model: nn.Module) -> Account:
     unknown, not_finite = [], []
     for full_name, tensor in weights.items():
         name = full_name.removeprefix(prefix)
+        name = name if name in owner else dense_name(name)  # both factors count for their layer
         if name not in owner and not tensor.dtype.is_floating_point():
             continue
         total = _sum_of_squares(tensor)
