@@ -31,7 +31,7 @@ from tp_mtlasso.model.teacher import Teacher
 from tp_mtlasso.model.transaction import Transaction, transaction
 from tp_mtlasso.reconstruction.candidates import Reconstructor
 from tp_mtlasso.reconstruction.student import Student
-from tp_mtlasso.recovery.distillation import check_room, recovered
+from tp_mtlasso.recovery.distillation import check_recovery, recovered
 from tp_mtlasso.report.report import PruningReport
 from tp_mtlasso.report.summary import summarise
 from tp_mtlasso.search.targets import Target
@@ -59,7 +59,7 @@ def prune(
         student.rebalance(student.layers)  # so that the neurons' scales have no say in the choice
         teacher = teacher.rebalanced(settings.decayed)
         reconstructor = Reconstructor(student, teacher, calibration, validation, settings)
-        check_room(student, calibration, settings)
+        check_recovery(student, calibration, settings)
         best = target.search(reconstructor, limits)
         if settings.recover:
             best = recovered(best, reconstructor, settings)

@@ -12,6 +12,7 @@ import tp_mtlasso as mtl
 from tests.networks import cost, digits, error, parameters, prune, trained_resnet
 from tests.stock import noise
 from tests.trust.witness import everything_about, macs_of
+from tests.zoo.catalogue import ZOO, text
 from tp_mtlasso.model.replacement import is_factorised
 
 pytestmark = pytest.mark.filterwarnings("ignore::tp_mtlasso.MTLassoWarning")
@@ -174,3 +175,16 @@ def test_a_file_with_factors_is_refused_by_another_model_which_stays_as_it_was(t
 def test_a_target_that_cuts_only_channels_refuses_it(target):
     with pytest.raises(mtl.ArgumentError, match="`factorize` cannot be honoured"):
         prune(nn.Linear(2, 2), noise(8, 2), factorize=True, **target)
+
+
+def test_a_language_model_keeps_its_head_and_generates():
+    model = ZOO["llama"].model()
+    for layer in (model.lm_head, model.model.layers[0].mlp.down_proj):
+        of_rank_two(layer)
+    ids = text(64)["input_ids"]
+    slim, report = factorised(model, ids)
+    assert (
+        "model.layers.0.mlp.down_proj" in report.ranks and "vocabulary" in report.skipped["lm_head"]
+    )
+    assert not any("did not run" in warning for warning in report.warnings)
+    assert slim.generate(ids[:1], max_new_tokens=3, min_new_tokens=3).shape == (1, 13)

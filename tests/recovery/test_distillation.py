@@ -156,3 +156,31 @@ def test_a_recovery_that_would_not_fit_is_refused_before_the_search():
 def test_bad_arguments_are_named(keywords, cause):
     with pytest.raises(mtl.ArgumentError, match=cause):
         prune(mlp(64, 8, 2), X, **keywords)
+
+
+def test_a_sparse_weight_keeps_its_zeros():
+    slim = cut()
+    slim[2].weight.data[zeros := torch.rand_like(slim[2].weight) < 0.3] = 0
+    report = mtl.recover(slim, trained_mlp(), X, steps=20)
+    assert report.output_error < report.recovery.output_error_before
+    assert (slim[2].weight == 0).equal(zeros)
+
+
+@pytest.mark.parametrize(
+    "augment", [lambda x: None, lambda x: (x, 1), torch.Tensor.double, lambda x: x[:0]]
+)
+def test_an_augment_that_returns_something_else_is_named(augment):
+    with pytest.raises(mtl.ArgumentError, match="`augment` must return"):
+        mtl.recover(cut(), trained_mlp(), X, augment=augment)
+
+
+def test_nan_and_a_model_with_nothing_to_train_are_warned_of():
+    with pytest.warns(mtl.MTLassoWarning, match="gradients that are NaN"):
+        mtl.recover(cut(), trained_mlp(), X, steps=20, augment=lambda x: x * torch.nan)
+    with pytest.warns(mtl.MTLassoWarning, match="no plain, unfrozen matrix layer"):
+        mtl.recover(
+            nn.GRU(4, 3, batch_first=True),
+            nn.GRU(4, 3, batch_first=True),
+            noise(32, 5, 4),
+            forward_fn=lambda m, x: m(x)[0],
+        )

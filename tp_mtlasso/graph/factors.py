@@ -125,6 +125,8 @@ def _objection(trace: Trace, name: str, module: nn.Module, left: set[int]) -> st
     if left.intersection(map(id, [module, *parameters])):
         return "it is frozen, in ignored_layers or not in root_module_types"
     parent: type = type(trace.model.get_submodule(path))
+    if module is getattr(trace.model, "get_output_embeddings", lambda: None)():
+        return "transformers resizes and ties it as the head over the vocabulary"
     if attribute in _looked_into(parent):
         return "its parent reads its attributes, such as `.weight`"
     return None

@@ -17,6 +17,7 @@ from tp_mtlasso.graph.tracing import Node, Trace, TraceOptions, operation
 from tp_mtlasso.graph.trials import Trials
 from tp_mtlasso.model.calling import Runner
 from tp_mtlasso.model.cost import Decayed, decayed_set
+from tp_mtlasso.model.replacement import dense_name
 
 _PRODUCT = re.compile("(?i)mm|convolution")
 _VIEWS = {"T", "Transpose", "Permute", "Select", "Expand", "View"}
@@ -77,6 +78,7 @@ def unseen_readers(trace: Trace, layers: Iterable[HiddenLayer]) -> Iterator[str]
         for name, module in trace.model.named_modules()
         if (adapter := find_adapter(module)) is not None
         and module not in trace.calls
+        and name == dense_name(name)
         and not isinstance(
             trace.model.get_submodule(name.rpartition(".")[0]), nn.MultiheadAttention
         )

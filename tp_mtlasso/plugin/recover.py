@@ -15,7 +15,7 @@ from tp_mtlasso.pipeline import prepare
 from tp_mtlasso.plugin.pairs import about_dense, check_outputs, check_pair, without_nothing_to_prune
 from tp_mtlasso.reconstruction.candidates import Candidate, Reconstructor
 from tp_mtlasso.reconstruction.sweep import SweepResult
-from tp_mtlasso.recovery.distillation import check_room, recovered
+from tp_mtlasso.recovery.distillation import check_recovery, recovered
 from tp_mtlasso.report.report import PruningReport
 from tp_mtlasso.report.summary import summarise
 from tp_mtlasso.report.warnings import warn_of
@@ -37,7 +37,8 @@ def recover(
     """Distil `dense` into `slim`, in place, with no labels.
 
     `slim` never comes out worse on the samples set aside, and stays as it was if anything goes
-    wrong. No width changes, and `dense` stays as it is.
+    wrong. No width changes, sparse weights keep their zeros, and `dense` stays as it is. Frozen
+    layers stay too, unless all of `slim` is frozen.
 
     Args:
         calibration: inputs like those that the model will see.
@@ -56,7 +57,7 @@ def recover(
         check_outputs(Runner(slim, settings.forward_fn), run, data.example)
         teacher = Teacher.of(run, settings.decayed)
         student, calibrated, validation = prepare(edit, teacher, data, scope, settings)
-        check_room(student, calibrated, settings)
+        check_recovery(student, calibrated, settings)
         reconstructor = Reconstructor(student, teacher, calibrated, validation, settings)
         start = Candidate(Snapshot(slim), student.layers, SweepResult(), student.cost())
         best = recovered(reconstructor.measured(start), reconstructor, settings)

@@ -13,17 +13,15 @@ from tp_mtlasso.config import Settings
 from tp_mtlasso.data.pieces import count_of
 from tp_mtlasso.data.samples import leading
 from tp_mtlasso.model.calling import device_of
-from tp_mtlasso.model.checks import is_finite
+from tp_mtlasso.model.checks import checked_run, is_finite
 from tp_mtlasso.model.state import Snapshot, Values, tentatively
 from tp_mtlasso.reconstruction.candidates import Candidate, Reconstructor, Recovery
 from tp_mtlasso.reconstruction.student import Student
-from tp_mtlasso.recovery.augmentation import default_augmentation
+from tp_mtlasso.recovery.augmentation import augmented, default_augmentation
 from tp_mtlasso.recovery.loss import Loss
 from tp_mtlasso.recovery.minibatches import Minibatches
 from tp_mtlasso.recovery.optimizer import WhitenedAdam
 from tp_mtlasso.recovery.whitening import measure_whitenings
-from tp_mtlasso.utils.noise import Noise
-from tp_mtlasso.utils.process import seeded_python
 
 _NOISE = 0.005  # of the loss, that a step of pure noise would add
 _TRIAL_SAMPLES = 16
@@ -40,8 +38,12 @@ _MACS = 2e13  # of all the steps together, which is minutes of one core
 _MOST_STEPS = 2000
 
 
-def check_room(student: Student, calibration: Calibration, settings: Settings) -> None:
-    """Refuse, before the search, a recovery that would not fit."""
+def check_recovery(student: Student, calibration: Calibration, settings: Settings) -> None:
+    """Refuse, before the search, a recovery that would not fit or whose `augment` is at fault."""
+    if settings.augment:
+        checked_run(
+            student.run, augmented(settings.augment, calibration.samples.probe, 0), finite=False
+        )
     if settings.recover:
         calibration.memory.check_training(_state_bytes(student))
 
@@ -89,7 +91,10 @@ class _Distillation:
         """A running average of the weights is judged, since it has less of their noise."""
         with self._student.edit.training(self._optimizer) as optimizer:
             self.best = {p: p.data for p in optimizer.param_groups[0]["params"]}
-            if self.best and not self._processes.chain(self.warnings):
+            self.warnings[:] = self._processes.chain(self.warnings)[:1]
+            if not self.best and not self.warnings:
+                self.warnings.append("Recovery found no plain, unfrozen matrix layer to train.")
+            if not self.warnings:
                 self._descend(optimizer)
 
     def _descend(self, optimizer: WhitenedAdam) -> None:
@@ -98,8 +103,9 @@ class _Distillation:
         average, since = {p: value.clone() for p, value in self.best.items()}, 0
         for step in self._calibration.progress(range(self._steps), "Recovering"):
             since, self.taken = since + 1, step + 1
+            batch = augmented(self._augment, next(batches), self._seed + step)
             optimizer.param_groups[0]["lr"] = rate * min(since / _WARM_UP, 1 - step / self._steps)
-            if sound := self._with_gradients(optimizer, self._augmented(next(batches), step)):
+            if sound := self._with_gradients(optimizer, batch):
                 optimizer.step()
             for parameter, value in average.items():
                 value.lerp_(parameter.data, min(max(_AVERAGING / period, 1 / since), 1))
@@ -110,6 +116,10 @@ class _Distillation:
                 least, self.best = loss, {p: value.clone() for p, value in average.items()}
             elif not loss < _SETBACK * least:
                 if (setbacks := setbacks + 1) > _MOST_SETBACKS or self.warnings:
+                    if not sound and not self.warnings:
+                        self.warnings.append(
+                            f"Recovery stopped after {self.taken} steps, at gradients that are NaN."
+                        )
                     return
                 rate, since = rate / 3, 0
                 optimizer.state.clear()
@@ -152,12 +162,6 @@ class _Distillation:
         return WhitenedAdam(
             measure_whitenings(self._student.model, free, backward, self._processes)
         )
-
-    def _augmented(self, batch: Any, step: int) -> Any:
-        if not self._augment:
-            return batch
-        with Noise(self._seed + step).supplied(), seeded_python((self._seed + step) % 2**32):
-            return self._augment(batch)
 
     def _backward(self, batch: Any, weight: float) -> None:
         for part in self._calibration.memory.backward_parts(batch, self._state_bytes):

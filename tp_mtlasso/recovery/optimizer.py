@@ -26,6 +26,8 @@ class Whitening:
     channels: Tensor | None = None  # groups × inputs × inputs
     taps: Tensor | None = None
 
+    kept: Tensor | None = None  # false at the zeros of a sparse weight, as it is arranged
+
     def inward(self, gradient: Tensor) -> Tensor:
         view = self.arranged(gradient)
         return self._of_inputs(view.reshape(len(view), -1, *view.shape[-2:]) * self.outputs)
@@ -33,7 +35,8 @@ class Whitening:
     def outward(self, step: Tensor, parameter: Tensor) -> Tensor:
         """A step in white coordinates as one of the `arranged` parameter."""
         plain = self._of_inputs(step * self.outputs)
-        return plain.reshape(self.arranged(parameter).shape)
+        plain = plain.reshape(self.arranged(parameter).shape)
+        return plain if self.kept is None else plain * self.kept
 
     def _of_inputs(self, values: Tensor) -> Tensor:
         if self.channels is not None:

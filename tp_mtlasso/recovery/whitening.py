@@ -20,6 +20,7 @@ from tp_mtlasso.utils import linalg
 _STRIDE = 1_000_003  # a prime, which scatters the rows over the positions
 _ROWS = 2048  # from one call
 _WIDEST = 8192  # channels. More outputs are a vocabulary, most of which the data never shows
+_DENSE = 0.99  # of nonzero weights. With fewer, the zeros are meant, and stay
 _LEAST_SENSITIVITY = 0.01  # of the median layer's, so that an idle one does not leap
 
 
@@ -54,7 +55,8 @@ def measure_whitenings(
     work the layers beside them can do.
     """
     free = set(free) - {m.weight for m in model.modules() if isinstance(m, nn.Embedding)}
-    modules = [module for module in model.modules() if _is_trained(module, free)]
+    if not (modules := [module for module in model.modules() if _is_trained(module, free)]):
+        return {}
     sums: dict[nn.Module, _Sums] = defaultdict(_Sums)
     anchor = torch.zeros((), requires_grad=True, device="cpu")
 
@@ -117,12 +119,14 @@ def _whitenings(module: nn.Module, sums: _Sums, floor: float) -> dict[Tensor, Wh
     adapter, taps = adapter_of(module), sums.parts["taps"]
     outputs = sums.spread * (sums.sensitivity + sums.sensitivity.mean() + floor).rsqrt()
     outputs = outputs.view(adapter.groups(module), 1, 1, -1)
+    nonzero = adapter.arranged(module, adapter.weight(module) != 0)
     found = {
         adapter.weight(module): Whitening(
             partial(adapter.arranged, module),
             outputs,
             inverse_root(sums.mean("channels")),
             inverse_root(taps / taps.diagonal().mean().clamp(min=1e-30)) if len(taps) > 1 else None,
+            nonzero if nonzero.float().mean() < _DENSE else None,
         )
     }
     if (bias := adapter.bias(module)) is not None:

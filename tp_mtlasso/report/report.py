@@ -107,6 +107,8 @@ class PruningReport:
                 f"Recovery took {recovery.steps:,} steps, from a signal error of "
                 f"{recovery.signal_error_before:.3g}."
             )
+        if self.ranks:
+            notes.append("Keep it with `save`: no config or pruning history describes its factors.")
         if self.cap_bound:
             notes.append(
                 "The refit was penalised to keep the cost under its cap; see `max_cost_ratio`."

@@ -36,6 +36,8 @@ def summarise(best: Candidate, reconstructor: Reconstructor) -> PruningReport:
         max(distance.signal_error, beside.signal_error),
         calibration.processes.sum(sum(map(count_of, samples.measured))),
         held_out=samples.validated,
+        untried=["factorize"] * (bool(best.losses) and not student.factorable and not student.whole)
+        + ["recover"] * (best.recovery is None and bool(best.sweep.choices)),
     )
     report = PruningReport(
         layers=tuple(_layer(layer, best, sweep.ranks) for layer in student.layers),

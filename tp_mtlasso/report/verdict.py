@@ -1,5 +1,6 @@
 """Whether the slim model can stand in for the dense one, in plain words."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -21,7 +22,6 @@ _HEADLINES = {
     "changed": "The slim model has changed noticeably.",
     "damaged": "The slim model is badly damaged.",
 }
-_REMEDIES = "prune less, pass more calibration data, or try factorize=True and recover=True"
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,7 @@ class Verdict:
     samples: int
     held_out: bool
     signal_error: float | None = None  # of the worst output, if that decides and no measure
+    remedies: str = ""
 
     @classmethod
     def of(
@@ -42,6 +43,7 @@ class Verdict:
         samples: int,
         *,
         held_out: bool,
+        untried: Sequence[str],
     ) -> "Verdict":
         first, (close, damaged) = measures[0], _LIMITS[measures[0].name]
         sign = 1 if close > damaged else -1
@@ -49,7 +51,17 @@ class Verdict:
         by_signal = sum(not signal_error <= limit for limit in _SIGNAL_LIMITS)
         deciding = signal_error if by_signal > by_measure else None
         grades: tuple[Grade, ...] = ("close", "changed", "damaged")
-        return cls(grades[max(by_measure, by_signal)], task, measures, samples, held_out, deciding)
+        remedies = "prune less, or pass more calibration data"
+        remedies += "".join(f", or {keyword}=True" for keyword in untried)
+        return cls(
+            grades[max(by_measure, by_signal)],
+            task,
+            measures,
+            samples,
+            held_out,
+            deciding,
+            remedies,
+        )
 
     def lines(self) -> list[str]:
         lines = [f"{_HEADLINES[self.grade]} {self._finding()}"]
@@ -58,13 +70,13 @@ class Verdict:
         if self.task is None:
             lines[-1] += " Pass `task` to say what the outputs are."
         if self.grade == "changed":
-            lines.append(f"Check your own metric before you ship it. To do better, {_REMEDIES}.")
+            lines.append(f"Check your own metric before you ship it. Or {self.remedies}.")
         if self.grade == "damaged":
-            lines.append(f"Do not ship it as it is: {_REMEDIES}.")
+            lines.append(f"Do not ship it as it is: {self.remedies}.")
         return lines
 
     def warning(self) -> str:
-        return f"{_HEADLINES['damaged']} {self._finding()} To do better, {_REMEDIES}."
+        return f"{_HEADLINES['damaged']} {self._finding()} To do better, {self.remedies}."
 
     def _finding(self) -> str:
         which = "held-out" if self.held_out else "fitted"

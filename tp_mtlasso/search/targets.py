@@ -152,6 +152,11 @@ class Exact(Lasso):
 
     keyword, interval = "exact", "[0, 0]"
 
+    def check(self, settings: Settings) -> None:
+        super().check(settings)
+        if settings.recover:
+            raise ArgumentError("`recover` cannot be honoured: it would undo what `exact` keeps.")
+
 
 @dataclass(frozen=True)
 class GivenNeurons(Target):
