@@ -22,6 +22,9 @@ from tp_mtlasso.recovery.loss import Loss
 from tp_mtlasso.recovery.minibatches import Minibatches
 from tp_mtlasso.recovery.optimizer import WhitenedAdam
 from tp_mtlasso.recovery.whitening import measure_whitenings
+from tp_mtlasso.utils.trees import tensors
+
+Weights = dict[Tensor, Tensor]
 
 _NOISE = 0.005  # of the loss, that a step of pure noise would add
 _TRIAL_SAMPLES = 16
@@ -29,9 +32,10 @@ _MOST_TRIALS = 5
 _AVERAGING = 2  # horizons of the running average between two checks
 _WARM_UP = 10
 _CHECKS = 8
-_MOST_SETBACKS = 3
+_MOST_SETBACKS = 4
 _SETBACK = 1.05  # of the least loss so far
 _MEASURED_SAMPLES = 128
+_MEASURED_TOKENS = 2048
 _WEIGHT_COPIES = 7  # gradient, two moments, average, best state, a whitener, and a step's copy
 _EPOCHS = (3, 40)
 _MACS = 2e13  # of all the steps together, which is minutes of one core
@@ -67,15 +71,12 @@ def recovered(start: Candidate, reconstructor: Reconstructor, settings: Settings
     return replace(found, recovery=recovery, warnings=(*start.warnings, *distillation.warnings))
 
 
-Weights = dict[Tensor, Tensor]
-
-
 class _Distillation:
     def __init__(self, reconstructor: Reconstructor, settings: Settings, start: Candidate) -> None:
-        self._student, self._validation = reconstructor.student, reconstructor.validation
+        self._student = reconstructor.student
         self._calibration = calibration = reconstructor.sweep.calibration
         self._processes, self._start, self._seed = calibration.processes, start, settings.seed
-        self._few = leading(calibration.samples.fit, _MEASURED_SAMPLES)
+        self._few = _some(calibration.samples.fit)
         run, task = self._student.run, calibration.task
         self._loss = Loss.of(run, reconstructor.teacher, task, self._few, self._processes)
         self._batches = Minibatches(calibration.samples, settings.seed)
@@ -109,7 +110,8 @@ class _Distillation:
                 optimizer.step()
             for parameter, value in average.items():
                 value.lerp_(parameter.data, min(max(_AVERAGING / period, 1 / since), 1))
-            if sound and self.taken % period and self.taken < self._steps:
+            # An early look too, so that a rate that is far too high wastes few steps.
+            if sound and self.taken % period and self.taken < self._steps and since != _WARM_UP + 2:
                 continue
             loss = self._judged(average) if sound else math.nan
             if loss < least:
@@ -129,11 +131,9 @@ class _Distillation:
         """That at which a step of pure noise would add a set share to the loss, by trying one."""
         steps = optimizer.random_step(torch.Generator().manual_seed(self._seed))
         sizes = (step.norm() / p.detach().norm().clamp(min=1e-30) for p, step in steps.items())
-        rate, few = (
-            0.01 / float(torch.stack(list(sizes)).median()),
-            leading(self._few, _TRIAL_SAMPLES),
-        )
-        start = self._loss_on(few)
+        rate = 0.01 / float(torch.stack(list(sizes)).median())
+        if not (start := self._loss_on(few := leading(self._few, _TRIAL_SAMPLES))):
+            return 0.0
         for _ in range(_MOST_TRIALS):
             moved = (
                 {p: p.data + sign * rate * step for p, step in steps.items()} for sign in (1, -1)
@@ -164,7 +164,9 @@ class _Distillation:
         )
 
     def _backward(self, batch: Any, weight: float) -> None:
-        for part in self._calibration.memory.backward_parts(batch, self._state_bytes):
+        memory, samples = self._calibration.memory, self._calibration.samples
+        cached = samples.parts(batch, samples.largest_volume)  # larger ones take twice the time
+        for part in (p for own in cached for p in memory.backward_parts(own, self._state_bytes)):
             loss = self._loss(part) * (weight * count_of(part) / count_of(batch))
             try:
                 loss.backward()
@@ -196,6 +198,13 @@ class _Distillation:
         with torch.no_grad():
             losses = (count_of(b) * float(self._loss(b, outputs_only=True)) for b in batches)
             return float(self._processes.sum(sum(losses)))
+
+
+def _some(batches: list[Any]) -> list[Any]:
+    """Enough to measure moments on: fewer samples where each is a long sequence of tokens."""
+    first = tensors(batches[0])[0]
+    length = 1 if first.is_floating_point() else first.shape[1:].numel()
+    return leading(batches, min(_MEASURED_SAMPLES, max(_MEASURED_TOKENS // length, 2)))
 
 
 def _point(weights: Weights) -> None:

@@ -18,7 +18,13 @@ from tp_mtlasso.data.processes import Processes
 from tp_mtlasso.model.agreement import divergences
 from tp_mtlasso.model.calling import Runner
 from tp_mtlasso.model.error_sums import centred
-from tp_mtlasso.model.outputs import main_outputs, masked_entries, side_outputs, unmasked
+from tp_mtlasso.model.outputs import (
+    cache_sized,
+    main_outputs,
+    masked_entries,
+    side_outputs,
+    unmasked,
+)
 from tp_mtlasso.model.state import tentatively
 from tp_mtlasso.model.task import Task
 from tp_mtlasso.model.teacher import Teacher
@@ -81,25 +87,31 @@ class Loss:
         slim, dense = self._both(batch)
         terms, found = {}, main_outputs(slim.output) | side_outputs(slim.output)
         for name, y in (main_outputs(dense.output) | side_outputs(dense.output)).items():
-            head = self.task.head(name)
             ours, theirs = (self.task.rows(name, t, batch).values for t in (found[name], y))
-            errors = ours - theirs
-            if (masked := masked_entries(theirs)) is not None:
-                errors = errors.masked_fill(masked, 0).nan_to_num(0, 0, 0)
-            if head.centred:
-                errors = centred(errors, None if masked is None else ~masked)
-            if head.spreads is not None:
-                errors = errors / head.spreads.to(errors)
-            terms[f"squares {name}"] = errors.square().mean()
-            if head.kind in ("classes", "tokens"):
-                warmth = self.temperatures.get(name, 1.0)
-                terms[f"divergence {name}"] = divergences(
-                    ours / warmth, theirs / warmth, head
-                ).mean()
+            parts = zip(cache_sized(ours), cache_sized(theirs), strict=True)
+            sums = torch.stack([self._sums(name, *part) for part in parts]).sum(0) / max(
+                len(ours), 1
+            )
+            terms[f"squares {name}"], terms[f"divergence {name}"] = sums
         if self.projection is not None and slim.map is not None and dense.map is not None:
             projected = torch.addmm(self.projection[-1], slim.map, self.projection[:-1])
             terms["map"] = (projected - dense.map).square().mean()
         return terms
+
+    def _sums(self, name: str, ours: Tensor, theirs: Tensor) -> Tensor:
+        """Of the squared errors, and of the divergences if the rows are scores of classes."""
+        head, errors = self.task.head(name), ours - theirs
+        if (masked := masked_entries(theirs)) is not None:
+            errors = errors.masked_fill(masked, 0).nan_to_num(0, 0, 0)
+        if head.centred:
+            errors = centred(errors, None if masked is None else ~masked)
+        if head.spreads is not None:
+            errors = errors / head.spreads.to(errors)
+        divergence = errors.new_zeros(())
+        if head.kind in ("classes", "tokens"):
+            warmth = self.temperatures.get(name, 1.0)
+            divergence = divergences(ours / warmth, theirs / warmth, head).sum()
+        return torch.stack([errors.square().sum(), divergence])
 
     def _both(self, batch: Any) -> tuple[Seen, Seen]:
         with self.teacher.active() as run:  # first, since it swaps the weights that autograd saves
