@@ -27,7 +27,7 @@ from tp_mtlasso.utils.trees import tensors
 Weights = dict[Tensor, Tensor]
 
 _NOISE = 0.005  # of the loss, that a step of pure noise would add
-_TRIAL_SAMPLES = 16
+_TRIAL_SHARE = 1 / 8  # of the samples that are measured
 _MOST_TRIALS = 5
 _AVERAGING = 2  # horizons of the running average between two checks
 _WARM_UP = 10
@@ -132,7 +132,8 @@ class _Distillation:
         steps = optimizer.random_step(torch.Generator().manual_seed(self._seed))
         sizes = (step.norm() / p.detach().norm().clamp(min=1e-30) for p, step in steps.items())
         rate = 0.01 / float(torch.stack(list(sizes)).median())
-        if not (start := self._loss_on(few := leading(self._few, _TRIAL_SAMPLES))):
+        few = leading(self._few, math.ceil(_TRIAL_SHARE * sum(map(count_of, self._few))))
+        if not (start := self._loss_on(few)):
             return 0.0
         for _ in range(_MOST_TRIALS):
             moved = (
