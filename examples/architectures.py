@@ -21,7 +21,7 @@ import transformers as hf
 from torch import nn
 from torchvision.models import get_model
 
-from tp_mtlasso.graph.size import count_parameters
+from tp_mtlasso.graph.size import Sizes
 from tp_mtlasso.graph.structure import Scope, Structure, find_structure
 from tp_mtlasso.model.calling import Runner
 from tp_mtlasso.model.transaction import transaction
@@ -96,7 +96,7 @@ def examine(model: nn.Module, batch: Any) -> tuple[Structure, int]:
 
 def prunable_share(model: nn.Module, structure: Structure, *, heads: bool) -> float:
     """The share of the parameters that belong to some neuron which can be dropped."""
-    size = count_parameters(model, structure.layers)
+    size = Sizes.of(structure.trace, structure.layers, 1).parameters
     least = [layer.width if layer.heads and not heads else 0 for layer in structure.layers]
     return 1 - size(np.array(least)) / size(size.full)
 

@@ -57,9 +57,9 @@ class Stream(nn.Module):
 
 
 def test_outputs_that_are_dropped_have_no_say_in_a_refit(monkeypatch):
-    def noting(regression, *args):
+    def noting(regression, *args, **keywords):
         counted.append(int(regression.importance.count_nonzero()))
-        return refit(regression, *args)
+        return refit(regression, *args, **keywords)
 
     refit, counted = sweep.refit, []
     monkeypatch.setattr(sweep, "refit", noting)

@@ -33,6 +33,7 @@ def assert_trainable(model, inputs, layers):
 # Each of these is built from blocks that a smaller entry has too, and is exported with the sweeps.
 LARGE = {"googlenet", "swin", "deeplab", "resnet50", "regnet", "efficientnet", "mobilenet_v2"}
 LARGE |= {"vgg_bn", "resnext", "timm_resnet", "vit", "distilbert", "whisper", "alexnet"}
+LARGE |= {"llama", "gpt2"}  # whose exports `test_transformers.py` checks
 
 
 @pytest.mark.parametrize("name", ZOO)
