@@ -130,7 +130,8 @@ def measure_influence(
     tallies, done = [_Tally(site) for site in sites], 0.0
     sizes: dict[str, Tensor] = {}
     for number, batch in enumerate(batches):
-        sizes = sizes or _output_sizes(run, task, batch)  # of a whole batch, however it is parted
+        if not sizes and len(task.heads) > 1:
+            sizes = _output_sizes(run, task, batch)  # of a whole batch, however it is parted
         done += sum(_send_back(run, task, tallies, number, p, seed, sizes) for p in parts_of(batch))
         if not done < 1:
             break
@@ -146,8 +147,6 @@ def _compared(run: Runner, task: Task, batch: Any) -> dict[str, Tensor]:
 
 def _output_sizes(run: Runner, task: Task, batch: Any) -> dict[str, Tensor]:
     """What a tolerance on each output is relative to, for one sample."""
-    if len(task.heads) < 2:
-        return {"": torch.ones((), device="cpu")}
     with tentatively(run.model):
         compared = _compared(run, task, batch)
     sizes = {}
@@ -207,8 +206,9 @@ def _direction(score: Tensor, head: Head, seed: int) -> Tensor:
     level = centred if head.centred else Tensor.detach
     for values, signs in zip(cache_sized(score), cache_sized(direction), strict=True):
         values = level(values)  # logits with a large offset would all get one sign
-        phase = values.abs().clamp_(min=1e-30).log_()
-        if head.spreads is not None:  # and so would quantities
+        if head.spreads is None:
+            phase = values.abs().clamp_(min=1e-30).log_()
+        else:  # and so would quantities
             phase = values / head.spreads.to(values)
         phase.mul_(64).add_(seed % 1024)
         signs.copy_(level(phase.sin_().mul_(4).clamp_(-1, 1).mul_(values.sign())))

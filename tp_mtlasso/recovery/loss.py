@@ -134,16 +134,16 @@ class Loss:
         return Seen(output, last.flatten(0, -2) if real is None else last[real.to(last.device)])
 
     def _fitted_projection(self, batches: list[Any], processes: Processes) -> Tensor | None:
-        grams: list[Any] = []
-        crosses: list[Any] = []
+        gram: Any = 0
+        cross: Any = 0
         for slim, dense in map(self._both, batches):
             if slim.map is not None and dense.map is not None and len(slim.map) == len(dense.map):
                 features = F.pad(slim.map, (0, 1), value=1)
-                grams = [sum(grams, (features.T @ features).double())]
-                crosses = [sum(crosses, (features.T @ dense.map).double())]
-        if not all(processes.gather(bool(grams))):
+                gram = gram + (features.T @ features).double()
+                cross = cross + (features.T @ dense.map).double()
+        if not all(processes.gather(isinstance(gram, Tensor))):
             return None
-        gram, cross = processes.sum(grams[0]), processes.sum(crosses[0])
+        gram, cross = processes.sum(gram), processes.sum(cross)
         gram.diagonal().add_(_RIDGE * (gram.diagonal() + gram.diagonal().mean()))
         projection: Tensor = torch.linalg.solve(gram, cross)
         return projection.to(next(self.run.model.parameters()))
