@@ -21,10 +21,10 @@ import transformers as hf
 from torch import nn
 from torchvision.models import get_model
 
-from tp_mtlasso.graph.size import Sizes
 from tp_mtlasso.graph.structure import Scope, Structure, find_structure
 from tp_mtlasso.model.calling import Runner
 from tp_mtlasso.model.transaction import transaction
+from tp_mtlasso.size.counts import Sizes
 
 
 def images(count: int, size: int = 64) -> torch.Tensor:

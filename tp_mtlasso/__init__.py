@@ -20,6 +20,7 @@ from tp_mtlasso.export.onnx.verify import Verification, verify_onnx
 from tp_mtlasso.export.pretrained import update_config
 from tp_mtlasso.graph.adapters import Adapter, register_adapter
 from tp_mtlasso.model.cost import weight_decay_cost
+from tp_mtlasso.plugin.frontier import Frontier
 from tp_mtlasso.plugin.importance import MultiTaskLassoImportance
 from tp_mtlasso.plugin.pruner import MultiTaskLassoPruner
 from tp_mtlasso.plugin.recover import recover
@@ -35,6 +36,7 @@ __all__ = [
     "Comparison",
     "DataError",
     "FileError",
+    "Frontier",
     "InfeasibleError",
     "LayerReport",
     "MTLassoError",

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import copy
-import numbers
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import nn
 
 from tp_mtlasso.config import SETTINGS, Settings
@@ -23,7 +21,7 @@ from tp_mtlasso.plugin.pruner import MultiTaskLassoPruner
 from tp_mtlasso.report import plots
 from tp_mtlasso.report.report import PruningReport
 from tp_mtlasso.search.targets import TARGETS
-from tp_mtlasso.utils.arguments import check_choice, check_number
+from tp_mtlasso.utils.arguments import as_number, check_choice, check_number
 from tp_mtlasso.utils.files import PathLike
 from tp_mtlasso.utils.tables import Table
 
@@ -171,12 +169,7 @@ class _Trial:
 
 
 def _measured(evaluate: Callable[[nn.Module], Any], model: nn.Module) -> float:
-    value = evaluate(model.eval())
-    if isinstance(value, torch.Tensor) and value.numel() == 1:
-        value = value.item()
-    if not isinstance(value, numbers.Real):
-        raise ArgumentError(f"`evaluate` must return one number, not a {type(value).__name__}.")
-    return float(value)
+    return as_number("evaluate", evaluate(model.eval()))
 
 
 def _checked(evaluate: Any, ratios: Any, keywords: dict[str, Any]) -> Sequence[float]:

@@ -26,6 +26,8 @@ _LARGEST_SEED = 2**63 - 1
 
 
 Augment = Callable[[Any], Any] | Literal[False] | None
+Evaluate = Callable[[nn.Module], Any]
+LatencyFn = Callable[[nn.Module], Any]
 
 
 class Keywords(TypedDict, total=False):
@@ -65,9 +67,12 @@ class Settings:
     memory_limit: float | str | None = None
     distributed: bool = True
     progress: bool = True
-    # Not among the shared keywords: only the pruner and `recover` train.
+    # Not among the shared keywords: only the pruner and `recover` take these.
     recover: bool | int = False
     augment: Augment = None
+    evaluate: Evaluate | None = None
+    higher_is_better: bool = True
+    latency_fn: LatencyFn | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.validation, numbers.Real) or self.validation is None:
@@ -85,7 +90,8 @@ class Settings:
         if self.selection == "greedy" and self.solver != "newton":
             raise ArgumentError("`solver` cannot be honoured: selection='greedy' solves no lasso.")
         check_functions(batch_fn=self.batch_fn, forward_fn=self.forward_fn, error_fn=self.error_fn)
-        for switch in ("repair", "distributed", "progress"):
+        check_functions(evaluate=self.evaluate, latency_fn=self.latency_fn)
+        for switch in ("repair", "distributed", "progress", "higher_is_better"):
             check_choice(switch, getattr(self, switch), (True, False))
         parse_limit(self.memory_limit)
         if not isinstance(self.recover, bool):

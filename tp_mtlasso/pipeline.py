@@ -1,10 +1,13 @@
 """One step of pruning, from top to bottom."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import nn
 
+from tp_mtlasso.blocks.finding import find_blocks
 from tp_mtlasso.calibration.calibration import Calibration
 from tp_mtlasso.calibration.influence import measure_influence
 from tp_mtlasso.calibration.validation import Validation
@@ -17,26 +20,29 @@ from tp_mtlasso.data.shortening import following, shortened
 from tp_mtlasso.errors import ModelError
 from tp_mtlasso.graph.factors import Factorable, find_factorable
 from tp_mtlasso.graph.layer import HiddenLayer, Supports
-from tp_mtlasso.graph.size import Sizes
 from tp_mtlasso.graph.structure import Scope, Structure, find_structure
+from tp_mtlasso.libraries.transformers import close_gaps
 from tp_mtlasso.memory.activations import watched_run
 from tp_mtlasso.memory.limit import HeapTrimmer, default_limit
 from tp_mtlasso.memory.plan import MemoryPlan, Overhead
 from tp_mtlasso.model.calling import Runner, device_of
 from tp_mtlasso.model.distance import check_error_fn
 from tp_mtlasso.model.outputs import side_outputs
-from tp_mtlasso.model.state import Snapshot
+from tp_mtlasso.model.state import Snapshot, atomically, tentatively
 from tp_mtlasso.model.task import Task
 from tp_mtlasso.model.teacher import Teacher
 from tp_mtlasso.model.transaction import Transaction, transaction
-from tp_mtlasso.reconstruction.candidates import Reconstructor
+from tp_mtlasso.reconstruction.candidates import Candidate, Reconstructor
 from tp_mtlasso.reconstruction.student import Student
 from tp_mtlasso.recovery.distillation import check_recovery, recovered
 from tp_mtlasso.report.report import PruningReport
 from tp_mtlasso.report.summary import summarise
+from tp_mtlasso.search.frontier import RECOVERY_EFFORT, spread
 from tp_mtlasso.search.targets import Target
 from tp_mtlasso.search.widths import Limits
 from tp_mtlasso.sequential.schedule import Schedule, make_schedule
+from tp_mtlasso.size.counts import Sizes
+from tp_mtlasso.timing.clocks import clock_for
 from tp_mtlasso.utils.units import parse_limit
 
 
@@ -46,27 +52,74 @@ class Result:
     layers: list[HiddenLayer]  # as they were before the step
     sizes: Sizes  # likewise
     supports: Supports
-    replaced: dict[str, nn.Module]  # by factors
+    factors: dict[nn.Module, nn.Module]  # each new pair, and the layer that it stands for
+    state: Snapshot  # of the slim model, within its transaction
 
 
 def prune(
     model: nn.Module, data: Data, target: Target, limits: Limits, scope: Scope, settings: Settings
 ) -> Result:
     """Make `model` the slim one that meets `target`. If anything fails, it stays as it was."""
+    with atomically(model):
+        with _reconstructing(model, data, scope, settings) as reconstructor:
+            best = target.search(reconstructor, limits)
+            result = _committed(_finished(best, reconstructor), reconstructor)
+        close_gaps(model)
+    return result
+
+
+def explore(
+    model: nn.Module, data: Data, target: Target, limits: Limits, scope: Scope, settings: Settings
+) -> list[Result]:
+    """Slim models from mild to severe, for `apply`. `model` stays as it is."""
+    results = []
+    with tentatively(model), _reconstructing(model, data, scope, settings) as reconstructor:
+        for candidate in spread(reconstructor, limits, target):
+            finished = _finished(candidate, reconstructor, RECOVERY_EFFORT)
+            with tentatively(model):
+                results.append(_committed(finished, reconstructor))
+    return results
+
+
+def apply(model: nn.Module, result: Result) -> None:
+    with atomically(model):
+        with transaction(model):
+            result.state.restore()
+        close_gaps(model)
+
+
+@contextmanager
+def _reconstructing(
+    model: nn.Module, data: Data, scope: Scope, settings: Settings
+) -> Iterator[Reconstructor]:
     with transaction(model) as edit:
         teacher = Teacher.of(Runner(model, settings.forward_fn), settings.decayed)
         student, calibration, validation = prepare(edit, teacher, data, scope, settings)
+        check_recovery(student, calibration, settings)
         student.rebalance(student.layers)  # so that the neurons' scales have no say in the choice
         teacher = teacher.rebalanced(settings.decayed)
-        reconstructor = Reconstructor(student, teacher, calibration, validation, settings)
-        check_recovery(student, calibration, settings)
-        best = target.search(reconstructor, limits)
-        if settings.recover:
-            best = recovered(best, reconstructor, settings)
-        best.commit()
-        report = summarise(best, reconstructor)
-    replaced = {layer.name: layer.site.module for layer in best.ranks}
-    return Result(report, student.layers, student.sizes, best.sweep.supports, replaced)
+        yield Reconstructor(student, teacher, calibration, validation, settings)
+
+
+def _finished(best: Candidate, reconstructor: Reconstructor, effort: float = 1.0) -> Candidate:
+    """Recovered, scored and timed, as far as that is asked for and the search has not done it."""
+    settings = reconstructor.settings
+    if settings.latency_fn and best.speedup is None:
+        share = clock_for(reconstructor).share(best.widths(reconstructor.student))
+        best = replace(best, speedup=1 / share)
+    if best.score is not None:
+        return best
+    return reconstructor.scored(
+        recovered(best, reconstructor, effort) if settings.recover else best
+    )
+
+
+def _committed(best: Candidate, reconstructor: Reconstructor) -> Result:
+    student = reconstructor.student
+    best.commit()
+    factors = {student.model.get_submodule(x.name): x.site.module for x in best.ranks}
+    report = summarise(best, reconstructor)
+    return Result(report, student.layers, student.sizes, best.sweep.supports, factors, best.state)
 
 
 def prepare(
@@ -101,11 +154,10 @@ def prepare(
     memory = MemoryPlan(
         limit, heap, overhead, activations, samples, processes, schedule.stops, layers
     )
-    factorable, whole = list[Factorable](), dict[str, str]()
+    left, factorable, whole = [*scope.ignored, *edit.frozen], list[Factorable](), dict[str, str]()
     if scope.factorize:
-        factorable, whole = _factorable(
-            structure, schedule, memory, run, short, [*scope.ignored, *edit.frozen], scope
-        )
+        factorable, whole = _factorable(structure, schedule, memory, run, short, left, scope)
+    blocks, staying = find_blocks(run, short, left) if scope.prune_blocks else ([], {})
     student = Student(
         run=run,
         edit=edit,
@@ -113,10 +165,12 @@ def prepare(
         trace=structure.trace,
         layers=layers,
         skipped=skipped,
-        sizes=Sizes.of(structure.trace, layers, count_of(data.example), factorable),
+        sizes=Sizes.of(structure.trace, layers, count_of(data.example), factorable, blocks),
         original=Snapshot(model),
         factorable=factorable,
-        whole=whole,
+        blocks=blocks,
+        whole=whole | staying,
+        example=data.example,
         retrace=lambda: find_structure(run, data.example, short, scope).layers,
     )
     calibration = Calibration(

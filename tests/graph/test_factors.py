@@ -13,7 +13,7 @@ from tests.networks import cost, digits, error, parameters, prune, trained_resne
 from tests.stock import noise
 from tests.trust.witness import everything_about, macs_of
 from tests.zoo.catalogue import ZOO, text
-from tp_mtlasso.model.replacement import is_factorised
+from tp_mtlasso.replacement.factors import is_factorised
 
 pytestmark = pytest.mark.filterwarnings("ignore::tp_mtlasso.MTLassoWarning")
 

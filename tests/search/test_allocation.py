@@ -2,8 +2,8 @@ import itertools
 
 import numpy as np
 
-from tp_mtlasso.graph.size import Size
 from tp_mtlasso.search.allocation import Path, cheapest_path, even_path
+from tp_mtlasso.size.size import Size
 
 FULL = np.array([8, 6, 5])
 ALLOWED = [np.arange(width, 0, -1) for width in FULL]
@@ -33,7 +33,7 @@ def test_the_even_path_passes_through_the_widths_of_every_ratio():
 
 def test_a_size_is_bilinear_in_the_widths_on_either_side():
     inputs, outputs = np.array([[0, 0], [1 / 8, 0]]), np.array([[1 / 8, 0], [0, 1 / 6]])
-    size = Size(np.array([3.0 * 8, 8.0 * 6]), inputs, outputs, FULL[:2])
+    size = Size.plain(np.array([3.0 * 8, 8.0 * 6]), inputs, outputs, FULL[:2])
     assert np.isclose(size(np.array([4, 5])), 3 * 4 + 4 * 5)
     assert np.allclose(size.slopes(np.array([4, 5])), [3 + 5, 4])
 

@@ -26,7 +26,7 @@ INPUTS, SIDE = 4, 3
 class Block:
     """A layer on an earlier value, whose result is joined with another by `join`."""
 
-    join: str  # "chain", "add", "cat", "gate" or "shared", which applies the layer twice
+    join: str  # "chain", "add", "cat", "gate", "residual" or "shared" (applied twice)
     source: int  # counted back from the latest value
     other: int
     width: int
@@ -67,11 +67,13 @@ class Network(nn.Module):
         for block in plan.blocks:
             source, other = (max(len(widths) - 1 - back, 0) for back in (block.source, block.other))
             width = widths[other] if block.join in ("add", "gate") else block.width
-            width = widths[source] if block.join == "shared" else width
+            width = widths[source] if block.join in ("shared", "residual") else width
             self.layers.append(_layer(widths[source], width, plan.kernel, block))
+            if block.join == "residual":
+                self.layers[-1] = Residual(width, plan.kernel, block)
             self.activations.append(ACTIVATIONS[block.activation]())
             self.wiring.append((block.join, source, other))
-            unread -= {source} if block.join in ("chain", "shared") else {source, other}
+            unread -= {source} if block.join in ("chain", "shared", "residual") else {source, other}
             unread.add(len(widths))
             widths.append(width + widths[other] * (block.join == "cat"))
         area = SIDE**2 if plan.kernel and plan.flatten else 1
@@ -98,6 +100,17 @@ class Network(nn.Module):
         return y.flatten(1) if self.plan.flatten or y.dim() == 2 else y.mean((2, 3))
 
 
+class Residual(nn.Module):
+    def __init__(self, width, kernel, block):
+        super().__init__()
+        self.up = _layer(width, block.width, kernel, block)
+        self.activation = ACTIVATIONS[block.activation]()
+        self.down = _layer(block.width, width, kernel, block)
+
+    def forward(self, x):
+        return x + self.down(self.activation(self.up(x)))
+
+
 def _layer(inputs, outputs, kernel, block):
     if kernel:
         layer = nn.Conv2d(inputs, outputs, kernel, padding="same", bias=block.bias)
@@ -114,7 +127,8 @@ def _layer(inputs, outputs, kernel, block):
 
 
 def architectures(*, homogeneous_chains=False):
-    joins = ["chain"] if homogeneous_chains else ["chain", "chain", "add", "cat", "gate", "shared"]
+    joins = ["chain", "chain", "add", "cat", "gate", "shared", "residual", "residual"]
+    joins = joins[:1] if homogeneous_chains else joins
     blocks = st.builds(
         Block,
         join=st.sampled_from(joins),

@@ -29,6 +29,9 @@ TARGETS = st.sampled_from(
         {"tolerance": 0.3, "factorize": True, "recover": 8},
         {"target_params": 0.6, "factorize": True, "recover": 8},
         {"pruning_ratio": 0.5, "recover": 8},
+        {"target_macs": 0.4, "prune_blocks": True},
+        {"target_params": 0.3, "prune_blocks": True, "factorize": True, "recover": 8},
+        {"tolerance": 0.6, "prune_blocks": True},
     ]
 )
 
@@ -64,6 +67,9 @@ def check_pruning(architecture, target):
     assert [report.params_before, report.params_after] == sizes
     assert sizes[1] <= target.get("target_params", 1) * sizes[0] + 1e-6
     for layer in report.layers:
+        if any(layer.name.startswith(f"{block}.") for block in report.blocks):
+            assert layer.name not in dict(model.named_modules())
+            continue
         made = layer.name + ".second_factor" * (layer.name in report.ranks)
         widths = [
             len(dense.get_submodule(layer.name).weight),

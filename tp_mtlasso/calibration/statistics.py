@@ -43,7 +43,9 @@ def collecting(
     """
     samplings = {site: Sampling(calibration, site, exact, site in restoring) for site in sites}
     fitted_to = {s: targets[site] if targets else site for site, s in samplings.items()}
-    student = Stream(calibration.run, sites, edited=teacher is not None)
+    student = Stream(
+        calibration.run, sites, edited=teacher is not None, bypassed=calibration.bypassed
+    )
     dense = None if teacher is None else TeacherOutputs(teacher, fitted_to)
     passes = Passes(calibration, student, dense)
     with ExitStack() as stack:

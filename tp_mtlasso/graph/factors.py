@@ -1,14 +1,9 @@
 """The layers that can be given a hidden layer of identity neurons, and giving them one."""
 
-import dis
-import inspect
 import math
-import re
 from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from functools import cache
-from itertools import pairwise
 from typing import Any
 
 from torch import Tensor, nn
@@ -16,17 +11,17 @@ from torch import Tensor, nn
 from tp_mtlasso.graph.adapters import Conv1DAdapter, adapter_of, find_adapter
 from tp_mtlasso.graph.sites import Site
 from tp_mtlasso.graph.tracing import Trace
-from tp_mtlasso.graph.trials import rounding_tolerance
-from tp_mtlasso.model.calling import Runner, result_or_error
+from tp_mtlasso.graph.trials import failing, rounding_tolerance
+from tp_mtlasso.model.calling import Runner
 from tp_mtlasso.model.cost import sum_of_squares
 from tp_mtlasso.model.distance import output_error
-from tp_mtlasso.model.replacement import dense_name, empty_factors, first_axes, replace_module
 from tp_mtlasso.model.state import assign, tentatively
 from tp_mtlasso.regression.low_rank import Rank, Taps, balanced_factors
+from tp_mtlasso.replacement.factors import dense_name, empty_factors, first_axes
+from tp_mtlasso.replacement.modules import is_looked_into, replace_module
 from tp_mtlasso.utils import compat
 
 _STOCK = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
-_NOT_AT_RUN_TIME = re.compile("init|reset|prune|load|resize|repr|fuse|reparam")
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,6 +87,16 @@ def factorise(model: nn.Module, layer: Factorable, rank: int, frozen: Collection
     replace_module(model, module, factors)
 
 
+def factorise_anyhow(model: nn.Module, layer: Factorable, rank: int) -> None:
+    """Factors of the right shapes, which hold some of the layer's weights."""
+    module, adapter = layer.site.module, layer.site.adapter
+    inputs, outputs = adapter.get_in_channels(module), adapter.get_out_channels(module)
+    factors, values = empty_factors(module, inputs, rank, outputs), adapter.weight(module).flatten()
+    for parameter in factors.parameters():
+        parameter.copy_(values[: parameter.numel()].view(parameter.shape))
+    replace_module(model, module, factors)
+
+
 def _absorbed(site: Site, scale: float, frozen: Collection[Tensor]) -> float:
     """Shrink the statistics of the norm after `site` by about `scale`, and return by just what.
 
@@ -110,7 +115,6 @@ def _absorbed(site: Site, scale: float, frozen: Collection[Tensor]) -> float:
 
 
 def _objection(trace: Trace, name: str, module: nn.Module, left: set[int]) -> str | None:
-    path, _, attribute = name.rpartition(".")
     parameters = list(module.parameters())
     if not name:
         return "it is the whole model"
@@ -124,26 +128,11 @@ def _objection(trace: Trace, name: str, module: nn.Module, left: set[int]) -> st
         return "it is a grouped convolution"
     if left.intersection(map(id, [module, *parameters])):
         return "it is frozen, in ignored_layers or not in root_module_types"
-    parent: type = type(trace.model.get_submodule(path))
     if module is getattr(trace.model, "get_output_embeddings", lambda: None)():
         return "transformers resizes and ties it as the head over the vocabulary"
-    if attribute in _looked_into(parent):
+    if is_looked_into(trace.model, name):
         return "its parent reads its attributes, such as `.weight`"
     return None
-
-
-@cache
-def _looked_into(parent: type) -> set[str]:
-    """The children whose attributes a class reads on any route, which no one run would show."""
-    own = (kind for kind in parent.__mro__ if kind is not nn.Module)
-    methods = (m for kind in own for n, m in vars(kind).items() if not _NOT_AT_RUN_TIME.search(n))
-    functions = (inspect.unwrap(m) for m in methods if inspect.isfunction(m))
-    return {
-        child.argval
-        for function in filter(inspect.isfunction, functions)
-        for child, attribute in pairwise(dis.get_instructions(function))
-        if child.opname == attribute.opname == "LOAD_ATTR"
-    }
 
 
 def _described(site: Site, trace: Trace) -> Factorable:
@@ -161,7 +150,7 @@ def _described(site: Site, trace: Trace) -> Factorable:
 def _irreplaceable(layers: list[Factorable], run: Runner, probe: Any) -> list[Factorable]:
     """Those that cannot be wrapped in a Sequential, through which all their calls then go."""
 
-    def survives() -> bool:
+    def survives(layers: list[Factorable]) -> bool:
         calls: Counter[nn.Module] = Counter()
         with tentatively(run.model):
             wrappers = {nn.Sequential(layer.site.module): layer.site.module for layer in layers}
@@ -175,11 +164,4 @@ def _irreplaceable(layers: list[Factorable], run: Runner, probe: Any) -> list[Fa
         )
 
     expected = run(probe) if layers else None
-    if not layers or result_or_error(survives) is True:
-        return []
-    halves = layers[: len(layers) // 2], layers[len(layers) // 2 :]
-    return (
-        layers
-        if len(layers) == 1
-        else [x for half in halves for x in _irreplaceable(half, run, probe)]
-    )
+    return failing(layers, survives)

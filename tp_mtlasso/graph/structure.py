@@ -17,7 +17,7 @@ from tp_mtlasso.graph.tracing import Node, Trace, TraceOptions, operation
 from tp_mtlasso.graph.trials import Trials
 from tp_mtlasso.model.calling import Runner
 from tp_mtlasso.model.cost import Decayed, decayed_set
-from tp_mtlasso.model.replacement import dense_name
+from tp_mtlasso.replacement.factors import dense_name
 
 _PRODUCT = re.compile("(?i)mm|convolution")
 _VIEWS = {"T", "Transpose", "Permute", "Select", "Expand", "View"}
@@ -34,6 +34,7 @@ class Scope:
     decayed: Decayed = "all"
     tracing: TraceOptions = field(default_factory=TraceOptions)
     factorize: bool = False
+    prune_blocks: bool = False
 
 
 @dataclass(frozen=True)

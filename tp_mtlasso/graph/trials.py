@@ -9,7 +9,7 @@ import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +22,8 @@ from tp_mtlasso.model.state import tentatively
 from tp_mtlasso.utils import compat
 from tp_mtlasso.utils.noise import Noise
 from tp_mtlasso.utils.trees import tensors
+
+T = TypeVar("T")
 
 # Powers of two rescale without rounding. They are huge so that even faint activations saturate.
 _EXPONENTS = ((40, 30, 35), (-20, 2, -3))
@@ -208,6 +210,16 @@ def _relabelled(found: Any, expected: Any) -> bool:
         for ours, theirs in zip(tensors(found), tensors(expected), strict=False)
         if not theirs.is_floating_point() and not theirs.is_complex()
     )
+
+
+def failing(items: list[T], passes: Callable[[list[T]], bool]) -> list[T]:
+    """Those that fail an experiment, or make it raise, found by bisection."""
+    if not items or result_or_error(lambda: passes(items)) is True:
+        return []
+    if len(items) == 1:
+        return items
+    middle = len(items) // 2
+    return failing(items[:middle], passes) + failing(items[middle:], passes)
 
 
 def _sift(

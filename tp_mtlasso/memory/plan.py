@@ -21,9 +21,9 @@ from tp_mtlasso.memory.activations import Activations
 from tp_mtlasso.memory.limit import HeapTrimmer
 from tp_mtlasso.memory.shapes import HELD_OUT_ROWS, Shape
 from tp_mtlasso.model.calling import device_of
-from tp_mtlasso.model.replacement import dense_name
 from tp_mtlasso.model.transaction import Transaction
 from tp_mtlasso.regression.least_squares import MOST_COLUMNS
+from tp_mtlasso.replacement.factors import dense_name
 from tp_mtlasso.utils.trees import tensors
 from tp_mtlasso.utils.units import readable
 

@@ -1,7 +1,7 @@
 """Calling a model on a batch, whatever shape its signature has."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -15,6 +15,7 @@ from tp_mtlasso.utils.trees import map_tensors, tensors
 T = TypeVar("T")
 Inputs = tuple[Any, ...] | dict[str, Any]
 ForwardFn = Callable[[nn.Module, Any], Any]
+Switch = tuple[object, str, object]  # an owner, one of its attributes, and a value for that
 
 
 def arguments(batch: Any) -> Inputs:
@@ -127,13 +128,20 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             tensor.data = scratch
         undo.callback(_set_modes, model, {module: module.training for module in model.modules()})
         model.eval()
-        for owner, name, value in _plain_settings(model):
+        undo.enter_context(switched(plain_switches(model)))
+        yield
+
+
+@contextmanager
+def switched(switches: Iterable[Switch]) -> Iterator[None]:
+    with ExitStack() as undo:
+        for owner, name, value in switches:
             undo.callback(setattr, owner, name, getattr(owner, name))
             setattr(owner, name, value)
         yield
 
 
-def _plain_settings(model: nn.Module) -> Iterator[tuple[object, str, object]]:
+def plain_switches(model: nn.Module) -> Iterator[Switch]:
     """The attributes that turn a cache or a fused path off, with the values that do so."""
     for module in model.modules():
         if getattr(config := getattr(module, "config", None), "use_cache", None) is True:

@@ -1,7 +1,7 @@
 """The state in which a model is worked on, and giving it back as it came."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -9,16 +9,17 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from tp_mtlasso.model.calling import evaluating
-from tp_mtlasso.model.replacement import dense_name
+from tp_mtlasso.libraries.transformers import close_gaps, plain_attention
+from tp_mtlasso.model.calling import Switch, evaluating, plain_switches, switched
 from tp_mtlasso.model.state import (
     HALF_PRECISION,
     atomically,
     is_learnt,
     named_state,
+    tentatively,
     widened,
 )
-from tp_mtlasso.utils import compat
+from tp_mtlasso.replacement.factors import dense_name
 
 Stepper = TypeVar("Stepper", bound=Optimizer)
 
@@ -31,6 +32,17 @@ class Transaction:
     dtypes: dict[str, torch.dtype]  # of the tensors that are held in higher precision
     frozen: frozenset[Tensor]  # parameters to leave alone as long as their shape stays
     frozen_names: frozenset[str]
+    switches: list[Switch]  # as the user had them
+
+    @contextmanager
+    def lent(self) -> Iterator[nn.Module]:
+        """The model as the user would get it, for a function of theirs that may do anything."""
+        with tentatively(self.model), switched(self.switches):
+            for name, tensor in named_state(self.model):
+                dtype = self.dtypes.get(dense_name(name), tensor.dtype)
+                tensor.data = tensor.data.to(dtype, copy=True)
+            close_gaps(self.model)
+            yield self.model
 
     def round_off(self) -> None:
         """Round every value as it will be when the model has its own dtypes back."""
@@ -74,7 +86,7 @@ def transaction(model: nn.Module) -> Iterator[Transaction]:
         trainable = {name: p.requires_grad for name, p in named_state(model)}
         gradients = [(p, p.grad) for p in model.parameters()]
         edit = _prepare(model)
-        with evaluating(model), _plain_attention(model):
+        with evaluating(model), switched(plain_attention(model)):
             yield edit
         for name, tensor in named_state(model):
             tensor.data = tensor.data.to(edit.dtypes.get(dense_name(name), tensor.dtype))
@@ -96,7 +108,9 @@ def _prepare(model: nn.Module) -> Transaction:
         tensor.grad = None
         tensor.data = widened(tensor.data)
     names = frozenset(name for name, p in model.named_parameters() if p in frozen)
-    return Transaction(model, dtypes, frozen, names)
+    changed = (*plain_switches(model), *plain_attention(model))
+    switches = [(owner, name, getattr(owner, name)) for owner, name, _ in changed]
+    return Transaction(model, dtypes, frozen, names, switches)
 
 
 def _replace_inference_tensors(model: nn.Module) -> None:
@@ -109,14 +123,3 @@ def _replace_inference_tensors(model: nn.Module) -> None:
                 copy = nn.Parameter(copy, tensor.requires_grad)
             owner, _, attribute = name.rpartition(".")
             setattr(model.get_submodule(owner), attribute, copies.setdefault(tensor, copy))
-
-
-@contextmanager
-def _plain_attention(model: nn.Module) -> Iterator[None]:
-    """Inside, a transformers model uses its plain attention in place of a half-only kernel."""
-    with ExitStack() as undo:
-        for config in (getattr(module, "config", None) for module in model.modules()):
-            if (kernel := compat.attention_kernel(config)) not in (None, "eager", "sdpa"):
-                undo.callback(compat.set_attention_kernel, config, kernel)
-                compat.set_attention_kernel(config, "eager")
-        yield

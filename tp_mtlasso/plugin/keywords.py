@@ -94,7 +94,7 @@ def check_shared_out(target: Target, **kinds_of_cut: bool) -> None:
         if wanted and not target.shares_out:
             raise ArgumentError(
                 f"`{name}` cannot be honoured: `{target.keyword}` cuts channels and nothing else. "
-                "Use `target_macs`, `target_params` or `tolerance`."
+                "Use `speedup`, `max_drop`, `target_macs`, `target_params` or `tolerance`."
             )
 
 

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from tp_mtlasso.balance.layers import balance
 from tp_mtlasso.data.pieces import count_of
 from tp_mtlasso.errors import ArgumentError, ModelError
-from tp_mtlasso.graph.size import Sizes
 from tp_mtlasso.graph.structure import Scope, find_structure
 from tp_mtlasso.model.calling import Runner, device_of, result_or_error
 from tp_mtlasso.model.checks import check_model, checked_run
@@ -17,6 +16,7 @@ from tp_mtlasso.model.cost import decayed_set, weight_decay_cost
 from tp_mtlasso.model.outputs import main_outputs
 from tp_mtlasso.report.report import PruningReport
 from tp_mtlasso.report.warnings import NOTHING_TO_PRUNE
+from tp_mtlasso.size.counts import Sizes
 
 
 def check_pair(model: nn.Module, dense: nn.Module) -> None:

@@ -14,18 +14,18 @@ from torch import Tensor, nn
 from torch_pruning.pruner.algorithms.scheduler import linear_scheduler
 
 from tp_mtlasso.balance.regularizer import Regularizer
-from tp_mtlasso.config import SETTINGS, Augment, Keywords, Settings
+from tp_mtlasso.config import SETTINGS, Augment, Evaluate, Keywords, LatencyFn, Settings
 from tp_mtlasso.errors import ArgumentError, DataError, MTLassoWarning
 from tp_mtlasso.graph.adapters import adapter_of, find_adapter, pruning_functions
 from tp_mtlasso.graph.layer import Supports
-from tp_mtlasso.graph.size import Sizes
 from tp_mtlasso.graph.structure import Scope
 from tp_mtlasso.model.calling import Runner
 from tp_mtlasso.model.checks import check_model
 from tp_mtlasso.model.state import Snapshot, atomically, tentatively
 from tp_mtlasso.model.teacher import Teacher
 from tp_mtlasso.model.transaction import transaction
-from tp_mtlasso.pipeline import Result, prepare, prune
+from tp_mtlasso.pipeline import Result, apply, explore, prepare, prune
+from tp_mtlasso.plugin.frontier import Frontier
 from tp_mtlasso.plugin.history import Cutter, History, heads_left, history_of
 from tp_mtlasso.plugin.interactive import Session
 from tp_mtlasso.plugin.keywords import (
@@ -44,6 +44,7 @@ from tp_mtlasso.report.report import PruningReport
 from tp_mtlasso.report.warnings import warn_of
 from tp_mtlasso.search.targets import GivenNeurons, Target, target_among
 from tp_mtlasso.search.widths import Limits
+from tp_mtlasso.size.counts import Sizes
 from tp_mtlasso.utils import compat
 from tp_mtlasso.utils.arguments import (
     check_choice,
@@ -72,10 +73,15 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
         pruning_ratio: the widths that Torch-Pruning gives for this ratio.
         target_macs: the best model with at most this fraction of the multiply-accumulates.
         target_params: the best model with at most this fraction of the parameters.
+        speedup: the best model that is measured to be this many times as fast on
+            `example_inputs`, in ONNX Runtime or by `latency_fn(model)`, which returns seconds.
+        max_drop: the cheapest model whose `evaluate(model)` is at most this much below the dense
+            one's, or above it without `higher_is_better`.
         lam_ratio: the plain lasso with no refit, at this fraction of the λ that removes all.
         exact: the same outputs on the fitted samples, at the least variation norm.
         homogeneous_only: leave alone the layers that the theorems do not cover.
-        factorize: a layer may become two thinner ones, under a tolerance or a budget.
+        factorize: a layer may become two thinner ones, where the target decides what to cut.
+        prune_blocks: whole residual blocks may go, likewise.
         recover: distil from the dense model afterwards, for that many steps. True chooses them.
         augment: a function of a batch, or False, in place of recovery's own augmentation.
         reg: the strength of `regularize` and `proximal_step`, which are for training.
@@ -93,12 +99,18 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
         pruning_ratio: float | None = None,
         target_macs: float | None = None,
         target_params: float | None = None,
+        speedup: float | None = None,
+        max_drop: float | None = None,
         lam_ratio: float | None = None,
         exact: bool = False,
         homogeneous_only: bool = False,
         factorize: bool = False,
+        prune_blocks: bool = False,
         recover: bool | int = False,
         augment: Augment = None,
+        evaluate: Evaluate | None = None,
+        higher_is_better: bool = True,
+        latency_fn: LatencyFn | None = None,
         reg: float = 1e-4,
         global_pruning: bool = False,
         pruning_ratio_dict: Ratios | None = None,
@@ -127,19 +139,29 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
         check_mappings(num_heads=num_heads)
         check_choice("homogeneous_only", homogeneous_only, (True, False))
         check_number("reg", reg, "[0, inf)")
-        self._settings, self.reg = Settings(**keywords, recover=recover, augment=augment), reg
+        self.reg = reg
+        self._settings = Settings(
+            **keywords,
+            recover=recover,
+            augment=augment,
+            evaluate=evaluate,
+            higher_is_better=higher_is_better,
+            latency_fn=latency_fn,
+        )
         self._target = target_among(
             exact,
             tolerance=tolerance,
             pruning_ratio=pruning_ratio,
             target_macs=target_macs,
             target_params=target_params,
+            speedup=speedup,
+            max_drop=max_drop,
             lam_ratio=lam_ratio,
         )
         check_steps(iterative_steps, iterative_pruning_ratio_scheduler, self._target)
         check_honoured(isomorphic, prune_head_dims)
         self._target.check(self._settings)
-        check_shared_out(self._target, factorize=factorize)
+        check_shared_out(self._target, factorize=factorize, prune_blocks=prune_blocks)
         fixed = fixed_ratios(model, pruning_ratio_dict, "pruning_ratio_dict")
         fixed += fixed_head_ratios(
             model, prune_num_heads, head_pruning_ratio, head_pruning_ratio_dict
@@ -167,6 +189,7 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
             self._settings.decayed,
             trace_options(output_transform, customized_pruners, unwrapped_parameters),
             factorize,
+            prune_blocks,
         )
         if calibration is None:
             raise DataError(
@@ -195,9 +218,22 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
                 stacklevel=2,
             )
             return iter(()) if interactive else self.report
-        if interactive and self._scope.factorize:
-            raise ArgumentError("An interactive step offers channels only: leave `factorize` out.")
+        if interactive and (self._scope.factorize or self._scope.prune_blocks):
+            raise ArgumentError(
+                "An interactive step cuts channels only: leave `factorize` and `prune_blocks` out."
+            )
         return self._groups() if interactive else self._take_step(self._target)
+
+    def frontier(self) -> Frontier:
+        """Five slim models from mild to severe, timed and scored. The model stays as it is.
+
+        Print or plot it, and pass the number of the one that you like to its `apply`.
+        """
+        check_model(self.model)
+        results = explore(
+            self.model, self._data, self._target, self._limits, self._scope, self._settings
+        )
+        return Frontier(self.model, results, self._apply)
 
     def regularize(
         self, model: nn.Module, loss: Tensor | None = None, *, reg: float | None = None
@@ -294,16 +330,21 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
             self._accept(result)
         return result.report
 
+    def _apply(self, result: Result) -> None:
+        with atomically(self.model):
+            apply(self.model, result)
+            self._accept(result)
+
     def _accept(self, result: Result) -> None:
         self._warn_of(result.report)  # first, since a warning may be made an error
-        self._note_factors(result.replaced)
+        self._note_factors(result.factors)
         self._record(result.sizes, result.supports)
         self.report = result.report
 
-    def _note_factors(self, replaced: Mapping[str, nn.Module]) -> None:
+    def _note_factors(self, factors: Mapping[nn.Module, nn.Module]) -> None:
         """Each pair inherits the first widths of the layer that it stands for."""
-        for name, old in replaced.items():
-            first, second = self.model.get_submodule(name).children()
+        for pair, old in factors.items():
+            first, second = pair.children()
             rank = adapter_of(first).get_out_channels(first)
             self.layer_init_in_ch |= {first: self.layer_init_in_ch[old], second: rank}
             self.layer_init_out_ch |= {first: rank, second: self.layer_init_out_ch[old]}

@@ -60,7 +60,7 @@ def recover(
         check_recovery(student, calibrated, settings)
         reconstructor = Reconstructor(student, teacher, calibrated, validation, settings)
         start = Candidate(Snapshot(slim), student.layers, SweepResult(), student.cost())
-        best = recovered(reconstructor.measured(start), reconstructor, settings)
+        best = recovered(reconstructor.measured(start), reconstructor)
         best.commit()
         report = summarise(best, reconstructor)
         report = replace(report, layers=(), skipped={}, warnings=without_nothing_to_prune(report))

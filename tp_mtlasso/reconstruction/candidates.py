@@ -1,7 +1,7 @@
 """From a plan to a finished slim model that is under the cap on the cost, and its error."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from tp_mtlasso.blocks.finding import Block, stand_ins_of
 from tp_mtlasso.calibration.calibration import Calibration
 from tp_mtlasso.calibration.norms import Spread, measure_spreads, restandardise
 from tp_mtlasso.calibration.validation import Validation
@@ -17,7 +18,6 @@ from tp_mtlasso.data.samples import leading
 from tp_mtlasso.errors import InfeasibleError
 from tp_mtlasso.graph.factors import Factorable
 from tp_mtlasso.graph.layer import HiddenLayer
-from tp_mtlasso.graph.size import Widths
 from tp_mtlasso.model.calling import Runner
 from tp_mtlasso.model.distance import Distance
 from tp_mtlasso.model.state import Snapshot, tentatively
@@ -26,6 +26,9 @@ from tp_mtlasso.reconstruction.ranks import Ranks
 from tp_mtlasso.reconstruction.student import Student
 from tp_mtlasso.reconstruction.sweep import Plan, Sweep, SweepResult
 from tp_mtlasso.regression.selection import Selector
+from tp_mtlasso.replacement.stand_ins import bypassing
+from tp_mtlasso.size.size import Widths
+from tp_mtlasso.utils.arguments import as_number
 
 _RIDGES = (1e-5, 1e-4, 1e-3, 1e-2, 1e-1, 1.0, 1e1, 1e2, 1e4)
 _BISECTIONS = 2
@@ -55,11 +58,15 @@ class Candidate:
     losses: Mapping[HiddenLayer, Tensor] = field(default_factory=dict)  # expected, at each width
     warnings: tuple[str, ...] = ()
     ranks: Mapping[Factorable, int] = field(default_factory=dict)
+    blocks: Sequence[Block] = ()  # that have gone
     recovery: Recovery | None = None
+    speedup: float | None = None
+    score: float | None = None
 
     def widths(self, student: Student) -> Widths:
         ranks = [self.ranks.get(layer, layer.width) for layer in student.factorable]
-        return np.array([layer.width for layer in self.layers] + ranks, dtype=int)
+        blocks = [block not in self.blocks for block in student.blocks]
+        return np.array([layer.width for layer in self.layers] + ranks + blocks, dtype=int)
 
     @property
     def error(self) -> float:
@@ -85,7 +92,8 @@ class Reconstructor:
         self.student, self.teacher, self.validation = student, teacher, validation
         selector, ranks = Selector(settings.selection, settings.solver), Ranks(settings.rank_rtol)
         self.sweep = Sweep(student, teacher, calibration, selector, ranks, settings.repair)
-        self.max_cost_ratio = settings.max_cost_ratio
+        self.settings, self.max_cost_ratio = settings, settings.max_cost_ratio
+        self.dense_score = self._score(student.original)  # now, so that a fault in it shows early
 
     @property
     def cost_limit(self) -> float:
@@ -106,24 +114,44 @@ class Reconstructor:
             distance = self.validation.distance(batches or self.validation.samples.measured)
         return replace(candidate, distance=distance)
 
-    def _built(self, plan: Plan) -> Candidate:
+    def scored(self, candidate: Candidate) -> Candidate:
+        """With what the user's `evaluate` makes of it, if there is one."""
+        return replace(candidate, score=self._score(candidate.state))
+
+    def _score(self, state: Snapshot) -> float | None:
+        if (evaluate := self.settings.evaluate) is None:
+            return None
+        with tentatively(self.student.model):
+            state.restore()
+            with self.student.edit.lent() as model:
+                score = as_number("evaluate", evaluate(model))
+        return self.sweep.calibration.processes.gather(score)[0]
+
+    def unchanged(self) -> Candidate:
+        """The dense model, not even rebalanced."""
         student = self.student
+        return self.measured(
+            Candidate(student.original, student.layers, SweepResult(), self.teacher.cost)
+        )
+
+    def _built(self, plan: Plan) -> Candidate:
+        student, probe = self.student, self.validation.samples.probe
         with tentatively(student.model):
             result = self.sweep(plan)
-            if result.errors:
-                for name, spread in self._spreads(student.run).items():
+            dense = self._dense_spreads if result.errors else {}
+            with bypassing(stand_ins_of(plan.blocks)):
+                for name, spread in self._spreads(student.run).items() if dense else ():
                     norm = student.model.get_submodule(name)
-                    restandardise(norm, spread, self._dense_spreads[name], student.frozen)
-            layers = student.cut(student.layers, result.supports, self.validation.samples.probe)
-            if plan.ranks:
-                student.factorise(plan.ranks, self.validation.samples.probe)
+                    restandardise(norm, spread, dense[name], student.frozen)
+                layers = student.cut(student.layers, result.supports, probe)
+            if plan.ranks or plan.blocks:
+                student.restructure(plan.ranks, plan.blocks, probe)
             student.edit.round_off()
             if not result.errors and student.cost() > self.teacher.cost:
                 # Nothing was cut, and rebalancing gained less than it rounded.
                 student.original.restore()
-            return Candidate(
-                Snapshot(student.model), layers, result, student.cost(), ranks=plan.ranks
-            )
+            state, cost = Snapshot(student.model), student.cost()
+            return Candidate(state, layers, result, cost, ranks=plan.ranks, blocks=plan.blocks)
 
     def _capped(self, plan: Plan) -> Candidate:
         """The refit with about the least penalty on the kept weights that brings the cost down."""

@@ -25,7 +25,7 @@ def find_pairs(
     calibration: Calibration,
     losing_inputs: Collection[nn.Module],
     refitted: list[Site],
-    factorised: Collection[nn.Module],
+    replaced: Collection[nn.Module],
 ) -> list[tuple[Site, Site]]:
     """The layers on either side of a narrowed ReLU, after which all refitted ones are such too.
 
@@ -38,7 +38,7 @@ def find_pairs(
         if pair is None or pair[1].module not in losing_inputs:
             continue
         first, second = (site.module for site in pair)
-        if first in factorised or second in factorised:
+        if first in replaced or second in replaced:
             continue
         if not downstream(student.trace, [second]) & (unpaired - {second}):
             pairs.insert(0, pair)

@@ -15,13 +15,13 @@ from tp_mtlasso.calibration.statistics import collecting
 from tp_mtlasso.errors import MTLassoWarning
 from tp_mtlasso.graph.layer import HiddenLayer
 from tp_mtlasso.graph.sites import Site
-from tp_mtlasso.graph.size import Widths
 from tp_mtlasso.model.checks import checked_run
 from tp_mtlasso.model.state import Snapshot, tentatively
 from tp_mtlasso.reconstruction.candidates import Candidate
 from tp_mtlasso.reconstruction.ranks import Ranks
 from tp_mtlasso.reconstruction.sweep import Sweep
 from tp_mtlasso.regression.selection import Choice
+from tp_mtlasso.size.size import Widths
 from tp_mtlasso.solvers.backends import Solver, interpolate, minimise
 from tp_mtlasso.solvers.problem import Fit, Problem, Term
 

@@ -1,17 +1,20 @@
 """The model that is being pruned, with what is known of its structure."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import compress
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from tp_mtlasso.balance.layers import balance, neuron_norms
+from tp_mtlasso.blocks.finding import Block, stand_ins_of
 from tp_mtlasso.errors import ModelError
-from tp_mtlasso.graph.factors import Factorable, factorise
+from tp_mtlasso.graph.factors import Factorable, factorise, factorise_anyhow
 from tp_mtlasso.graph.layer import HiddenLayer, Supports, cut
-from tp_mtlasso.graph.size import Sizes
 from tp_mtlasso.graph.tracing import Trace
 from tp_mtlasso.graph.trials import rounding_tolerance
 from tp_mtlasso.model.calling import Runner, device_of, result_or_error
@@ -19,6 +22,9 @@ from tp_mtlasso.model.cost import Decayed, decayed_set, weight_decay_cost
 from tp_mtlasso.model.distance import output_error
 from tp_mtlasso.model.state import Snapshot
 from tp_mtlasso.model.transaction import Transaction
+from tp_mtlasso.replacement.stand_ins import bypassing, remove
+from tp_mtlasso.size.counts import Sizes
+from tp_mtlasso.size.size import Flags, Widths
 
 
 @dataclass(frozen=True)
@@ -32,13 +38,21 @@ class Student:
     sizes: Sizes
     original: Snapshot  # from before it was rebalanced
     factorable: list[Factorable]
-    whole: dict[str, str]  # the reasons for the layers that are not
+    blocks: list[Block]
+    whole: dict[str, str]  # the reasons for the layers that stay in one piece, and the blocks
+    example: Any
     retrace: Callable[[], list[HiddenLayer]]  # the hidden layers of the model as it then is
 
     @property
-    def choosable(self) -> list[HiddenLayer | Factorable]:
+    def choosable(self) -> list[HiddenLayer | Factorable | Block]:
         """All that has a width for a search to choose."""
-        return [*self.layers, *self.factorable]
+        return [*self.layers, *self.factorable, *self.blocks]
+
+    @cached_property
+    def held(self) -> Flags:
+        """Blocks × `choosable`: what goes with each."""
+        rows = [[block.holds(other) for other in self.choosable] for block in self.blocks]
+        return np.array(rows, dtype=bool).reshape(len(self.blocks), len(self.choosable))
 
     @property
     def model(self) -> nn.Module:
@@ -61,18 +75,55 @@ class Student:
         norms = neuron_norms(layer, decayed_set(self.model, self.decayed))[0]
         return norms.clamp(min=1e-12 * float(norms.max()) or 1.0)
 
-    def factorise(self, ranks: Mapping[Factorable, int], probe: Any) -> None:
-        """Split the layers whose weights have those ranks, and rebalance with the new neurons."""
-        before = self.run(probe)
+    def gone(self, widths: Widths) -> Flags:
+        """Which of `choosable` lie inside a block that is removed."""
+        inside: Flags = self.held[widths[self.sizes.macs.blocks] == 0].any(0)
+        return inside
+
+    def shape_at(
+        self, widths: Widths
+    ) -> tuple[dict[HiddenLayer, int], dict[Factorable, int], list[Block]]:
+        """The widths of the layers that are left, the ranks that gain, and the blocks that go."""
+        widths = self._with_emptied_blocks(widths)
+        gone, macs = self.gone(widths), self.sizes.macs
+        left = {x: int(w) for x, w, g in zip(self.choosable, widths, gone, strict=True) if not g}
+        gaining = compress(self.factorable, macs.gains(widths))
+        return (
+            {layer: left[layer] for layer in self.layers if layer in left},
+            {layer: left[layer] for layer in gaining if layer in left},
+            [block for block in self.blocks if left.get(block) == 0],
+        )
+
+    def _with_emptied_blocks(self, widths: Widths) -> Widths:
+        """A layer that has lost both halves goes whole, which a configuration can describe."""
+        widths, size = widths.copy(), self.sizes.parameters
+        widths[size.blocks] *= size.items(widths) @ size.inside > 0
+        return widths
+
+    def take_shape(self, widths: Widths) -> None:
+        """Give the model those widths, with whatever weights: enough to time it."""
+        layers, ranks, blocks = self.shape_at(widths)
+        cut(self.model, (), {x: torch.arange(width, device="cpu") for x, width in layers.items()})
+        remove(self.model, stand_ins_of(blocks))
+        for layer, rank in ranks.items():
+            factorise_anyhow(self.model, layer, rank)
+
+    def restructure(
+        self, ranks: Mapping[Factorable, int], blocks: Sequence[Block], probe: Any
+    ) -> None:
+        """Split the layers whose weights have those ranks, remove the blocks, and rebalance."""
+        with bypassing(stand_ins_of(blocks)):
+            before = self.run(probe)
+        remove(self.model, stand_ins_of(blocks))
         for layer, rank in ranks.items():
             factorise(self.model, layer, rank, self.frozen)
         self.rebalance(self.retrace())
-        if not (apart := output_error(self.run, probe, before)) <= 10 * rounding_tolerance(
-            self.model
-        ):
+        apart = output_error(self.run, probe, before)
+        if not apart <= 10 * rounding_tolerance(self.model):
             raise ModelError(
-                f"Factorised, the model is off by {apart:.2g}, although the trial went well. Put "
-                "the layers that it treats specially in `ignored_layers`, or leave `factorize` out."
+                f"With modules replaced, the model is off by {apart:.2g}, although the trials went "
+                "well. Put the layers that it treats specially in `ignored_layers`, or leave "
+                "`factorize` and `prune_blocks` out."
             )
 
     def cut(self, layers: list[HiddenLayer], supports: Supports, probe: Any) -> list[HiddenLayer]:

@@ -5,13 +5,14 @@ repairs what the sites before it have lost.
 """
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
+from tp_mtlasso.blocks.finding import Block, stand_ins_of
 from tp_mtlasso.calibration.calibration import Calibration
 from tp_mtlasso.calibration.statistics import collecting
 from tp_mtlasso.graph.factors import Factorable
@@ -42,6 +43,7 @@ class Plan:
     losing_inputs: Collection[nn.Module] = ()  # layers whose inputs another pruner has cut
     ridge: float = 0.0
     ranks: Mapping[Factorable, int] = field(default_factory=dict)
+    blocks: Sequence[Block] = ()  # that go
 
 
 @dataclass
@@ -72,12 +74,14 @@ class Sweep:
                 result.choices[layer] = self._choose(layer, plan.terms[layer], plan.widths[layer])
         inputs = inputs_of(narrowed)
         factorised = {layer.site.module for layer in plan.ranks}
-        losing_inputs = {*inputs, *plan.losing_inputs, *factorised}
-        if not (sites := self.sites(losing_inputs)):
+        gone = {m for b in plan.blocks for m in b.parts if m in self.student.trace.module2node}
+        losing_inputs = {*inputs, *plan.losing_inputs, *factorised, *gone}
+        if not (sites := [s for s in self.sites(losing_inputs) if s.module not in gone]):
             return result
         shared = self.sharing_inputs(sites, losing_inputs, penalised=plan.ridge > 0)
         posed = [site for site in sites if site not in shared or site is shared[site][0]]
-        calibration, frozen = self.calibration.weighted, self.student.frozen
+        calibration = replace(self.calibration.weighted, bypassed=stand_ins_of(plan.blocks))
+        frozen = self.student.frozen
         with collecting(calibration, posed, self.teacher, restoring=shared) as collector:
             for site in calibration.progress(posed, "Refitting"):
                 if site in shared:
@@ -87,7 +91,7 @@ class Sweep:
                     read = inputs[site.module]
                     self._refit(site, pose(collector, site, frozen), read, plan, result)
         if self.repair and not plan.ridge:  # the in-weight refit knows no penalty
-            pairs = find_pairs(self.student, calibration, losing_inputs, sites, factorised)
+            pairs = find_pairs(self.student, calibration, losing_inputs, sites, factorised | gone)
             shares = refit_pairs(pairs, self.teacher, calibration, result.supports)
             for name, left in shares.items():
                 result.errors[name] *= math.sqrt(left)
@@ -97,12 +101,14 @@ class Sweep:
     def sites(self, losing_inputs: Collection[nn.Module]) -> list[Site]:
         """Those to refit: the layers that lose inputs and, to repair, all free ones after them."""
         after = downstream(self.student.trace, losing_inputs) if self.repair else losing_inputs
-        return [
-            site
-            for site in self.calibration.schedule.sites(after)
-            if site.module in losing_inputs
-            or site.adapter.weight(site.module) not in self.student.frozen
-        ]
+        sites = self.calibration.schedule.sites(after)
+        return [site for site in sites if site.module in losing_inputs or self._repairs(site)]
+
+    def _repairs(self, site: Site) -> bool:
+        """With far fewer rows than inputs, as a classifier has, a fit only learns them by heart."""
+        shape = self.calibration.memory.shape(site)
+        is_free = site.adapter.weight(site.module) not in self.student.frozen
+        return is_free and shape.rows > shape.features / 2
 
     def sharing_inputs(
         self, sites: list[Site], losing_inputs: Collection[nn.Module], *, penalised: bool

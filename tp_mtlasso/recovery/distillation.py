@@ -57,14 +57,17 @@ def _state_bytes(student: Student) -> int:
     return _WEIGHT_COPIES * sum(p.nbytes for p in student.model.parameters() if p not in embedded)
 
 
-def recovered(start: Candidate, reconstructor: Reconstructor, settings: Settings) -> Candidate:
-    """A candidate that is no worse on the samples set aside, and no dearer than the cap."""
+def recovered(start: Candidate, reconstructor: Reconstructor, effort: float = 1.0) -> Candidate:
+    """A candidate that is no worse on the samples set aside, and no dearer than the cap.
+
+    It takes the share `effort` of the steps that the settings ask for.
+    """
     student, before = reconstructor.student, start.distance
     if not 0 < before.signal_error < math.inf:
         return replace(start, recovery=Recovery(0, before.error, before.signal_error))
     with tentatively(student.model):
         start.commit()
-        distillation = _Distillation(reconstructor, settings, start)
+        distillation = _Distillation(reconstructor, start, effort)
         distillation.train()
         found = _under_the_cap(start, distillation.best, reconstructor)
     recovery = Recovery(distillation.taken, before.error, before.signal_error)
@@ -72,8 +75,8 @@ def recovered(start: Candidate, reconstructor: Reconstructor, settings: Settings
 
 
 class _Distillation:
-    def __init__(self, reconstructor: Reconstructor, settings: Settings, start: Candidate) -> None:
-        self._student = reconstructor.student
+    def __init__(self, reconstructor: Reconstructor, start: Candidate, effort: float) -> None:
+        self._student, settings = reconstructor.student, reconstructor.settings
         self._calibration = calibration = reconstructor.sweep.calibration
         self._processes, self._start, self._seed = calibration.processes, start, settings.seed
         self._few = _some(calibration.samples.fit)
@@ -83,7 +86,8 @@ class _Distillation:
         self._augment = settings.augment
         if self._augment is None:
             self._augment = default_augmentation(self._few[0])
-        self._steps = self._default_steps() if settings.recover is True else int(settings.recover)
+        steps = self._default_steps() if settings.recover is True else int(settings.recover)
+        self._steps = math.ceil(effort * steps)
         self.best: Weights = {}
         self.taken, self._state_bytes = 0, _state_bytes(self._student)
         self.warnings: list[str] = []
@@ -219,7 +223,7 @@ def _under_the_cap(start: Candidate, trained: Weights, reconstructor: Reconstruc
     start.commit()
     if all(value.data_ptr() == p.data_ptr() for p, value in trained.items()):
         return start
-    layers = student.retrace() if start.ranks else start.layers
+    layers = student.retrace() if start.ranks or start.blocks else start.layers
     for share in (1, 0.75, 0.5, 0.25, 0.1):
         start.commit()
         _point({p: p.data.lerp(value, share) for p, value in trained.items()})

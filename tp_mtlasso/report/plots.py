@@ -61,6 +61,23 @@ def plot_comparison(
     return _saved(figure, path)
 
 
+def plot_frontier(
+    rows: Sequence[Mapping[str, Any]], dense_score: float | None, path: PathLike | None
+) -> Figure:
+    figure, left, right = _two_panels(3.8)
+    measure, dense = ("signal_error", 0.0) if dense_score is None else ("score", dense_score)
+    panels = (left, "speedup", "measured speed-up"), (right, "macs", "share of the MACs")
+    for axes, size, label in panels:
+        points = {str(i): (row[size], row[measure]) for i, row in enumerate(rows) if row[size]}
+        axes.plot(*zip((1, dense), *points.values(), strict=True), **_STYLES["lasso"])
+        for name, point in {"dense": (1, dense), **points}.items():
+            axes.annotate(name, point, xytext=(5, 5), textcoords="offset points")
+        axes.set(xlabel=label, ylabel=measure.replace("_", " "))
+        axes.margins(0.1)
+        axes.grid(alpha=0.25)
+    return _saved(figure, path)
+
+
 def _draw_widths(axes: Axes, layers: Sequence[LayerReport], colours: list[Any]) -> None:
     places = range(len(layers))
     axes.barh(places, [layer.width_before for layer in layers], color="#dddddd")

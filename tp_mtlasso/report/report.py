@@ -41,6 +41,10 @@ class PruningReport:
     verdict: Verdict | None = None
     ranks: dict[str, int] = field(default_factory=dict)  # of the layers that were factorised
     recovery: Recovery | None = None
+    blocks: tuple[str, ...] = ()  # that were removed, by their names in the dense model
+    speedup: float | None = None  # as it was measured
+    score_before: float | None = None  # what `evaluate` returned
+    score_after: float | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """Plain numbers, strings, lists and dicts, ready for JSON."""
@@ -48,7 +52,7 @@ class PruningReport:
             asdict(layer) | {"curve": [list(p) for p in layer.curve]} for layer in self.layers
         ]
         found: dict[str, Any] = asdict(self)
-        found |= {"layers": layers, "warnings": list(self.warnings)}
+        found |= {"layers": layers, "warnings": list(self.warnings), "blocks": list(self.blocks)}
         if self.verdict is not None:
             found["verdict"]["measures"] = list(found["verdict"]["measures"])
         return found
@@ -82,7 +86,11 @@ class PruningReport:
         def change(before: int, after: int) -> str:
             return f"{before:,} -> {after:,} ({after / max(before, 1):.0%})"
 
+        speed = f"Speed: measured to be {self.speedup or 0:.2f} times as fast."
+        score = f"Score: {self.score_before or 0:.5g} -> {self.score_after or 0:.5g}."
         return [
+            *[speed] * (self.speedup is not None),
+            *[score] * (self.score_after is not None),
             f"Size: {change(self.params_before, self.params_after)} parameters and "
             f"{change(self.macs_before, self.macs_after)} MACs.",
             *(self.verdict.lines() if self.verdict else ()),
@@ -107,6 +115,8 @@ class PruningReport:
                 f"Recovery took {recovery.steps:,} steps, from a signal error of "
                 f"{recovery.signal_error_before:.3g}."
             )
+        if self.blocks:
+            notes.append(f"Removed {len(self.blocks)} block(s): {', '.join(self.blocks)}.")
         if self.ranks:
             notes.append("Keep it with `save`: no config or pruning history describes its factors.")
         if self.cap_bound:

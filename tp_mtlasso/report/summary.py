@@ -48,6 +48,10 @@ def summarise(best: Candidate, reconstructor: Reconstructor) -> PruningReport:
         },
         ranks={layer.name: rank for layer, rank in best.ranks.items()},
         recovery=best.recovery,
+        blocks=tuple(block.name for block in best.blocks),
+        speedup=best.speedup,
+        score_before=reconstructor.dense_score,
+        score_after=best.score,
         output_error=distance.error,
         fit_error=fitted.error,
         signal_error=distance.signal_error,
@@ -73,11 +77,13 @@ def _layer(layer: HiddenLayer, best: Candidate, ranks: Ranks) -> LayerReport:
         curve = dict(enumerate((losses / losses[0]).sqrt().tolist()))
     widths = sorted(curve.keys() - {0})
     shown = sorted({*widths[:: len(widths) // _CURVE_POINTS + 1], *widths[-2:]})
+    width = len(choice.kept) if choice else layer.width
+    width = 0 if any(block.holds(layer) for block in best.blocks) else width
     rank_features, rank_targets, bound = ranks.of(layer.name)
     return LayerReport(
         name=layer.name,
         width_before=layer.width * layer.unit,
-        width_after=(len(choice.kept) if choice else layer.width) * layer.unit,
+        width_after=width * layer.unit,
         homogeneous=layer.homogeneous,
         heads=layer.heads,
         rank_features=rank_features,

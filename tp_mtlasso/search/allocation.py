@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tp_mtlasso.graph.size import Floats, Size, Widths
+from tp_mtlasso.size.size import Flags, Floats, Size, Widths
 
 
 @dataclass(frozen=True)
@@ -54,35 +54,54 @@ def even_path(allowed: Sequence[Widths], original: Widths) -> Path:
     return Path(allowed, layers[np.argsort(np.concatenate([[], *shares]), kind="stable")])
 
 
-def cheapest_path(allowed: Sequence[Widths], losses: Sequence[Floats], size: Size) -> Path:
+def cheapest_path(
+    allowed: Sequence[Widths], losses: Sequence[Floats], size: Size, held: Flags | None = None
+) -> Path:
     """Each move adds the least loss for the size that it saves.
 
-    `losses[i][k]` is what layer i adds to the squared output error at width k.
+    `losses[i][k]` is what layer i adds to the squared output error at width k. `held[b, i]` says
+    that layer i goes with block b, whose loss then takes the place of its own.
     """
-    hidden = size.hidden
+    hidden, first_block = size.hidden.stop, size.blocks.start
+    held = np.zeros((0, len(allowed)), dtype=bool) if held is None else held
     # Sorted, so that one dear neuron does not shield the cheap ones behind it.
     rates = [
         np.append(np.sort(np.diff(loss[options]) / -np.diff(options)), np.inf)
         for options, loss in zip(allowed[:hidden], losses, strict=False)
     ]
-    ranks = _Ranks(allowed[hidden:], losses[hidden:], size)
+    ranks = _Ranks(allowed[size.ranks], losses[size.ranks], size)
+    removals = np.array([loss[0] for loss in losses[size.blocks]])
     steps = np.zeros(len(allowed), dtype=np.int64)
     widths = np.array([options[0] for options in allowed], dtype=int)
-    upcoming = np.array([rate[0] for rate in rates])
+    left = np.array([len(options) - 1 for options in allowed])
+    upcoming, paid = np.array([rate[0] for rate in rates]), np.zeros(len(allowed))
     moves: list[int] = []
-    total = sum(len(options) - 1 for options in allowed)
-    while len(moves) < total:
-        prices, jumps = ranks.offers(widths, steps[hidden:])
-        prices = np.append(upcoming / np.maximum(size.slopes(widths), 1e-12), prices)
+    while left.any():
+        prices, jumps = ranks.offers(widths, steps[size.ranks])
+        neurons = upcoming / np.maximum(size.slopes(widths), 1e-12)
+        blocks = _block_prices(np.maximum(removals - held @ paid, 0), size, widths)
+        prices = np.where(left > 0, np.concatenate([neurons, prices, blocks]), np.inf)
         if not np.isfinite(prices[layer := int(np.argmin(prices))]):
             break  # the ranks that are left save nothing
-        count = 1 if layer < hidden else int(jumps[layer - hidden])
+        count = int(jumps[layer - hidden]) if hidden <= layer < first_block else 1
         moves += [layer] * count
         steps[layer] += count
+        left[layer] -= count
         widths[layer] = allowed[layer][steps[layer]]
+        paid[layer] = losses[layer][widths[layer]]
         if layer < hidden:
             upcoming[layer] = rates[layer][steps[layer]]
+        elif layer >= first_block:
+            inner = held[layer - first_block]
+            left[inner], paid[inner] = 0, 0
     return Path(allowed, np.array(moves, dtype=int))
+
+
+def _block_prices(added: Floats, size: Size, widths: Widths) -> Floats:
+    if not len(added):
+        return added
+    saved = size.items(widths) @ size.inside
+    return np.divide(added, saved, out=np.full_like(saved, np.inf), where=saved > 0)
 
 
 class _Ranks:

@@ -8,19 +8,23 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
+from torch import Tensor
 
+from tp_mtlasso.blocks.finding import Block
 from tp_mtlasso.errors import InfeasibleError
 from tp_mtlasso.graph.factors import Factorable
 from tp_mtlasso.graph.layer import HiddenLayer
-from tp_mtlasso.graph.size import Floats, Size, Widths
 from tp_mtlasso.reconstruction.candidates import Candidate, Reconstructor
 from tp_mtlasso.reconstruction.sweep import Plan
 from tp_mtlasso.regression.selection import Choice
 from tp_mtlasso.search.allocation import Path, cheapest_path, even_path
+from tp_mtlasso.search.scaling import block_losses
 from tp_mtlasso.search.sensitivity import Sensitivity, measure_sensitivity
 from tp_mtlasso.search.widths import AllowedWidths, Pool
+from tp_mtlasso.size.size import Floats, Size, Widths
 
-_CLEARLY_BETTER = 0.75  # of a predicted error, below which the rivals are not worth a sweep
+_CLEARLY_BETTER = 0.9  # of a predicted error, below which a rival is not worth a sweep
+_WORTH_SPLITTING = 0.97
 
 Route = Callable[[list[Widths], Size], Path]
 
@@ -40,6 +44,7 @@ class Search:
         movable = [layer for layer, options in pairs if options[-1] < layer.width]
         narrowable = [layer for layer in movable if isinstance(layer, HiddenLayer)]
         factorable = [layer for layer in movable if isinstance(layer, Factorable)]
+        blocks = [block for block in movable if isinstance(block, Block)]
         consumers = {port.module for layer in narrowable for port in layer.consumers}
         consumers |= {layer.site.module for layer in factorable}
         sites, capped = sweep.sites(consumers), reconstructor.max_cost_ratio is not None
@@ -49,7 +54,10 @@ class Search:
         found = measure_sensitivity(
             sweep, reconstructor.validation, narrowable, factorable, curves=undecided
         )
-        known = {layer: curve.losses for layer, curve in found.curves.items()} | found.ranks
+        known: dict[object, Tensor] = {x: curve.losses for x, curve in found.curves.items()}
+        known.update(found.ranks.items())
+        for block in sweep.calibration.progress(blocks, "Trying blocks"):
+            known[block] = block_losses(block, student, reconstructor.validation)
         losses = [
             known[x].numpy() if x in known else np.zeros(x.width + 1) for x in student.choosable
         ]
@@ -61,8 +69,13 @@ class Search:
         return replace(candidate, losses=losses, warnings=self.allowed.unmet)
 
     def better(self, *rivals: Widths) -> Candidate:
-        distinct = {widths.tobytes(): widths for widths in rivals}
-        return min(map(self.candidate, distinct.values()), key=lambda candidate: candidate.error)
+        """The best on the samples set aside, of those that are not expected to lose clearly."""
+        best = min(rivals, key=self.predicted)
+        close = {widths.tobytes(): widths for widths in rivals if self.may_win(widths, best)}
+        return min(map(self.candidate, close.values()), key=lambda candidate: candidate.error)
+
+    def may_win(self, widths: Widths, favourite: Widths) -> bool:
+        return _CLEARLY_BETTER * self.predicted(widths) <= self.predicted(favourite)
 
     def best_that(
         self, fits: Callable[[Widths], bool], options: list[Widths], size: Size
@@ -71,15 +84,14 @@ class Search:
         mixed, even = self.cheapest(options, size).filling(fits), self.even(options, size)
         if (position := even.first(fits)) == len(even):
             return self.candidate(mixed)
-        if not size.gains(mixed).any():
+        if not size.gains(mixed).any() and mixed[size.blocks].all():
             return self.better(mixed, even[position])
         plain, found = self.cheapest(self._whole(options), size).filling(fits), []
-        with suppress(InfeasibleError):  # factors may cost more than the cap allows
-            found = [self.candidate(mixed)]
-            if not found[0].cap_bound and self.predicted(mixed) < _CLEARLY_BETTER * self.predicted(
-                plain
-            ):
-                return found[0]
+        if self.predicted(mixed) < _WORTH_SPLITTING * self.predicted(plain):
+            with suppress(InfeasibleError):  # factors may cost more than the cap allows
+                found = [self.candidate(mixed)]
+                if not (self.may_win(plain, mixed) or found[0].cap_bound):
+                    return found[0]
         return min([*found, self.better(plain, even[position])], key=lambda c: c.error)
 
     def for_ratios(self) -> Candidate:
@@ -88,10 +100,12 @@ class Search:
 
     def predicted(self, widths: Widths) -> float:
         """The output error, if the layers' errors were independent and went unrepaired."""
-        return math.sqrt(sum(loss[width] for loss, width in zip(self.losses, widths, strict=True)))
+        losses = [loss[width] for loss, width in zip(self.losses, widths, strict=True)]
+        return math.sqrt(np.sum(losses, where=~self.reconstructor.student.gone(widths)))
 
     def cheapest(self, options: list[Widths], size: Size) -> Path:
-        return cheapest_path(options, self.losses, size)
+        held = self.reconstructor.student.held
+        return cheapest_path(options, self.losses, size, held[: size.inside.shape[1]])
 
     def even(self, options: list[Widths], _: Size) -> Path:
         return even_path(self._whole(options), self.allowed.original)
@@ -102,20 +116,12 @@ class Search:
         return [widths[[i]] if i in pooled else own for i, own in enumerate(self.allowed.options)]
 
     def _whole(self, options: list[Widths]) -> list[Widths]:
-        """With every layer in one piece."""
+        """With every layer in one piece, and every block."""
         hidden = len(self.reconstructor.student.layers)
         return options[:hidden] + [own[:1] for own in options[hidden:]]
 
     def _plan(self, widths: Widths) -> Plan:
-        student = self.reconstructor.student
-        by_layer = dict(zip(student.layers, widths.tolist(), strict=False))
-        gaining = zip(
-            student.factorable,
-            widths[len(by_layer) :],
-            student.sizes.macs.gains(widths),
-            strict=True,
-        )
-        ranks = {layer: int(rank) for layer, rank, gains in gaining if gains}
+        by_layer, ranks, blocks = self.reconstructor.student.shape_at(widths)
         # A layer must know which of its outputs stay, or it would spend its rank on the others too.
         factorised = [layer.site.module for layer in ranks]
         choices = {
@@ -125,7 +131,7 @@ class Search:
             and layer not in self.sensitivity.terms
             and layer.owns(factorised)
         }
-        return Plan(by_layer, choices, self.sensitivity.terms, ranks=ranks)
+        return Plan(by_layer, choices, self.sensitivity.terms, ranks=ranks, blocks=blocks)
 
     def _pooled(self, route: Route) -> Widths:
         """The widths with each pool brought to its total, and all other layers at their widest."""
@@ -139,7 +145,7 @@ class Search:
         for i in pool.members:
             options[i] = self.allowed.options[i]
         student = self.reconstructor.student
-        units = np.array([layer.unit for layer in student.layers] + [1] * len(student.factorable))
+        units = np.array([getattr(layer, "unit", 1) for layer in student.choosable])
 
         def total(widths: Widths) -> int:
             return int((widths * units)[pool.members].sum())

@@ -9,20 +9,16 @@ from torch import Tensor
 
 from tp_mtlasso.calibration.statistics import collecting
 from tp_mtlasso.calibration.validation import Validation
-from tp_mtlasso.data.samples import leading
 from tp_mtlasso.graph.factors import Factorable
 from tp_mtlasso.graph.layer import HiddenLayer, Port, complement
 from tp_mtlasso.graph.sites import Site
-from tp_mtlasso.model.state import tentatively
-from tp_mtlasso.reconstruction.fitting import inputs_of, kept_columns, pose, write
-from tp_mtlasso.reconstruction.student import Student
+from tp_mtlasso.reconstruction.fitting import inputs_of, kept_columns, pose
 from tp_mtlasso.reconstruction.sweep import Sweep
 from tp_mtlasso.regression.least_squares import LeastSquares, Regression
 from tp_mtlasso.regression.low_rank import LowRank
 from tp_mtlasso.regression.refit import Refit, refit
+from tp_mtlasso.search.scaling import Scaling
 
-_TRIAL_SAMPLES = 64
-_RUINOUS = 1e6
 _LEAST_TRIAL_LOSS = 1e-3  # of all that a layer explains; less could be lost in rounding
 
 _Consumers = list[tuple[Site, Port, Regression]]
@@ -34,7 +30,7 @@ class Curve:
 
     order: Tensor  # its neurons, the first to go first
     own: Tensor  # the loss at its consumers, for each width from zero up
-    scale: float  # the squared output error for each unit of that
+    scale: float = 1.0  # the squared output error for each unit of that
 
     @property
     def losses(self) -> Tensor:
@@ -63,11 +59,12 @@ def measure_sensitivity(
     if not (sites := calibration.schedule.sites({*inputs, *by_module})):
         return found
     seen: dict[HiddenLayer, _Consumers] = defaultdict(list)
+    scales = Scaling([*(layers if curves else ()), *factorable], student, validation)
     with collecting(calibration.weighted, sites, None) as collector:
         for site in calibration.progress(sites, "Measuring sensitivity"):
             regression = pose(collector, site, student.frozen)
             if (own := by_module.get(site.module)) is not None:
-                found.ranks[own] = _rank_losses(own, regression, student, validation)
+                found.ranks[own] = _rank_losses(own, regression, scales)
             for layer, port in inputs[site.module]:
                 sweep.ranks.note(layer, port, regression)
                 others = complement(port.columns, regression.prior.shape[1])
@@ -76,60 +73,49 @@ def measure_sensitivity(
                     seen[layer].append((site, port, replace(regression, held_out=None)))
                 if len(seen[layer]) == len(layer.consumers):
                     ranked = sweep.selector.order(found.terms[layer], student.in_norms(layer))
-                    found.curves[layer] = _curve(
-                        layer, ranked, seen.pop(layer), student, validation
-                    )
+                    found.curves[layer] = _curve(layer, ranked, seen.pop(layer), scales)
                 if len(layer.consumers) == 1:
                     del found.terms[layer]  # the sweep will choose on better inputs
             del regression  # before the next is gathered
-    return found
+    return Sensitivity(
+        found.terms,
+        {x: replace(curve, scale=scales.found[x]) for x, curve in found.curves.items()},
+        {x: losses * scales.found[x] for x, losses in found.ranks.items()},
+    )
 
 
 def _curve(
-    layer: HiddenLayer,
-    ranked: tuple[Tensor, Tensor],
-    consumers: _Consumers,
-    student: Student,
-    validation: Validation,
+    layer: HiddenLayer, ranked: tuple[Tensor, Tensor], consumers: _Consumers, scales: Scaling
 ) -> Curve:
-    """The layer's own losses, scaled by what one trial cut does to the model's output."""
+    """The layer's own losses. `scales` gets a trial cut."""
     order, rises = (values.cpu() for values in ranked)
     losses = torch.cat([rises.new_zeros(1), rises.clamp(min=0).cumsum(0)]).flip(0)
-    telling = int((losses >= _LEAST_TRIAL_LOSS * losses[0]).sum()) - 1
-    width = max(min(layer.width // 2, telling), 1)
+    width = _trial_width(losses)
     supports = {layer: order[-width:].sort().values}
-    with tentatively(student.model):
-        for site, port, regression in consumers:
-            kept = kept_columns(regression, [(layer, port)], supports)
-            write(site, refit(regression, kept, tune=False), student.frozen)
-        return Curve(order, losses, _scale(float(losses[width]), validation))
+    refits = (
+        (site, refit(regression, kept_columns(regression, [(layer, port)], supports), tune=False))
+        for site, port, regression in consumers
+    )
+    scales.add(layer, float(losses[width]), refits)
+    return Curve(order, losses)
 
 
-def _rank_losses(
-    layer: Factorable, regression: Regression, student: Student, validation: Validation
-) -> Tensor:
+def _rank_losses(layer: Factorable, regression: Regression, scales: Scaling) -> Tensor:
     """The same for identity neurons, whose order and losses an SVD gives."""
     moments, prior = regression.moments, regression.prior
     gram = moments.about_zero(not regression.has_intercept).as_gram().gram[0]
     penalty, importance = regression.damping * regression.spread[0], regression.importance.flatten()
     problem = LowRank.of(gram, penalty, prior[0], importance, layer.taps)
     energies, first = problem.spectrum()
-    losses = torch.cat(
-        [energies.flip(0).cumsum(0).flip(0)[: layer.width], energies.new_zeros(1)]
-    ).cpu()
-    telling = int((losses >= _LEAST_TRIAL_LOSS * losses[0]).sum()) - 1
-    rank = max(min(layer.width // 2, telling), 1)
+    tails = energies.flip(0).cumsum(0).flip(0)[: layer.width] * importance.max()
+    losses = torch.cat([tails, energies.new_zeros(1)]).cpu()
+    rank = _trial_width(losses)
     weights = problem.solve(first[:, :rank], rounds=0)[None]
-    with tentatively(student.model):
-        intercept = (
-            moments.target_mean - moments.feature_mean @ weights
-        ) * regression.has_intercept
-        write(layer.site, Refit(weights, intercept), student.frozen)
-        return losses * _scale(float(losses[rank]), validation)
+    intercept = (moments.target_mean - moments.feature_mean @ weights) * regression.has_intercept
+    scales.add(layer, float(losses[rank]), [(layer.site, Refit(weights, intercept))])
+    return losses
 
 
-def _scale(loss: float, validation: Validation) -> float:
-    """The squared output error of the model as it stands, for each unit of `loss`."""
-    error = validation.distance(leading(validation.samples.measured, _TRIAL_SAMPLES)).held
-    error = error if error < _RUINOUS else _RUINOUS  # NaN included
-    return error**2 / loss if loss > 0 else 0.0
+def _trial_width(losses: Tensor) -> int:
+    telling = int((losses >= _LEAST_TRIAL_LOSS * losses[0]).sum()) - 1
+    return max(min((len(losses) - 1) // 2, telling), 1)

@@ -1,5 +1,6 @@
 """What a user can ask for. Each target is a class that searches for the model which meets it."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -10,15 +11,18 @@ from torch import Tensor
 
 from tp_mtlasso.config import Settings
 from tp_mtlasso.errors import ArgumentError, InfeasibleError
-from tp_mtlasso.graph.size import Size, Sizes, Widths
 from tp_mtlasso.reconstruction.candidates import Candidate, Reconstructor
 from tp_mtlasso.reconstruction.paper import compress
 from tp_mtlasso.reconstruction.student import Student
 from tp_mtlasso.reconstruction.sweep import Plan
 from tp_mtlasso.regression.selection import Choice
+from tp_mtlasso.search.score import cheapest_within
 from tp_mtlasso.search.search import Search
+from tp_mtlasso.search.speed import SpeedSearch
 from tp_mtlasso.search.tolerance import narrowest_within
 from tp_mtlasso.search.widths import Limits, allowed_widths
+from tp_mtlasso.size.counts import Sizes
+from tp_mtlasso.size.size import Size, Widths
 from tp_mtlasso.utils.arguments import check_choice, check_number
 
 _DEFAULT_TOLERANCE = 0.01
@@ -119,6 +123,27 @@ class Parameters(Budget):
         return sizes.parameters
 
 
+class Speedup(NumericTarget):
+    keyword, interval, shares_out = "speedup", "(1, inf)", True
+
+    def search(self, reconstructor: Reconstructor, limits: Limits) -> Candidate:
+        return SpeedSearch(reconstructor, limits).best(self.value)
+
+
+class MaxDrop(NumericTarget):
+    keyword, interval, shares_out = "max_drop", "[0, inf)", True
+
+    def check(self, settings: Settings) -> None:
+        if settings.evaluate is None:
+            raise ArgumentError("`max_drop` needs `evaluate`, a function that scores a model.")
+
+    def search(self, reconstructor: Reconstructor, limits: Limits) -> Candidate:
+        if not math.isfinite(score := reconstructor.dense_score or 0.0):
+            raise ArgumentError(f"`evaluate` gives {score} for the dense model, and no number.")
+        allowed = allowed_widths(reconstructor.student, limits)
+        return cheapest_within(Search.start(reconstructor, allowed), self.value)
+
+
 class Lasso(NumericTarget):
     """The paper's procedure, for the layers that have no ratio of their own."""
 
@@ -170,7 +195,10 @@ class GivenNeurons(Target):
         return reconstructor.candidate(Plan({x: len(c.kept) for x, c in choices.items()}, choices))
 
 
-TARGETS = {kind.keyword: kind for kind in (Tolerance, Ratio, Macs, Parameters, Lasso, Exact)}
+TARGETS = {
+    kind.keyword: kind
+    for kind in (Tolerance, Ratio, Macs, Parameters, Speedup, MaxDrop, Lasso, Exact)
+}
 
 
 def target_among(exact: bool, **values: Any) -> Target:

@@ -8,10 +8,10 @@ import numpy as np
 from tp_mtlasso.calibration.calibration import Calibration
 from tp_mtlasso.data.rarity import is_table, rare_share
 from tp_mtlasso.errors import InfeasibleError
-from tp_mtlasso.graph.size import Widths
 from tp_mtlasso.reconstruction.candidates import Candidate, Reconstructor
 from tp_mtlasso.search.allocation import Path
 from tp_mtlasso.search.search import Search
+from tp_mtlasso.size.size import Widths
 
 _MOST_CANDIDATES = 7  # after these, the first that passes ends the search
 _NEAR_ENOUGH = 0.96  # of the tolerance
@@ -103,8 +103,7 @@ def _widest(search: Search, widths: Widths, tolerance: float) -> Candidate:
     if candidate.error <= tolerance:
         return candidate
     if not candidate.sweep.errors:  # nothing is cut, and even rebalancing rounds too much
-        state, cost = reconstructor.student.original, reconstructor.teacher.cost
-        dense = reconstructor.measured(replace(candidate, state=state, cost=cost))
+        dense = reconstructor.unchanged()
         if dense.distance.held > tolerance:
             raise InfeasibleError(
                 f"`error_fn` gives {dense.error:.3g} for the dense model against itself, above the "

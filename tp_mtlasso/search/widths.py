@@ -9,8 +9,9 @@ import numpy as np
 
 from tp_mtlasso.errors import ArgumentError
 from tp_mtlasso.graph.layer import HiddenLayer
-from tp_mtlasso.graph.size import Sizes, Widths
 from tp_mtlasso.reconstruction.student import Student
+from tp_mtlasso.size.counts import Sizes
+from tp_mtlasso.size.size import Widths
 from tp_mtlasso.utils.arguments import check_choice, check_integer, check_number
 
 _MOST_RANKS = 64  # to choose from, for one layer
@@ -53,7 +54,7 @@ class Pool:
 
 @dataclass(frozen=True)
 class AllowedWidths:
-    """The widths that are open to each hidden layer, in neurons, and then the ranks."""
+    """The widths that are open to each hidden layer, in neurons, then the ranks and the blocks."""
 
     options: list[Widths]  # descending; just one width for a layer that is settled
     original: Widths
@@ -76,7 +77,9 @@ def allowed_widths(
     if default_ratio is not None:
         ratios = [FixedRatio(None, default_ratio, heads) for heads in (False, True)] + ratios
     pools, stuck, units = [], [], np.array([layer.unit for layer in layers], dtype=int)
-    for fixed, members in _assigned(layers, ratios):
+    assigned = _assigned(layers, ratios)
+    fixed_layers = [i for fixed, members in assigned if fixed.modules is not None for i in members]
+    for fixed, members in assigned:
         ratio = limits.share_due(fixed.ratio)
         if limits.global_pruning and len(members) > 1:
             pools.append(Pool(members, int((original * units)[members].sum() * (1 - ratio))))
@@ -94,6 +97,8 @@ def allowed_widths(
     if heads_asked and not any(layer.heads for layer in layers):
         unmet.append("A ratio is set for the heads, but none can be pruned; see `report.skipped`.")
     options += [_ranks(layer.width, limits) for layer in student.factorable]
+    # A layer with a ratio of its own is meant to be there.
+    options += [np.array([1] if held[fixed_layers].any() else [1, 0]) for held in student.held]
     original = np.append(original, student.sizes.macs.full[len(layers) :])
     return AllowedWidths(options, original, pools, tuple(unmet))
 

@@ -8,7 +8,7 @@ want of memory, starts again from the input.
 from __future__ import annotations
 
 import contextvars
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
@@ -20,6 +20,8 @@ from torch import Tensor, nn
 from tp_mtlasso.graph.sites import Site
 from tp_mtlasso.model.calling import Runner, only_input
 from tp_mtlasso.model.checks import checked_run
+from tp_mtlasso.replacement.modules import wrap_forward
+from tp_mtlasso.replacement.stand_ins import StandIn
 from tp_mtlasso.sequential.branches import Branch
 from tp_mtlasso.sequential.pass_state import PassState, SharedState
 from tp_mtlasso.utils import compat
@@ -69,8 +71,16 @@ class Pass(greenlet):
 class Stream:
     """The passes of one model. One that is `edited` stops before a site and heeds its changes."""
 
-    def __init__(self, run: Runner, sites: Iterable[Site], *, edited: bool) -> None:
+    def __init__(
+        self,
+        run: Runner,
+        sites: Iterable[Site],
+        *,
+        edited: bool,
+        bypassed: Mapping[nn.Module, StandIn] | None = None,
+    ) -> None:
         self.run, self._sites, self._edited = run, list(sites), edited
+        self._bypassed = bypassed or {}
         self.shared = SharedState(run)
         self._passes: dict[int, Pass] = {}
 
@@ -79,6 +89,8 @@ class Stream:
         with ExitStack() as stack:
             for site in self._sites:
                 self._watch(site, stack)
+            for module, stand_in in self._bypassed.items():
+                wrap_forward(module, partial(self._bypass, stand_in), stack)
             stack.callback(self.keep_only, ())
             yield self
 
@@ -119,13 +131,19 @@ class Stream:
     def _watch(self, site: Site, undo: ExitStack) -> None:
         module, stop = site.module, partial(self._stop, site)
         if site.residual:
-            _wrap(module, partial(self._put_off, site), undo)
+            wrap_forward(module, partial(self._put_off, site), undo)
             if site.norm is not None:
-                _wrap(site.norm, _put_off_norm, undo)
+                wrap_forward(site.norm, _put_off_norm, undo)
         elif self._edited:
             undo.enter_context(module.register_forward_pre_hook(stop, with_kwargs=True))
         else:
             undo.enter_context(module.register_forward_hook(stop, with_kwargs=True))
+
+    def _bypass(
+        self, stand_in: StandIn, forward: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        """The teacher's passes go through the same modules, and are not to skip them."""
+        return (forward if self._current() is None else stand_in)(*args, **kwargs)
 
     def _stop(self, site: Site, _: nn.Module, args: Any, kwargs: Any, y: Any = None) -> None:
         if (current := self._current()) is not None:
@@ -158,13 +176,3 @@ class Stream:
 def _put_off_norm(forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
     x = only_input(args, kwargs)
     return x.through(forward) if isinstance(x, Branch) else forward(*args, **kwargs)
-
-
-def _wrap(module: nn.Module, wrapper: Callable[..., Any], undo: ExitStack) -> None:
-    """Call `wrapper(forward, ...)` in place of the module's `forward`, which no hook can skip."""
-    attributes = vars(module)
-    if "forward" in attributes:
-        undo.callback(attributes.update, forward=attributes["forward"])
-    else:
-        undo.callback(attributes.pop, "forward", None)
-    attributes["forward"] = partial(wrapper, module.forward)

@@ -90,3 +90,12 @@ def parts_of(model: nn.Module, items: Any, name: str) -> list[Any]:
                 "modules, not their names or those of a copy."
             )
     return parts
+
+
+def as_number(name: str, value: Any) -> float:
+    """What the user's function `name` has returned."""
+    if getattr(value, "ndim", None) is not None and math.prod(value.shape) == 1:
+        value = value.item()
+    if not isinstance(value, numbers.Real):
+        raise ArgumentError(f"`{name}` must return one number, not a {type(value).__name__}.")
+    return float(value)

@@ -19,6 +19,7 @@ InstanceNorm = _InstanceNorm
 ChannelNorm = _NormBase  # either of those
 Convolution = _ConvNd
 OutputOperation = tp.ops._OutputOp
+ATTENTION_KERNEL = "_attn_implementation_internal"  # of a transformers configuration
 
 
 class DispatchMode(TorchDispatchMode):
@@ -67,15 +68,6 @@ def takes_generator(operator: Any) -> bool:
 def arguments_of(overload: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     """Those given to an operator, by name."""
     return dict(zip((a.name for a in overload._schema.arguments), args, strict=False)) | kwargs
-
-
-def attention_kernel(config: Any) -> str | None:
-    """The name of the kernel that a transformers configuration asks for."""
-    return getattr(config, "_attn_implementation_internal", None)
-
-
-def set_attention_kernel(config: Any, name: str | None) -> None:
-    config._attn_implementation_internal = name
 
 
 def version(tensor: Tensor) -> int:

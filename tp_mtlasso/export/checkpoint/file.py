@@ -16,7 +16,7 @@ from tp_mtlasso.export.checkpoint.replaced import Replacement
 from tp_mtlasso.utils.files import PathLike, as_path, writing
 from tp_mtlasso.utils.fingerprint import fingerprint
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _VERSION_KEY = "tp_mtlasso_format"
 _SECTIONS = ("cuts", "modules", "tensors", "replaced")  # the last since version 2
 
@@ -36,8 +36,9 @@ def write_checkpoint(checkpoint: Checkpoint, path: PathLike) -> None:
         for section in (_SECTIONS if checkpoint.replaced else _SECTIONS[:-1])
     }
     metadata["checksum"] = _checksum(metadata, checkpoint.values)
+    versions = (2 if new["by"] == "factors" else 3 for new in checkpoint.replaced.values())
     # The oldest version that can describe the model, so that older releases open what they can.
-    metadata |= {"format": "pt", _VERSION_KEY: "2" if checkpoint.replaced else "1"}
+    metadata |= {"format": "pt", _VERSION_KEY: str(max(versions, default=1))}
     with writing(path) as draft:
         draft.touch()
         mode = draft.stat().st_mode  # safetensors would make it readable by its owner alone
@@ -73,7 +74,7 @@ def read_checkpoint(path: PathLike) -> Checkpoint:
         {name: ModuleLayout(**layout) for name, layout in modules.items()},
         {name: TensorLayout(**layout) for name, layout in tensors.items()},
         values,
-        {name: Replacement(**described) for name, described in replaced.items()},
+        replaced,
     )
 
 

@@ -1,41 +1,70 @@
 """Modules that stand in the place of the dense model's own, described as data."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import asdict
 from typing import Any
 
 from torch import nn
 
 from tp_mtlasso.graph.adapters import adapter_of
 from tp_mtlasso.graph.factors import can_be_factorised
-from tp_mtlasso.model.replacement import empty_factors, is_factorised, replace_module
+from tp_mtlasso.libraries.transformers import close_gaps, delete_layers
+from tp_mtlasso.replacement.factors import empty_factors, is_factorised
+from tp_mtlasso.replacement.modules import replace_module
+from tp_mtlasso.replacement.stand_ins import StandIn, dense_place, gaps_in, remove, stand_in_of
+
+Replacement = dict[str, Any]  # "by" says what it is, and the other keys depend on that
 
 
-@dataclass(frozen=True)
-class Replacement:
-    by: str  # "factors"
-    rank: int  # before any later cut
-
-
-def replacements(pruner: Any) -> dict[str, Replacement]:
-    found = {}
-    for name, module in pruner.model.named_modules():
+def replacements(model: nn.Module, first_widths: Mapping[nn.Module, int]) -> dict[str, Replacement]:
+    """Parents come first. `first_widths` has the outputs of layers from before any later cut."""
+    found: dict[str, Replacement] = {}
+    for name, module in model.named_modules():
         if is_factorised(module):
-            rank = pruner.layer_init_out_ch.get(first := module[0])
-            found[name] = Replacement("factors", rank or adapter_of(first).get_out_channels(first))
+            rank = first_widths.get(first := module[0]) or adapter_of(first).get_out_channels(first)
+            found[name] = {"by": "factors", "rank": rank}
+        elif (stand_in := stand_in_of(module)) is not None:
+            found[name] = {"by": "stand-in", **asdict(stand_in)}
+        elif gaps := gaps_in(module):
+            found[name] = {"by": "fewer layers", "removed": gaps}
     return found
 
 
 def replace_modules(model: nn.Module, replaced: Mapping[str, Replacement]) -> Iterator[str]:
     """Give `model` the file's structure, with no values yet. Yields what stands in the way."""
-    modules = dict(model.named_modules())
     for name, replacement in replaced.items():
-        module = modules.get(name)
-        if module is not None and is_factorised(module):
-            continue
-        if module is None or not can_be_factorised(module):
-            yield f"the file has factors for a layer {name!r}, which the model lacks"
-            continue
-        adapter = adapter_of(module)
-        inputs, outputs = adapter.get_in_channels(module), adapter.get_out_channels(module)
-        replace_module(model, module, empty_factors(module, inputs, replacement.rank, outputs))
+        module = dict(model.named_modules()).get(name)
+        described = {key: value for key, value in replacement.items() if key != "by"}
+        if module is None or not _REPLACERS[replacement["by"]](model, name, module, **described):
+            yield f"the file has {replacement['by']} for a layer {name!r}, which the model lacks"
+    close_gaps(model)
+
+
+def _factors(model: nn.Module, _: str, module: nn.Module, rank: int) -> bool:
+    if not can_be_factorised(module):
+        return is_factorised(module)
+    adapter = adapter_of(module)
+    inputs, outputs = adapter.get_in_channels(module), adapter.get_out_channels(module)
+    replace_module(model, module, empty_factors(module, inputs, rank, outputs))
+    return True
+
+
+def _stand_in(model: nn.Module, _: str, module: nn.Module, **described: Any) -> bool:
+    remove(model, {module: StandIn(**described)})
+    return True
+
+
+def _fewer_layers(model: nn.Module, name: str, module: nn.Module, removed: list[int]) -> bool:
+    if not isinstance(module, nn.ModuleList):
+        return False
+    gaps = gaps_in(module)
+    places = [place for place in range(len(module)) if dense_place(place, gaps) in removed]
+    delete_layers(model, name, places)
+    return gaps_in(module) == removed
+
+
+_REPLACERS: dict[str, Callable[..., bool]] = {
+    "factors": _factors,
+    "stand-in": _stand_in,
+    "fewer layers": _fewer_layers,
+}

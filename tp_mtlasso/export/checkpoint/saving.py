@@ -68,7 +68,8 @@ def save(pruner: tp.pruner.BasePruner, path: PathLike) -> Path:
         for tensor, key in keys.items()
     }
     cuts = [[name, bool(out), list(map(int, cut))] for name, out, cut in pruner.pruning_history()]
-    write_checkpoint(Checkpoint(cuts, modules, tensors, values, replacements(pruner)), path)
+    replaced = replacements(pruner.model, pruner.layer_init_out_ch)
+    write_checkpoint(Checkpoint(cuts, modules, tensors, values, replaced), path)
     return as_path(path)
 
 

@@ -60,7 +60,7 @@ def export_onnx(
         axes = dynamic_axes(signature, example, dynamic_shapes)
         example = _without_ones(signature, example, axes)
         graph = trace(signature, example, output, axes)
-        _save(graph, draft)
+        save_graph(graph, draft)
         with full_precision(device_of(model)):
             _try_out(draft, signature, example, axes)
         replaced = _side_files(as_path(path).resolve())
@@ -121,7 +121,7 @@ def _without_ones(signature: Signature, example: Any, axes: Axes) -> Any:
     return example
 
 
-def _save(graph: ir.Model, path: Path) -> None:
+def save_graph(graph: ir.Model, path: Path) -> None:
     import onnx_ir as ir
 
     weights = (value.const_value for value in graph.graph.initializers.values())

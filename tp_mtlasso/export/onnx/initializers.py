@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections import Counter
 from collections.abc import Iterable
@@ -14,10 +15,13 @@ import numpy as np
 from torch import Tensor, nn
 
 from tp_mtlasso.errors import FileError, first_line
-from tp_mtlasso.model.replacement import dense_name
+from tp_mtlasso.replacement.factors import dense_name
+from tp_mtlasso.replacement.stand_ins import Removals
 
 if TYPE_CHECKING:
     import onnx_ir as ir
+
+REMOVALS = "tp_mtlasso_removed"  # a key of the graph's metadata
 
 
 @dataclass(frozen=True)
@@ -52,12 +56,17 @@ def account(graph: ir.Graph, model: nn.Module) -> Account:
     """Find each parameter of `model` among the initializers that the graph reads."""
     first_name = {parameter: name for name, parameter in model.named_parameters()}
     # A tied parameter may be in the file under any of its names.
-    owner = {name: first_name[p] for name, p in model.named_parameters(remove_duplicate=False)}
+    own, named = Removals.of(model), model.named_parameters(remove_duplicate=False)
+    owner = {own.dense_name(name): first_name[parameter] for name, parameter in named}
+    removals = Removals([], {})
+    if REMOVALS in graph.metadata_props:
+        removals = Removals(**json.loads(graph.metadata_props[REMOVALS]))
     weights = {
-        name: value.const_value
+        removals.dense_name(name): value.const_value
         for name, value in graph.initializers.items()
         if value.const_value is not None and (value.uses() or value.is_graph_output())
     }
+    buffers = {own.dense_name(name) for name, _ in model.named_buffers(remove_duplicate=False)}
     prefix = _wrapper_prefix(weights, owner)
     squares: dict[str, float] = {}
     unknown, not_finite = [], []
@@ -69,11 +78,12 @@ def account(graph: ir.Graph, model: nn.Module) -> Account:
         total = _sum_of_squares(tensor)
         if name in owner:
             squares[owner[name]] = squares.get(owner[name], 0.0) + total
-        elif len(tensor.shape) and not _is_constant(model, name):
+        elif len(tensor.shape) and name not in buffers and not _is_constant(model, name):
             unknown.append(full_name)
         if np.isnan(total) or (np.isinf(total) and name in owner):  # masks may hold −∞
             not_finite.append(full_name)
-    missing = [name for name in first_name.values() if name not in squares]
+    absent = (name for name in first_name.values() if name not in squares)
+    missing = [name for name in absent if not removals.covers(own.dense_name(name))]
     return Account(squares, missing, unknown, not_finite)
 
 

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from time import perf_counter
 from typing import Any
 
+from torch import Tensor
+
 from tp_mtlasso.export.onnx.runtime import Runtime
 from tp_mtlasso.utils.arguments import check_integer
 from tp_mtlasso.utils.files import PathLike, as_path
@@ -19,12 +21,20 @@ def onnx_latencies(paths: Sequence[PathLike], inputs: Any, *, repeats: int = 50)
     """
     check_integer("repeats", repeats, 1)
     named = dict(named_tensors(map_tensors(lambda tensor: tensor.detach(), inputs)))
-    runtimes = [Runtime(as_path(path)) for path in paths]
+    return least_times([Runtime(as_path(path)) for path in paths], named, repeats)
+
+
+def least_times(
+    runtimes: Sequence[Runtime], inputs: dict[str, Tensor], rounds: int, seconds: float = 0.0
+) -> list[float]:
+    """They take turns for that many rounds, and until they have run for that long."""
     least = [math.inf] * len(runtimes)
-    for _ in range(repeats):
+    while rounds > 0 or seconds > 0:
         for position, runtime in enumerate(runtimes):
-            given = runtime.ordered(named)
+            given = runtime.ordered(inputs)
             start = perf_counter()
             runtime.execute(given)
-            least[position] = min(least[position], perf_counter() - start)
+            least[position] = min(least[position], taken := perf_counter() - start)
+            seconds -= taken
+        rounds -= 1
     return least

@@ -37,12 +37,12 @@ class Port:
 class Runtime:
     """A session on the CPU, with the optimisations that a deployment has by default."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, threads: int | None = None) -> None:
         import onnxruntime
 
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4  # what goes wrong is raised
-        options.intra_op_num_threads = torch.get_num_threads()
+        options.intra_op_num_threads = threads or torch.get_num_threads()
         self.name = path.name
         try:
             self._session = onnxruntime.InferenceSession(

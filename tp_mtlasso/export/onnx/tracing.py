@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import re
 import sys
 from contextlib import redirect_stderr
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Any, cast
 
 import torch
@@ -13,8 +15,10 @@ from torch import Tensor, nn
 from tp_mtlasso.data.signature import Signature
 from tp_mtlasso.errors import ModelError, first_line
 from tp_mtlasso.export.onnx.axes import Axes
+from tp_mtlasso.export.onnx.initializers import REMOVALS
 from tp_mtlasso.export.onnx.runtime import named_outputs
 from tp_mtlasso.model.calling import call
+from tp_mtlasso.replacement.stand_ins import Removals
 from tp_mtlasso.utils.process import Muted, quietly
 from tp_mtlasso.utils.trees import tensors, with_tensors
 
@@ -58,6 +62,8 @@ def trace(signature: Signature, example: Any, output: Any, axes: Axes) -> ir.Mod
     _resolve_casts(program.model)
     _tidy(program.model)
     _rename(program.model.graph, list(signature.inputs(example)), list(named_outputs(output)))
+    if (removals := Removals.of(signature.model)).modules or removals.gaps:
+        program.model.graph.metadata_props[REMOVALS] = json.dumps(asdict(removals))
     return program.model
 
 

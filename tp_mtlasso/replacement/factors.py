@@ -1,4 +1,4 @@
-"""Putting stock modules in the place of a model's own: two factors for one layer."""
+"""Two stock layers in the place of one."""
 
 from collections import OrderedDict
 from typing import Any
@@ -6,13 +6,6 @@ from typing import Any
 from torch import Tensor, nn
 
 FACTORS = ("first_factor", "second_factor")
-
-
-def replace_module(model: nn.Module, old: nn.Module, new: nn.Module) -> None:
-    """Under all of its names."""
-    names = [name for name, m in model.named_modules(remove_duplicate=False) if m is old]
-    for name in names:
-        model.set_submodule(name, new)
 
 
 def is_factorised(module: nn.Module) -> bool:

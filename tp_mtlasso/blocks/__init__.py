@@ -1,0 +1,1 @@
+"""Residual blocks, which may go as a whole."""

@@ -1,0 +1,105 @@
+"""The best model that is measured to be so many times as fast."""
+
+import math
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from tp_mtlasso.errors import InfeasibleError
+from tp_mtlasso.reconstruction.candidates import Candidate, Reconstructor
+from tp_mtlasso.search.search import Route, Search
+from tp_mtlasso.search.widths import Limits, allowed_widths
+from tp_mtlasso.size.size import Size, Widths
+from tp_mtlasso.timing.clocks import clock_for
+from tp_mtlasso.timing.latency import fitted, multiple_of, probes
+
+_NEAR_ENOUGH = 0.965  # of the time that is allowed
+_ROUNDS = 4  # after these, the first shape that is fast enough ends the search
+_SHOWN = 3
+
+
+class SpeedSearch:
+    """Proposes widths by a fitted latency, measures them, and corrects the fit."""
+
+    def __init__(self, reconstructor: Reconstructor, limits: Limits) -> None:
+        self._reconstructor, self._student = reconstructor, reconstructor.student
+        self.clock = clock = clock_for(reconstructor)
+        self._limits = replace(
+            limits, round_to=limits.round_to or multiple_of(clock, self._student)
+        )
+        self.allowed = allowed_widths(self._student, self._limits)
+
+    def best(self, speedup: float) -> Candidate:
+        self._check_reach(speedup, self.allowed.options)  # before the work that takes long
+        search = self.start()
+        self._check_reach(speedup, options := search.settled())
+        widths = self._fast_enough(search, search.cheapest, options, 1 / speedup)
+        found = self.timed(search, widths)
+        latency, even = self.latency(), search.even(options, self.latency())
+        position = even.first(lambda rival: latency(rival) <= latency(widths))
+        if position < len(even) and search.may_win(even[position], widths):
+            rival = self._fast_enough(search, search.even, options, 1 / speedup)
+            if self.clock.share(rival) <= 1 / speedup and not np.array_equal(rival, widths):
+                return min(found, self.timed(search, rival), key=lambda c: c.error)
+        return found
+
+    def start(self) -> Search:
+        calibration = self._reconstructor.sweep.calibration
+        shapes = list(probes(self._student, self.allowed.options, self.clock.probes))
+        for widths in calibration.progress(shapes, "Timing"):
+            self.clock.share(widths)
+        return Search.start(self._reconstructor, self.allowed)
+
+    def latency(self) -> Size:
+        return fitted(self._student.sizes, self.clock.shares, self.clock.noise)
+
+    def timed(self, search: Search, widths: Widths) -> Candidate:
+        return replace(search.candidate(widths), speedup=1 / self.clock.share(widths))
+
+    def _fast_enough(
+        self, search: Search, route: Route, options: list[Widths], share: float
+    ) -> Widths:
+        """Of the shapes that were measured to take at most `share`, the one that loses least."""
+        passing: list[Widths] = []
+        aim = share * (1 + _NEAR_ENOUGH) / 2
+        for attempt in range(3 * _ROUNDS):
+            latency = self.latency()
+            path = route(options, latency)
+            widths = path.filling(partial(_within, latency, max(aim, latency(path[len(path) - 1]))))
+            if (measured := self.clock.share(widths)) <= share:
+                passing.append(widths)
+            if passing and (attempt + 1 >= _ROUNDS or _NEAR_ENOUGH * share <= measured <= share):
+                break
+            # What the new fit still misses here, it will miss nearby too.
+            aim = share * (1 + _NEAR_ENOUGH) / 2 + self.latency()(widths) - measured
+            aim -= 0.0 if passing else 0.002 * share * (2**attempt - 1)
+        return min(passing or [self._fastest(options)], key=search.predicted)
+
+    def _fastest(self, options: list[Widths]) -> Widths:
+        """The narrowest shape, with its layers split only if that is faster."""
+        split = np.array([own[-1] for own in options], dtype=int)
+        whole, ranks = split.copy(), self._student.sizes.macs.ranks
+        whole[ranks] = self._student.sizes.macs.full[ranks]
+        distinct = self._student.sizes.macs.gains(split).any()
+        return min([whole, split] if distinct else [whole], key=self.clock.share)
+
+    def _check_reach(self, speedup: float, options: list[Widths]) -> None:
+        if (share := self.clock.share(widths := self._fastest(options))) <= 1 / speedup:
+            return
+        student = self._student
+        macs = student.sizes.macs(widths) / student.sizes.macs.total
+        reasons = [*student.skipped.items(), *student.whole.items()][:_SHOWN]
+        raise InfeasibleError(
+            f"`speedup` asks for {speedup:g} times as fast, and the best on offer is "
+            f"{math.floor(100 / share) / 100:g}. Even the narrowest model, with widths in steps of "
+            f"{self._limits.round_to}, has {macs:.0%} of the MACs and takes {share:.0%} of the "
+            "time: what is left cannot be cut, or is the fixed cost of each layer. Ask for less, "
+            "time a larger `example_inputs`, relax `ignored_layers` or `max_pruning_ratio`, or "
+            "allow `prune_blocks`, `prune_num_heads` or `factorize`."
+            + "".join(f" {name!r} is skipped: {why}." for name, why in reasons)
+        )
+
+
+def _within(latency: Size, share: float, widths: Widths) -> bool:
+    return latency(widths) <= share

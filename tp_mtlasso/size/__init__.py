@@ -1,0 +1,1 @@
+"""How much a model holds and computes, at any widths."""
