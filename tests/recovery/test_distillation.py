@@ -9,6 +9,8 @@ import tp_mtlasso as mtl
 from tests.networks import by_magnitude, cost, digits, error, mlp, prune, same_state, trained_mlp
 from tests.stock import noise, residual
 from tests.trust.witness import everything_about, random_states
+from tp_mtlasso.model.calling import Runner
+from tp_mtlasso.recovery.augmentation import default_augmentation
 
 pytestmark = pytest.mark.filterwarnings("ignore::tp_mtlasso.MTLassoWarning")
 
@@ -184,3 +186,14 @@ def test_nan_and_a_model_with_nothing_to_train_are_warned_of():
             noise(32, 5, 4),
             forward_fn=lambda m, x: m(x)[0],
         )
+
+
+def test_text_gets_new_words_and_keeps_its_markers():
+    ids = torch.randint(3, 50, (64, 12)).masked_fill(
+        torch.arange(12) >= torch.randint(4, 12, (64, 1)), 0
+    )
+    ids[:, 0] = 1
+    changed = default_augmentation(Runner(nn.Embedding(2000, 4)), [ids])(ids)
+    assert changed[ids < 3].equal(ids[ids < 3]) and changed.max() < 2000
+    assert 0.05 < (changed[ids >= 3] >= 50).float().mean() < 0.2
+    assert default_augmentation(Runner(nn.Embedding(50, 4)), [ids]) is None

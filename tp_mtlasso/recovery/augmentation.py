@@ -1,14 +1,17 @@
 """More inputs from the few that there are. The teacher labels each, so none has to be natural."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from tp_mtlasso.config import Augment
 from tp_mtlasso.errors import ArgumentError
+from tp_mtlasso.model.calling import Runner
+from tp_mtlasso.model.state import tentatively
 from tp_mtlasso.utils.noise import Noise
 from tp_mtlasso.utils.process import seeded_python
 from tp_mtlasso.utils.trees import map_tensors, named_tensors, tensors, with_tensors
@@ -17,12 +20,17 @@ _SHIFT = 1 / 8  # of an image's side
 _PATCH = 1.2  # of an image's side at most, before it is cut off at the edges
 _IMAGE_CHANNELS = (1, 3, 4)
 _LEAST_SIDE = 16
+_LEAST_WORDS = 1000
+_STRANGE_WORDS = 0.1  # of the tokens, which show the student words that the data lacks
 
 
-def default_augmentation(batch: Any) -> Callable[[Any], Any] | None:
-    """For inputs that are clearly images. It draws from torch's random state."""
-    first, *others = tensors(batch)
-    is_image = first.is_floating_point() and first.dim() == 4 and first.shape[1] in _IMAGE_CHANNELS
+def default_augmentation(run: Runner, batches: list[Any]) -> Callable[[Any], Any] | None:
+    """For inputs that are clearly images or text. It draws from torch's random state."""
+    first, *others = tensors(batches[0])
+    if not first.is_floating_point():
+        words = _vocabulary(run, batches[0]) if first.dim() == 2 else 0
+        return partial(_reworded, words, _markers(batches)) if words >= _LEAST_WORDS else None
+    is_image = first.dim() == 4 and first.shape[1] in _IMAGE_CHANNELS
     return _moved if is_image and min(first.shape[2:]) >= _LEAST_SIDE and not others else None
 
 
@@ -53,3 +61,38 @@ def _moved(batch: Any) -> Any:
     pasted = torch.maximum((x - left).abs(), (y - top).abs()) < _PATCH * size
     moved = torch.where(pasted[:, None], moved.roll(1, 0), moved)
     return with_tensors(batch, [torch.empty_like(images).copy_(moved)])
+
+
+def _vocabulary(run: Runner, batch: Any) -> int:
+    """The size of the table in which the first input is looked up, or zero."""
+    ids, sizes = tensors(batch)[0], [0]
+
+    def note(table: nn.Embedding, args: Any) -> None:
+        if args and args[0].cpu().equal(ids):
+            sizes.append(table.num_embeddings)
+
+    with tentatively(run.model):
+        for module in run.model.modules():
+            if isinstance(module, nn.Embedding):
+                module.register_forward_pre_hook(note)
+        run(batch)
+    return sizes[-1]
+
+
+def _markers(batches: list[Any]) -> Tensor:
+    """The tokens that mark a start, an end or padding: those that often stand first or last."""
+    ends = torch.cat([tensors(batch)[0][:, [0, -1]] for batch in batches])
+    inside = torch.cat([row.unique() for batch in batches for row in tensors(batch)[0]])
+    (at_ends, often), (anywhere, rows) = (t.unique(return_counts=True) for t in (ends, inside))
+    return torch.cat([at_ends[often > len(ends) / 4], anywhere[rows == len(ends)]])
+
+
+def _reworded(words: int, markers: Tensor, batch: Any) -> Any:
+    """Each text with a stretch of another, and a few tokens drawn from the whole vocabulary."""
+    ids, *others = tensors(batch)
+    start, length = torch.rand(2, len(ids), 1, device="cpu")
+    places, free = torch.linspace(0, 1, ids.shape[1], device="cpu"), ~torch.isin(ids, markers)
+    pasted = (places >= start) & (places < start + length / 2) & free & free.roll(1, 0)
+    strange = free & (torch.rand(ids.shape, device="cpu") < _STRANGE_WORDS)
+    ids = torch.randint_like(ids, words).where(strange, ids.roll(1, 0).where(pasted, ids))
+    return with_tensors(batch, [ids, *others])

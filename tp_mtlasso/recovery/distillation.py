@@ -85,7 +85,7 @@ class _Distillation:
         self._batches = Minibatches(calibration.samples, settings.seed)
         self._augment = settings.augment
         if self._augment is None:
-            self._augment = default_augmentation(self._few[0])
+            self._augment = default_augmentation(run, self._few)
         steps = self._default_steps() if settings.recover is True else int(settings.recover)
         self._steps = math.ceil(effort * steps)
         self.best: Weights = {}
