@@ -26,7 +26,9 @@ from tp_mtlasso.utils.trees import tensors
 
 Weights = dict[Tensor, Tensor]
 
-_NOISE = 0.005  # of the loss, that a step of pure noise would add
+_NOISE = 2e-4  # of the loss, that a step of pure noise would add
+_FAST_START = 0.93  # of the loss after the warm-up, below which there is much to gain
+_BOLDER = 5
 _TRIAL_SHARE = 1 / 8  # of the samples that are measured
 _MOST_TRIALS = 5
 _AVERAGING = 2  # horizons of the running average between two checks
@@ -104,7 +106,8 @@ class _Distillation:
 
     def _descend(self, optimizer: WhitenedAdam) -> None:
         rate, period = self._first_rate(optimizer), math.ceil(self._steps / _CHECKS)
-        least, setbacks, batches = self._held_out_loss(), 0, iter(self._batches)
+        first = least = self._held_out_loss()
+        setbacks, batches = 0, iter(self._batches)
         average, since = {p: value.clone() for p, value in self.best.items()}, 0
         for step in self._calibration.progress(range(self._steps), "Recovering"):
             since, self.taken = since + 1, step + 1
@@ -118,6 +121,8 @@ class _Distillation:
             if sound and self.taken % period and self.taken < self._steps and since != _WARM_UP + 2:
                 continue
             loss = self._judged(average) if sound else math.nan
+            if self.taken == _WARM_UP + 2 and loss < _FAST_START * first:
+                rate *= _BOLDER  # as for a model that nobody has refitted
             if loss < least:
                 least, self.best = loss, {p: value.clone() for p, value in average.items()}
             elif not loss < _SETBACK * least:
