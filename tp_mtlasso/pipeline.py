@@ -10,6 +10,7 @@ from torch import nn
 from tp_mtlasso.blocks.finding import find_blocks
 from tp_mtlasso.calibration.calibration import Calibration
 from tp_mtlasso.calibration.influence import measure_influence
+from tp_mtlasso.calibration.routing import seldom_routed
 from tp_mtlasso.calibration.validation import Validation
 from tp_mtlasso.config import Settings
 from tp_mtlasso.data.pieces import count_of
@@ -18,14 +19,16 @@ from tp_mtlasso.data.reading import Data
 from tp_mtlasso.data.samples import Samples, arrange
 from tp_mtlasso.data.shortening import following, shortened
 from tp_mtlasso.errors import ModelError
+from tp_mtlasso.export.stock import UNDESCRIBED, describe, stock_blocks, stock_layers
 from tp_mtlasso.graph.factors import Factorable, find_factorable
 from tp_mtlasso.graph.layer import HiddenLayer, Supports
+from tp_mtlasso.graph.peers import tied, without_peers
 from tp_mtlasso.graph.structure import Scope, Structure, find_structure
-from tp_mtlasso.libraries.transformers import close_gaps
 from tp_mtlasso.memory.activations import watched_run
 from tp_mtlasso.memory.limit import HeapTrimmer, default_limit
 from tp_mtlasso.memory.plan import MemoryPlan, Overhead
 from tp_mtlasso.model.calling import Runner, device_of
+from tp_mtlasso.model.delivery import check_packing, settle, unpack
 from tp_mtlasso.model.distance import check_error_fn
 from tp_mtlasso.model.outputs import side_outputs
 from tp_mtlasso.model.state import Snapshot, atomically, tentatively
@@ -64,7 +67,7 @@ def prune(
         with _reconstructing(model, data, scope, settings) as reconstructor:
             best = target.search(reconstructor, limits)
             result = _committed(_finished(best, reconstructor), reconstructor)
-        close_gaps(model)
+        _deliver(model, scope)
     return result
 
 
@@ -81,11 +84,20 @@ def explore(
     return results
 
 
-def apply(model: nn.Module, result: Result) -> None:
+def apply(model: nn.Module, result: Result, scope: Scope) -> None:
     with atomically(model):
         with transaction(model):
             result.state.restore()
-        close_gaps(model)
+        _deliver(model, scope)
+
+
+def _deliver(model: nn.Module, scope: Scope) -> None:
+    settle(model)
+    if scope.stock and not describe(model):
+        raise ModelError(
+            "No configuration describes these cuts together, although each kind had one. Leave "
+            "`prune_hidden_size` or `prune_num_heads` out, or `stock`."
+        )
 
 
 @contextmanager
@@ -93,7 +105,9 @@ def _reconstructing(
     model: nn.Module, data: Data, scope: Scope, settings: Settings
 ) -> Iterator[Reconstructor]:
     with transaction(model) as edit:
-        teacher = Teacher.of(Runner(model, settings.forward_fn), settings.decayed)
+        run = Runner(model, settings.forward_fn)
+        unpack(run, data.example, scope.unpacking, [*scope.ignored, *edit.frozen])
+        teacher = Teacher.of(run, settings.decayed)
         student, calibration, validation = prepare(edit, teacher, data, scope, settings)
         check_recovery(student, calibration, settings)
         student.rebalance(student.layers)  # so that the neurons' scales have no say in the choice
@@ -117,6 +131,7 @@ def _finished(best: Candidate, reconstructor: Reconstructor, effort: float = 1.0
 def _committed(best: Candidate, reconstructor: Reconstructor) -> Result:
     student = reconstructor.student
     best.commit()
+    check_packing(student.run, student.example)
     factors = {student.model.get_submodule(x.name): x.site.module for x in best.ranks}
     report = summarise(best, reconstructor)
     return Result(report, student.layers, student.sizes, best.sweep.supports, factors, best.state)
@@ -150,7 +165,13 @@ def prepare(
     skipped = structure.skipped | _not_on_every_route(structure, schedule)
     if unmeasured:
         skipped |= _not_reaching_logits(structure, schedule, run, task, samples, processes)
+    skipped |= seldom_routed(run, structure, samples, processes)
+    skipped |= without_peers(model, structure.layers, skipped)
     layers = [layer for layer in structure.layers if layer.name not in skipped]
+    layers = tied(model, layers)
+    if scope.stock:
+        names, layers = [layer.name for layer in layers], stock_layers(model, layers)
+        skipped |= {n: UNDESCRIBED for n in names if n not in {layer.name for layer in layers}}
     memory = MemoryPlan(
         limit, heap, overhead, activations, samples, processes, schedule.stops, layers
     )
@@ -158,6 +179,7 @@ def prepare(
     if scope.factorize:
         factorable, whole = _factorable(structure, schedule, memory, run, short, left, scope)
     blocks, staying = find_blocks(run, short, left) if scope.prune_blocks else ([], {})
+    blocks = stock_blocks(model, blocks) if scope.stock else blocks
     student = Student(
         run=run,
         edit=edit,
@@ -165,6 +187,7 @@ def prepare(
         trace=structure.trace,
         layers=layers,
         skipped=skipped,
+        members=structure.members,
         sizes=Sizes.of(structure.trace, layers, count_of(data.example), factorable, blocks),
         original=Snapshot(model),
         factorable=factorable,

@@ -14,8 +14,8 @@ from tp_mtlasso.errors import ModelError, MTLassoWarning
 from tp_mtlasso.graph.layer import HiddenLayer
 from tp_mtlasso.graph.structure import Scope, find_structure, unseen_readers
 from tp_mtlasso.graph.tracing import Trace, TraceOptions
-from tp_mtlasso.graph.trials import Trials, rounding_tolerance
-from tp_mtlasso.model.calling import ForwardFn, Runner, result_or_error
+from tp_mtlasso.graph.trials import Trials
+from tp_mtlasso.model.calling import ForwardFn, Runner, result_or_error, rounding_tolerance
 from tp_mtlasso.model.checks import check_model, checked_run
 from tp_mtlasso.model.cost import Decayed, decayed_set
 from tp_mtlasso.model.distance import output_error

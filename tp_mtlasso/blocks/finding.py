@@ -11,9 +11,8 @@ from torch import Tensor, nn
 from tp_mtlasso.blocks.flow import Flow
 from tp_mtlasso.graph.factors import Factorable
 from tp_mtlasso.graph.layer import HiddenLayer
-from tp_mtlasso.graph.trials import failing, rounding_tolerance
 from tp_mtlasso.libraries.transformers import close_gaps, has_fixed_slot
-from tp_mtlasso.model.calling import Runner, only_input
+from tp_mtlasso.model.calling import Runner, failing, only_input, rounding_tolerance
 from tp_mtlasso.model.distance import output_error
 from tp_mtlasso.model.state import tentatively
 from tp_mtlasso.replacement.modules import is_looked_into

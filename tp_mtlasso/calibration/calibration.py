@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TypeVar
 
-from torch import nn
 from tqdm.auto import tqdm
 
 from tp_mtlasso.calibration.influence import Influence, measure_influence
@@ -16,7 +15,7 @@ from tp_mtlasso.data.samples import Samples
 from tp_mtlasso.memory.plan import MemoryPlan
 from tp_mtlasso.model.calling import Runner
 from tp_mtlasso.model.task import Task
-from tp_mtlasso.replacement.stand_ins import StandIn
+from tp_mtlasso.replacement.stand_ins import Bypasses
 from tp_mtlasso.sequential.schedule import Schedule
 
 T = TypeVar("T")
@@ -36,7 +35,7 @@ class Calibration:
     shows_progress: bool
     influence: Mapping[str, Influence] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
-    bypassed: Mapping[nn.Module, StandIn] = field(default_factory=dict)  # by the student
+    bypassed: Bypasses = field(default_factory=dict)  # by the student
 
     @cached_property
     def weighted(self) -> Calibration:

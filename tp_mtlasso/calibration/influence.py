@@ -98,9 +98,10 @@ class _Tally:
 
     def _note(self, number: int, samples: int, gradient: Tensor) -> None:
         axis = self.site.adapter.channel_axis(self.site.module) % gradient.dim()
-        squares = gradient.square().reshape(gradient.shape[:axis].numel(), gradient.shape[axis], -1)
+        before, after = gradient.shape[:axis].numel(), gradient.shape[axis + 1 :].numel()
+        squares = gradient.square().reshape(before, gradient.shape[axis], after)
         self.channels = self.channels + squares.sum((0, 2)).double()
-        if self.site.calls == 1:
+        if self.site.calls == 1 and not self.site.routed:
             shape = gradient.shape[:axis] + gradient.shape[axis + 1 :]
             self.parts.append((number, samples, squares.sum(1).cpu().view(shape)))
 

@@ -41,7 +41,7 @@ class Passes:
         """Each call of the site on one batch in the student, with what the teacher gives for it."""
         self.calibration.memory.heap.make_room(self._busy_bytes)
         site, claims, dense = sampling.site, self._claims, []
-        if self.teacher is not None:
+        if self.teacher is not None and not site.routed:
             wait, room = (Use.DENSE, number) in claims, claims.get((Use.OUTPUTS, number), 0)
             dense = self.teacher.at(sampling, number, wait=wait, room=room / _WASTE)
         seen = self.student.calls(site, number, self.calibration.samples[number])

@@ -10,12 +10,14 @@ import torch
 from torch import Tensor
 
 from tp_mtlasso.calibration.calibration import Calibration
-from tp_mtlasso.data.pieces import volume_of
+from tp_mtlasso.data.pieces import count_of, volume_of
+from tp_mtlasso.data.samples import leading
 from tp_mtlasso.graph.sites import Site
 from tp_mtlasso.memory.shapes import HELD_OUT_ROWS, Shape
 from tp_mtlasso.sequential.streams import SiteCall
 
 _SPARSEST_SAMPLING = 16  # once a site has seen this many times its quota, it reads no more batches
+_ROUGH_ROWS_PER_FEATURE, _ROUGH_ROWS, _ROUGH_SAMPLES = 8, 6144, 96
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class Sampling:
     site: Site
     exact: bool
     restoring: bool  # whether the targets are the site's inputs and not its outputs
+    rough: bool = False  # whether it only has to tell what a cut would lose
 
     @cached_property
     def shape(self) -> Shape:
@@ -55,6 +58,15 @@ class Sampling:
         # Each process gives rows in proportion to its data.
         pairs = zip(samples.volumes, samples.total_volumes, strict=True)
         fit, aside = (own / max(total, 1) for own, total in pairs)
+        if self.rough:
+            rows = min(
+                max(_ROUGH_ROWS_PER_FEATURE * self.shape.features, _ROUGH_ROWS), self.shape.rows
+            )
+            enough = max(
+                rows / max(self.shape.positions, 1) * sum(map(count_of, samples.fit)),
+                _ROUGH_SAMPLES,
+            )
+            return self._shares(leading(samples.fit, math.ceil(enough)), 0, fit * rows)
         shares = self._shares(samples.fit, 0, fit * self.shape.rows)
         return shares | self._shares(samples.validation, len(samples.fit), aside * HELD_OUT_ROWS)
 

@@ -33,15 +33,18 @@ def collecting(
     *,
     exact: bool = False,
     restoring: Collection[Site] = (),
+    rough: Collection[Site] = (),
     targets: Mapping[Site, Site] | None = None,
 ) -> Iterator[Collector]:
     """Without a `teacher`, each site's targets are its own outputs.
 
     `exact` takes every position, unweighted and in double precision. The sites in `restoring` are
-    those whose `restoration` will be asked for. `targets` gives each site another, whose outputs
-    it is fitted to.
+    those whose `restoration` will be asked for, and those in `rough` get few rows. `targets` gives
+    each site another, whose outputs it is fitted to.
     """
-    samplings = {site: Sampling(calibration, site, exact, site in restoring) for site in sites}
+    samplings = {
+        site: Sampling(calibration, site, exact, site in restoring, site in rough) for site in sites
+    }
     fitted_to = {s: targets[site] if targets else site for site, s in samplings.items()}
     student = Stream(
         calibration.run, sites, edited=teacher is not None, bypassed=calibration.bypassed

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from tp_mtlasso.data.pieces import Piece, by_kind, joined, varied, volume_of
-from tp_mtlasso.graph.trials import rounding_tolerance
-from tp_mtlasso.model.calling import Runner, device_of, result_or_error
+from tp_mtlasso.model.calling import Runner, device_of, result_or_error, rounding_tolerance
 from tp_mtlasso.model.checks import checked_run
 from tp_mtlasso.model.outputs import unmasked
 from tp_mtlasso.model.state import tentatively

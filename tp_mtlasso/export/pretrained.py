@@ -8,60 +8,88 @@ import torch
 from torch import nn
 
 from tp_mtlasso.errors import ArgumentError
+from tp_mtlasso.libraries.transformers import is_pretrained, own_head_size, size_keys
 from tp_mtlasso.utils.noise import Noise
 
-# What configurations call the width of a feed-forward layer. Some have one for each stack.
-_WIDTHS = (
-    "intermediate_size",
-    "n_inner",
-    "ffn_dim",
-    "hidden_dim",
-    "d_ff",
-    "encoder_ffn_dim",
-    "decoder_ffn_dim",
-)
-
-Shapes = dict[str, torch.Size]
+Changes = dict[tuple[str, str], Any]  # by the name of a sub-configuration, or "", and a key
+Mismatches = list[tuple[str, int, int]]  # a tensor's name, and a size that it has and should have
 
 
 def update_config(model: nn.Module) -> bool:
-    """Write the feed-forward width into `model.config`, if a configuration can describe the model.
+    """Write the widths and heads into `model.config`, if a configuration can describe the model.
 
-    Then this returns True, and what `save_pretrained` writes opens without this package. With
-    uneven widths or fewer heads it returns False and changes nothing: use `save` and `load`.
+    Then this returns True, and what `save_pretrained` writes opens without this package. If none
+    can, as with uneven widths, it returns False and changes nothing: use `save` and `load`.
     Each guess is checked by building a model from it, on the meta device.
     """
-    if not hasattr(model, "save_pretrained") or not hasattr(model, "config"):
+    if hasattr(model, "peft_config"):
+        raise ArgumentError("`model` has LoRA adapters. Pass `model.merge_and_unload()`.")
+    if not is_pretrained(model):
         raise ArgumentError(f"`model` must be a transformers model, not a {type(model).__name__}.")
-    wanted, changes = _shapes(model), dict[str, int]()
-    wrong = _wrong(model, changes, wanted)
-    for key in (key for key in _WIDTHS if hasattr(model.config, key)):
-        for width in sorted(set(_new_sizes(wrong, wanted))):
-            if len(left := _wrong(model, changes | {key: width}, wanted)) < len(wrong):
-                wrong, changes[key] = left, width
-    if wrong:
-        return False
-    for key, width in changes.items():
-        setattr(model.config, key, width)
-    return True
+    if (changes := _describing(model)) is not None:
+        _write(model.config, changes)
+    return changes is not None
 
 
-def _shapes(model: nn.Module) -> Shapes:
-    return {name: tensor.shape for name, tensor in model.state_dict().items()}
+def _describing(model: Any) -> Changes | None:
+    """Found one key at a time, by how many sizes each guess puts right."""
+    changes: Changes = {("", "head_dim"): size} if (size := own_head_size(model)) else {}
+    if (wrong := _mismatches(model, {})) == []:
+        return {} if _scales_alike(model, {}) else None
+    if wrong is None:
+        return None
+    wrong = _mismatches(model, changes)
+    for place, value in size_keys(model.config):
+        for guess in _guesses(value, wrong or []):
+            left = _mismatches(model, changes | {place: guess})
+            if left is not None and wrong is not None and len(left) < len(wrong):
+                wrong, changes[place] = left, guess
+    return changes if wrong == [] and _scales_alike(model, changes) else None
 
 
-def _wrong(model: Any, changes: dict[str, int], wanted: Shapes) -> Shapes:
-    """The shapes that a model built with `changes` has, where they are not as `wanted`."""
+def _guesses(value: Any, wrong: Mismatches) -> Iterator[Any]:
+    if isinstance(value, list):  # one for each layer
+        yield [
+            next((new for name, old, new in wrong if old == size and f".{layer}." in name), size)
+            for layer, size in enumerate(value)
+        ]
+        return
+    scaled = {new * (value or old) / old for _, old, new in wrong if old}
+    yield from (int(guess) for guess in sorted(scaled) if guess.is_integer())
+
+
+def _write(config: Any, changes: Changes) -> None:
+    for (part, key), value in changes.items():
+        setattr(getattr(config, part) if part else config, key, value)
+
+
+def _built(model: Any, changes: Changes, *, reloaded: bool = False) -> nn.Module | None:
     config = copy.deepcopy(model.config)
-    config.update(changes)
-    with torch.device("meta"), Noise().supplied():
-        built = _shapes(type(model)(config))
-    names = (name for name in built | wanted if built.get(name) != wanted.get(name))
-    return {name: built.get(name, torch.Size()) for name in names}
+    try:
+        _write(config, changes)
+        config = type(config).from_dict(config.to_dict()) if reloaded else config
+        with torch.device("meta"), Noise().supplied():
+            built: nn.Module = type(model)(config)
+    except Exception:  # each architecture refuses sizes in its own way
+        return None
+    return built
 
 
-def _new_sizes(wrong: Shapes, wanted: Shapes) -> Iterator[int]:
-    for name, shape in wrong.items():
-        yield from (
-            new for old, new in zip(shape, wanted.get(name, ()), strict=False) if new != old
-        )
+def _mismatches(model: nn.Module, changes: Changes) -> Mismatches | None:
+    """Of a model that is built with `changes`. None if that has other tensors altogether."""
+    built, wanted = _built(model, changes), model.state_dict()
+    if built is None or (found := built.state_dict()).keys() != wanted.keys():
+        return None
+    pairs = ((name, zip(found[name].shape, wanted[name].shape, strict=True)) for name in wanted)
+    return [(name, old, new) for name, sizes in pairs for old, new in sizes if old != new]
+
+
+def _scales_alike(model: nn.Module, changes: Changes) -> bool:
+    """Whether it loads, and computes alike too. Gemma scales by the root of its hidden size."""
+
+    def scales(net: nn.Module) -> dict[tuple[str, str], float]:
+        attributes = ((name, *item) for name, m in net.named_modules() for item in vars(m).items())
+        return {(n, key): v for n, key, v in attributes if type(v) is float and "scal" in key}
+
+    built = _built(model, changes, reloaded=True)
+    return built is not None and scales(built) == scales(model)

@@ -5,20 +5,23 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from torch import nn
+import torch_pruning as tp
+from torch import Tensor, nn
 
 from tp_mtlasso.graph.adapters import find_adapter
+from tp_mtlasso.graph.cutting import is_joint_norm
 from tp_mtlasso.graph.grouping import (
     CandidateGroup,
     Unsupported,
     common_ancestor,
     integer_attributes,
-    joint_norm,
     losing_outputs,
     role_of,
 )
 from tp_mtlasso.graph.layer import HiddenLayer, Port, Role
 from tp_mtlasso.graph.tracing import Node, Trace, operation, shape_of
+from tp_mtlasso.libraries.transformers import HEADS_IN_CONFIG
+from tp_mtlasso.replacement.modules import ancestors
 
 _HEAD_COUNTS = ("num_heads", "num_attention_heads", "n_heads", "n_head", "nhead", "heads")
 _HEAD_SIZES = ("head_dim", "attention_head_size")
@@ -35,7 +38,7 @@ def attention_groups(
         kind = operation(node)
         if node in seen or not ("Softmax" in kind or "ScaledDotProduct" in kind):
             continue
-        inside, edge = _enclosed(trace, node)
+        inside, edge = _enclosed(node)
         seen |= inside
         kinds = {operation(other) for other in inside}
         # Projections through `F.linear`, as in torchvision's Swin, leave no edge to cut at.
@@ -55,27 +58,19 @@ def attention_groups(
             yield CandidateGroup(name, members, reason=str(reason))
 
 
-def _enclosed(trace: Trace, start: Node) -> tuple[set[Node], list[Any]]:
+def _enclosed(start: Node) -> tuple[set[Node], list[Any]]:
     """The operations around `start`, and the dependencies on the layers at their edge."""
     inside, pending = {start}, [start]
     edge: dict[tuple[Node, Any], Any] = {}
     while pending:
         for dependency in pending.pop().dependencies:
             node = dependency.target
-            if not operation(node) and not _normalises_heads(trace, node):
+            if not operation(node) and not is_joint_norm(node.module):  # of queries or keys
                 edge.setdefault((node, dependency.handler), dependency)
             elif node not in inside:
                 inside.add(node)
                 pending.append(node)
     return inside, list(edge.values())
-
-
-def _normalises_heads(trace: Trace, node: Node) -> bool:
-    """Whether `node` belongs to a norm of the queries or keys, which all heads share."""
-    if joint_norm(trace, node) is None:
-        return False
-    applied = node.outputs if isinstance(node.module, nn.Parameter) else [node]
-    return all(len(shape_of(other)) == 4 for other in applied)
 
 
 def _heads(
@@ -86,46 +81,92 @@ def _heads(
     edge: list[Any],
     given: Mapping[nn.Module, int],
 ) -> list[HiddenLayer]:
+    """Blocks that share a table of position biases, as T5's do, lose the same heads."""
+    order = list(trace.calls)
+    tables = [d for d in edge if isinstance(d.target.module, nn.Parameter | nn.Embedding)]
+    edge = [dependency for dependency in edge if dependency not in tables]
     if others := [d.target for d in edge if find_adapter(d.target.module) is None]:
         raise Unsupported(f"its heads are bound to {trace.name(others[0])!r}, which cannot be cut")
-    order = list(trace.calls)
-    edge = sorted(edge, key=lambda dependency: order.index(dependency.target.module))
+    edge.sort(key=lambda dependency: order.index(dependency.target.module))
     producers = [d for d in edge if role_of(trace, d) is Role.PRODUCER]
     consumers = [d for d in edge if role_of(trace, d) is Role.CONSUMER]
-    if len(consumers) != 1 or any(operation(node) == "Output" for node in inside):
+    widths = {trace.get_in_channels(dependency.target) for dependency in consumers}
+    shares_table = len(consumers) > 1 and bool(tables)
+    if (
+        len(widths) != 1
+        or (len(consumers) > 1 and not shares_table)
+        or any(operation(n) == "Output" for n in inside)
+    ):
         raise Unsupported("its heads do not go to one output projection and nowhere else")
-    inner = trace.get_in_channels(consumers[0].target)
-    block = common_ancestor(trace.model, [trace.name(d.target) for d in producers])
-    count = _count(block, [d.target.module for d in producers], inner, shape_of(scores), given)
+    names, inner = [trace.name(dependency.target) for dependency in producers], widths.pop()
+    blocks = [common_ancestor(trace.model, names)]
+    if shares_table:
+        blocks = list({ancestors(trace.model, name)[-1]: None for name in names})
+    count = _count(blocks[0], [d.target.module for d in producers], inner, shape_of(scores), given)
     sizes = {dependency: trace.get_out_channels(dependency.target) for dependency in producers}
-    # With grouped queries the keys and values stay, and each group loses the same offsets.
-    shared = min(sizes.values()) * count // inner if min(sizes.values()) < inner else 0
+    tables += [d for d, size in sizes.items() if size == count < inner // count]  # a network's
+    sizes = {dependency: size for dependency, size in sizes.items() if dependency not in tables}
+    shared = _shared_heads(list(sizes.values()), inner, count)
     if count < 2 or inner % count or (shared and count % shared):
         raise Unsupported(f"it cannot be divided into {count} heads with one to spare")
-    width = count // (shared or 1)
-    index = (
-        torch.arange(inner, device="cpu").view(-1, width, inner // count).transpose(0, 1).flatten(1)
-    )
-    attributes = tuple((block, a) for a in _following(block, count, inner, shared))
+    width, size = count // (shared or 1), inner // count
+    heads = torch.arange(count, device="cpu").view(-1, width).T
+    index = (heads[..., None] * size + torch.arange(size, device="cpu")).flatten(1)
+    attributes = tuple((b, a) for b in blocks for a in _following(b, count, inner, shared))
+    carriers = [*_carriers(trace, tables, inside, producers, {count: heads, inner: index})]
 
     def layer(interleaved: bool) -> HiddenLayer:
         ports = []
-        for dependency, size in sizes.items():
-            fused = size // inner
+        for dependency, total in sizes.items():
+            fused = min(total // inner, 1) if shared else total // inner
             for part in range(fused):
-                head, offset = index // (inner // count), index % (inner // count)
-                by_head = (head * fused + part) * (inner // count) + offset
+                by_head = (index // size * fused + part) * size + index % size
                 own = by_head if interleaved else index + part * inner
                 ports.append(
-                    Port(trace.name(dependency.target), Role.PRODUCER, dependency, own, size)
+                    Port(trace.name(dependency.target), Role.PRODUCER, dependency, own, total)
                 )
-        ports.append(
-            Port(trace.name(consumers[0].target), Role.CONSUMER, consumers[0], index, inner)
+        ports += [Port(trace.name(d.target), Role.CONSUMER, d, index, inner) for d in consumers]
+        return HiddenLayer(
+            name, (*ports, *carriers), width, shared or 1, True, attributes=attributes
         )
-        return HiddenLayer(name, tuple(ports), width, shared or 1, True, attributes=attributes)
 
     # A fused projection holds q, k and v one after the other, or head by head.
-    return [layer(False), layer(True)] if max(sizes.values()) > inner else [layer(False)]
+    return (
+        [layer(False), layer(True)]
+        if max(sizes.values()) > inner and not shared
+        else [layer(False)]
+    )
+
+
+def _shared_heads(sizes: list[int], inner: int, count: int) -> int:
+    """With grouped queries, the heads of keys and values. They stay, and so do the groups."""
+    keys = (sizes[0] - inner) // 2 if len(sizes) == 1 else min(sizes)
+    return keys * count // inner if 0 < keys < inner else 0
+
+
+def _carriers(
+    trace: Trace,
+    tables: list[Any],
+    inside: set[Node],
+    producers: list[Any],
+    indices: dict[int, Tensor],
+) -> Iterator[Port]:
+    """Tables and norms with an entry for each head, or for each channel of all the heads."""
+    count, inner = min(indices), max(indices)
+    for dependency in tables:
+        if (size := trace.get_out_channels(dependency.target)) in indices:
+            role = Role.PRODUCER if dependency in producers else Role.CARRIER
+            yield Port(trace.name(dependency.target), role, dependency, indices[size], size)
+    for node in sorted((n for n in inside if is_joint_norm(n.module)), key=trace.name):
+        function, size = trace.get_pruner_of_module(node.module), trace.get_out_channels(node)
+        by_head = size == count and any(p.dim() == 2 for p in node.module.parameters())
+        if by_head or (size == inner == shape_of(node)[-1]):
+            cut = tp.Dependency(
+                function.prune_out_channels, function.prune_out_channels, node, node
+            )
+            yield Port(
+                trace.name(node), Role.CARRIER, cut, indices[size], size, None if by_head else -1
+            )
 
 
 def _count(
@@ -150,8 +191,14 @@ def _following(block: nn.Module, count: int, inner: int, shared: int) -> Iterato
     attributes = integer_attributes(block)
     if attributes.pop("num_key_value_groups", None) and shared:
         yield "num_key_value_groups"
+    if shared:
+        attributes.pop("num_key_value_heads", None)
     equal = [n for n, v in attributes.items() if v == count and not _NOT_A_HEAD_COUNT.search(n)]
     # A window or a stride may be equal by chance, so other names are a last resort.
     named = [name for name in equal if "head" in name]
     yield from named if named or attributes.keys() & _HEAD_SIZES else equal
+    if hasattr(block, "qkv_proj") and hasattr(
+        getattr(block, "config", None), "num_attention_heads"
+    ):
+        yield HEADS_IN_CONFIG
     yield from (name for name in _INNER_SIZES if attributes.get(name) == inner)

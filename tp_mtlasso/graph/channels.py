@@ -1,8 +1,8 @@
 """Following a layer's channels along the dependency graph.
 
-Channels keep their numbers except at a concatenation, a split, a flatten and a depthwise
-convolution with a multiplier. What is worked out here is only a conjecture: `trials.py` tries it
-on the model.
+Channels keep their numbers except at a concatenation, a split, a flatten, a pixel shuffle and a
+depthwise convolution with a multiplier. What is worked out here is only a conjecture: `trials.py`
+tries it on the model.
 """
 
 import math
@@ -34,6 +34,7 @@ class Reach:
     dependencies: dict[tuple[Node, Any], Any] = field(default_factory=dict)
     owners: dict[tuple[Node, Any], Owners] = field(default_factory=dict)
     splits: set[int] = field(default_factory=set)  # into how many parts the channels are split
+    pairs: list[Owners] = field(default_factory=list)  # 2 × N of the root's channels that meet
 
 
 class Channels:
@@ -50,6 +51,11 @@ class Channels:
             node = dependency.target
             known = reach.owners.get(key := (node, dependency.handler))
             if known is not None:
+                if (
+                    len(known) == len(owners)
+                    and (meet := (known != owners) & (np.minimum(known, owners) >= 0)).any()
+                ):
+                    reach.pairs.append(np.stack([known[meet], owners[meet]]))
                 if len(known) != len(owners) or not ((known < 0) & (owners >= 0)).any():
                     continue
                 owners = np.where(known < 0, owners, known)
@@ -89,6 +95,8 @@ class Channels:
                 part = _flattened(part, child)
             elif operation(child) == "Glu":
                 part = part[: len(part) // 2]
+            elif operation(child) == "PixelShuffle":
+                part = part[:: _shuffled(child)]
             yield np.repeat(part, self._multiplier(child))
 
     def _backward(self, child: Node, parent: Node, owners: Owners) -> Iterator[Owners]:
@@ -96,6 +104,8 @@ class Channels:
             part = owners[:: self._multiplier(child)]
             if operation(child) == "Glu":
                 part = np.tile(owners, 2)
+            elif operation(child) == "PixelShuffle":
+                part = np.repeat(owners, _shuffled(child))
             elif operation(child) == "Cat" and sum(self._sizes(child)) == len(owners):
                 part = owners[_span(self._sizes(child), argument)]
             elif operation(child) in _RESHAPES | _BROADCASTING and not _can_hold(
@@ -120,6 +130,11 @@ class Channels:
             sizes = [part.shape[dim] if part.dim() > dim else 0 for part in _as_tuple(parts)]
             self._cat_sizes[cat] = sizes if _may_be_channels(cat) else [0] * len(sizes)
         return self._cat_sizes[cat]
+
+
+def _shuffled(node: Node) -> int:
+    """How many channels a PixelShuffle makes one of."""
+    return int(compat.saved(node.grad_fn, "upscale_factor")) ** 2
 
 
 def _as_tuple(parts: Any) -> tuple[Any, ...]:

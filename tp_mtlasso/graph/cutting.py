@@ -1,5 +1,6 @@
 """Pruning functions for the layers that Torch-Pruning cuts wrongly or does not know."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,8 @@ from torch import Tensor, nn
 from tp_mtlasso.utils import compat
 
 _STATISTICS = ("weight", "bias", "running_mean", "running_var")
+_NORM_SIZES = ("normalized_shape", "num_channels", "num_groups", "dim", "hidden_size")
+_JOINT_NORMS = re.compile("(Layer|Group|RMS|Rms)Norm")  # most libraries have classes of their own
 
 
 def drop(layer: nn.Module, name: str, axis: int, idxs: Sequence[int]) -> None:
@@ -36,6 +39,27 @@ class NormPruner(tp.pruner.BasePruningFunc):  # type: ignore[misc]
 
     def get_out_channels(self, layer: Any) -> int:
         return int(getattr(layer, "num_features", None) or len(layer.running_mean))
+
+    prune_in_channels = prune_out_channels
+    get_in_channels = get_out_channels
+
+
+class JointNormPruner(tp.pruner.BasePruningFunc):  # type: ignore[misc]
+    """LayerNorm, RMSNorm or GroupNorm, of any library. A weight may have a row for each head."""
+
+    def prune_out_channels(self, layer: Any, idxs: Sequence[int]) -> Any:
+        before = self.get_out_channels(layer)
+        for name, _ in list(layer.named_parameters()):
+            drop(layer, name, 0, idxs)
+        for name in _NORM_SIZES:  # a group for each channel goes with its channel
+            if (size := getattr(layer, name, None)) in (before, (before,)):
+                after = before - len(idxs)
+                setattr(layer, name, after if isinstance(size, int) else (after,))
+        return layer
+
+    def get_out_channels(self, layer: Any) -> int:
+        stated = getattr(layer, "normalized_shape", None) or [getattr(layer, "num_channels", 0)]
+        return next((len(parameter) for parameter in layer.parameters()), None) or int(stated[0])
 
     prune_in_channels = prune_out_channels
     get_in_channels = get_out_channels
@@ -73,6 +97,16 @@ class MultiplierPruner(tp.pruner.function.ConvPruner):  # type: ignore[misc]
 def is_frozen_norm(layer: object) -> bool:
     """torchvision, timm and each detector in transformers have a class of their own for this."""
     return "FrozenBatchNorm" in type(layer).__name__ and hasattr(layer, "running_mean")
+
+
+def is_joint_norm(layer: object) -> bool:
+    """Whether it takes statistics over several channels, and has no layers inside."""
+    named = any(_JOINT_NORMS.search(kind.__name__) for kind in type(layer).__mro__)
+    if not named or not isinstance(layer, nn.Module):
+        return False
+    plain = not any(True for child in layer.children() for _ in child.parameters())
+    sized = isinstance(layer, nn.LayerNorm | nn.GroupNorm | nn.RMSNorm)
+    return plain and (sized or any(parameter.dim() for parameter in layer.parameters()))
 
 
 def correction(layer: object, *, reads_layer: bool) -> Any | None:

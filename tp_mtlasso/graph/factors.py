@@ -11,14 +11,16 @@ from torch import Tensor, nn
 from tp_mtlasso.graph.adapters import Conv1DAdapter, adapter_of, find_adapter
 from tp_mtlasso.graph.sites import Site
 from tp_mtlasso.graph.tracing import Trace
-from tp_mtlasso.graph.trials import failing, rounding_tolerance
-from tp_mtlasso.model.calling import Runner
+from tp_mtlasso.libraries.peft import is_adapted
+from tp_mtlasso.model.calling import Runner, failing, rounding_tolerance
 from tp_mtlasso.model.cost import sum_of_squares
 from tp_mtlasso.model.distance import output_error
 from tp_mtlasso.model.state import assign, tentatively
 from tp_mtlasso.regression.low_rank import Rank, Taps, balanced_factors
-from tp_mtlasso.replacement.factors import dense_name, empty_factors, first_axes
-from tp_mtlasso.replacement.modules import is_looked_into, replace_module
+from tp_mtlasso.replacement.factors import empty_factors, first_axes
+from tp_mtlasso.replacement.modules import ancestors, is_looked_into, replace_module
+from tp_mtlasso.replacement.names import dense_name
+from tp_mtlasso.replacement.unpacked import Unpacked
 from tp_mtlasso.utils import compat
 
 _STOCK = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -122,6 +124,8 @@ def _objection(trace: Trace, name: str, module: nn.Module, left: set[int]) -> st
         return "it is parametrised, masked or hooked"
     if trace.shared.intersection(parameters):
         return "its weights are tied, or used outside its forward"
+    if is_adapted(name) or any(isinstance(m, Unpacked) for m in ancestors(trace.model, name)):
+        return "it is part of a LoRA adapter, a recurrent layer, attention or stacked experts"
     if not can_be_factorised(module):
         return f"it is a {type(module).__name__}, and no plain linear layer or convolution"
     if adapter_of(module).groups(module) > 1:

@@ -1,5 +1,6 @@
 """From the dependency graph to hidden layers, before any of them has been tried."""
 
+import inspect
 import math
 import re
 from collections.abc import Iterator, Sequence
@@ -9,15 +10,22 @@ from typing import Any
 import numpy as np
 import torch
 import torch_pruning as tp
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
 from torch import nn
 
 from tp_mtlasso.graph.adapters import adapter_of, find_adapter
 from tp_mtlasso.graph.channels import Channels, Owners, Reach
+from tp_mtlasso.graph.cutting import is_joint_norm
 from tp_mtlasso.graph.layer import HiddenLayer, Port, Role
-from tp_mtlasso.graph.tracing import Node, Trace, operation
+from tp_mtlasso.graph.tracing import Node, Trace, operation, shape_of
+from tp_mtlasso.libraries.peft import makes_rank
+from tp_mtlasso.replacement.modules import ancestors
 from tp_mtlasso.utils import compat
 
-_JOINT_NORMS = re.compile("(Layer|Group|RMS)Norm")  # most libraries have classes of their own
+_STATED_WIDTH = re.compile("chan|dim|size|feat|width|hidden|planes|d_model")
+OUTPUTS = "its channels are the model's outputs"
+_HIDDEN_SIZE = "pass prune_hidden_size=True to narrow it"
 
 
 class Unsupported(Exception):
@@ -34,8 +42,10 @@ class CandidateGroup:
     reason: str = ""
 
 
-def candidate_groups(trace: Trace, taken: set[nn.Module]) -> Iterator[CandidateGroup]:
-    """Every group with a root outside `taken`, but those that make the model's outputs."""
+def candidate_groups(
+    trace: Trace, taken: set[nn.Module], *, streams: bool = False
+) -> Iterator[CandidateGroup]:
+    """Every group with a root outside `taken`. With `streams`, residual widths may be cut too."""
     channels = Channels(trace)
     taken = set(taken)
     roots = [layer for layer in trace.calls if layer in trace.module2node]
@@ -48,13 +58,13 @@ def candidate_groups(trace: Trace, taken: set[nn.Module]) -> Iterator[CandidateG
         reach = channels.follow(
             tp.Dependency(handler, handler, node, node), trace.get_out_channels(root)
         )
-        members = losing_outputs(trace, list(reach.dependencies.values()))
+        members, name = losing_outputs(trace, list(reach.dependencies.values())), trace.name(node)
         taken.update(member for member in members if isinstance(member, nn.Module))
         if any(operation(node) == "Output" for node, _ in reach.owners):
+            yield CandidateGroup(name, members, reason=OUTPUTS)
             continue
-        name = trace.name(node)
         try:
-            yield CandidateGroup(name, members, _hidden_layers(trace, name, reach))
+            yield CandidateGroup(name, members, _hidden_layers(trace, name, reach, streams))
         except Unsupported as reason:
             yield CandidateGroup(name, members, reason=str(reason))
 
@@ -64,7 +74,7 @@ def losing_outputs(trace: Trace, dependencies: list[Any]) -> list[Any]:
     return [node.module for node in cut if not operation(node)]
 
 
-def role_of(trace: Trace, dependency: Any) -> Role:
+def role_of(trace: Trace, dependency: Any, *, in_stream: bool = False) -> Role:
     """What a module is to the neurons that `dependency` brings to it."""
     module, name = dependency.target.module, trace.name(dependency.target)
     inward = trace.is_in_channel_pruning_fn(dependency.handler)
@@ -72,18 +82,22 @@ def role_of(trace: Trace, dependency: Any) -> Role:
     if isinstance(module, nn.Parameter):
         return Role.CARRIER
     known = find_adapter(module) or isinstance(
-        module, compat.BatchNorm | compat.InstanceNorm | nn.PReLU
+        module, compat.BatchNorm | compat.InstanceNorm | nn.PReLU | nn.Embedding
     )
     if not known and not (type(module) in trace.CUSTOMIZED_PRUNERS and inward and outward):
         raise Unsupported(
             f"these channels reach {name!r} ({type(module).__name__}), which has no adapter; if "
             "it is a matrix product, see register_adapter"
         )
+    if isinstance(module, nn.Embedding) and not in_stream:
+        raise Unsupported(f"these channels come from the embedding {name!r}; {_HIDDEN_SIZE}")
     if module in trace.irregular:
         raise Unsupported(
             f"{name!r} does not just apply its own weight (it is parametrized, weight-normed, "
             "masked or hooked, or has a forward of its own); fold that into a plain layer first"
         )
+    if trace.shared.intersection(module.parameters()) and in_stream:
+        return Role.CARRIER  # a head that is tied to the embedding follows it, with no refit
     if trace.shared.intersection(module.parameters()):
         raise Unsupported(
             f"the weights of {name!r} are tied to another layer or used outside its forward; "
@@ -92,14 +106,13 @@ def role_of(trace: Trace, dependency: Any) -> Role:
     return Role.CARRIER if inward and outward else Role.CONSUMER if inward else Role.PRODUCER
 
 
-def joint_norm(trace: Trace, node: Node) -> str | None:
-    """The name of the norm that `node` is, or is a parameter of, if that mixes channels."""
-    if operation(node):
+def joint_axis(node: Node, size: int) -> int | None:
+    """The axis of the channels, if `node` is a norm that takes statistics over them."""
+    if not is_joint_norm(norm := node.module):
         return None
-    name = trace.name(node)
-    name = name.rpartition(".")[0] if isinstance(node.module, nn.Parameter) else name
-    kinds = type(trace.model.get_submodule(name)).__mro__
-    return name if any(_JOINT_NORMS.search(kind.__name__) for kind in kinds) else None
+    first = isinstance(norm, nn.GroupNorm) or type(norm).__name__.endswith("2d")
+    first |= getattr(norm, "data_format", None) == "channels_first"
+    return 1 if first or shape_of(node)[-1] != size else -1
 
 
 def common_ancestor(model: nn.Module, names: list[str]) -> nn.Module:
@@ -116,29 +129,96 @@ def integer_attributes(module: nn.Module) -> dict[str, int]:
     return {name: value for name, value in vars(module).items() if type(value) is int}
 
 
-def _hidden_layers(trace: Trace, name: str, reach: Reach) -> list[HiddenLayer]:
-    if norm := min(filter(None, (joint_norm(trace, node) for node, _ in reach.owners)), default=""):
-        raise Unsupported(
-            f"{norm!r} normalises these channels together, so dropping one would change the others"
-        )
+def _hidden_layers(trace: Trace, name: str, reach: Reach, streams: bool) -> list[HiddenLayer]:
+    if makes_rank(name):
+        raise Unsupported("it is the rank of a LoRA adapter, which its configuration fixes")
+    modules = [node.module for node, _ in reach.owners if not operation(node)]
+    norms = [module for module in modules if is_joint_norm(module)]
+    is_stream = sum(not isinstance(norm, nn.GroupNorm) for norm in norms) > 1 and any(
+        operation(node) == "Add" and len(node.inputs) > 1 for node, _ in reach.owners
+    )
+    if is_stream and not streams:
+        raise Unsupported(f"it is a residual width, normalised together; {_HIDDEN_SIZE}")
     members = [
-        (reach.dependencies[key], role_of(trace, reach.dependencies[key]), owners)
+        (
+            reach.dependencies[key],
+            role_of(trace, reach.dependencies[key], in_stream=streams),
+            owners,
+        )
         for key, owners in reach.owners.items()
         if not operation(key[0]) and _size(trace, reach.dependencies[key]) is not None
     ]
     mixing = [d.target.module for d, role, _ in members if role is not Role.CARRIER]
-    parts = math.lcm(*reach.splits, *(adapter_of(layer).groups(layer) for layer in mixing))
-    channels = len(members[0][2])
-    if channels % parts:
+    grouped = [
+        n.num_groups for n in norms if isinstance(n, nn.GroupNorm) and n.num_groups < n.num_channels
+    ]
+    parts = math.lcm(*reach.splits, *grouped, *(adapter_of(m).groups(m) for m in mixing))
+    if (channels := len(members[0][2])) % parts:
         raise Unsupported("its channels are split into unequal parts; use `chunk` or two layers")
-    if channels == parts:
+    guesses, faults = [], []
+    for neurons in _neurons(channels, parts, reach.pairs):
+        try:
+            layer = replace(_layer(trace, name, members, neurons), stream=is_stream)
+        except Unsupported as fault:
+            faults.append(fault)
+            continue
+        guesses += _with_split_sizes(trace, layer, {channels // count for count in reach.splits})
+        guesses += _with_stated_widths(trace, layer, channels)
+    if not guesses:
+        raise faults[0]
+    return guesses
+
+
+def _neurons(channels: int, parts: int, pairs: list[Owners]) -> Iterator[Owners]:
+    """The neuron of each channel: one offset in each part, and then with `pairs` together too."""
+    yield (offsets := np.arange(channels) % (channels // parts))
+    first, second = np.concatenate([np.stack([np.arange(channels), offsets]), *pairs], 1)
+    links = coo_array((np.ones(len(first)), (first, second)), (channels, channels))
+    count, neurons = connected_components(links, directed=False)
+    if count < channels // parts:
+        yield neurons.astype(np.int64)
+
+
+def _layer(
+    trace: Trace, name: str, members: list[tuple[Any, Role, Owners]], neurons: Owners
+) -> HiddenLayer:
+    if (width := int(neurons.max()) + 1) == 1:
         raise Unsupported("it has one channel, or one in each group, so there is none to spare")
-    width = channels // parts
-    ports = tuple(_port(trace, *member, width) for member in members)
-    layer = HiddenLayer(name, ports, width, unit=parts)
+    ports = tuple(
+        _port(trace, dependency, role, np.where(owners < 0, -1, neurons[owners]), width)
+        for dependency, role, owners in members
+    )
+    layer = HiddenLayer(name, ports, width, unit=len(neurons) // width)
     if not layer.consumers:
         raise Unsupported("no linear or convolutional layer reads these channels as a module")
-    return _with_split_sizes(trace, layer, {channels // count for count in reach.splits})
+    return layer
+
+
+def _with_stated_widths(trace: Trace, layer: HiddenLayer, channels: int) -> list[HiddenLayer]:
+    """A module around the layer may assert its width, reshape to it, or make a state that wide."""
+    around = {module: None for port in layer.ports for module in ancestors(trace.model, port.name)}
+    attributes = tuple(
+        (module, name)
+        for module in around
+        for name, value in integer_attributes(module).items()
+        if value in (channels, layer.width)
+        and _STATED_WIDTH.search(name)
+        and name in _read_by(module)
+    )
+    return [replace(layer, attributes=attributes)] if attributes else []
+
+
+def _read_by(module: nn.Module, calling: str | None = None) -> set[str]:
+    """The names in the methods that its class adds, or in those of them that use `calling`."""
+    kinds = (kind for kind in type(module).__mro__ if not kind.__module__.startswith("torch.nn"))
+    methods = (
+        inspect.unwrap(m)
+        for kind in kinds
+        for n, m in vars(kind).items()
+        if inspect.isfunction(m) and n != "__init__"
+    )
+    names = (set(method.__code__.co_names) for method in methods if inspect.isfunction(method))
+    return {name for own in names if calling is None or calling in own for name in own}
 
 
 def _with_split_sizes(trace: Trace, layer: HiddenLayer, sizes: set[int]) -> list[HiddenLayer]:
@@ -150,9 +230,10 @@ def _with_split_sizes(trace: Trace, layer: HiddenLayer, sizes: set[int]) -> list
     for module in around.modules() if sizes else ():
         if any(inner is block for inner in module.modules()):
             code = getattr(module.forward, "__code__", None)
+            read = _read_by(module, "split").union(code.co_names if code else ())
             for name, value in integer_attributes(module).items():
                 if value in sizes:
-                    guesses = likely if code and name in code.co_names else unlikely
+                    guesses = likely if name in read else unlikely
                     guesses.append(replace(layer, attributes=((module, name),)))
     return [*likely, layer, *unlikely]
 
@@ -167,7 +248,7 @@ def _size(trace: Trace, dependency: Any) -> int | None:
 def _port(trace: Trace, dependency: Any, role: Role, owners: Owners, width: int) -> Port:
     name = trace.name(dependency.target)
     owned = np.flatnonzero(owners >= 0)
-    neurons = owners[owned] % width
+    neurons = owners[owned]
     counts = np.bincount(neurons, minlength=width)
     if len(owners) != _size(trace, dependency) or counts.min() != counts.max():
         raise Unsupported(
@@ -176,15 +257,14 @@ def _port(trace: Trace, dependency: Any, role: Role, owners: Owners, width: int)
         )
     if role is not Role.CARRIER:
         module = dependency.target.module
-        by_group = np.where(owners < 0, -1, owners % width).reshape(
-            adapter_of(module).groups(module), -1
-        )
+        by_group = owners.reshape(adapter_of(module).groups(module), -1)
         if (by_group != by_group[0]).any():
             raise Unsupported(
                 f"the groups of {name!r} would not all lose the same offsets, as they must"
             )
     index = owned[np.argsort(neurons, kind="stable")].reshape(width, -1)
-    return Port(name, role, dependency, torch.from_numpy(index), len(owners))
+    axis = joint_axis(dependency.target, len(owners))
+    return Port(name, role, dependency, torch.from_numpy(index), len(owners), axis)
 
 
 def source_guesses(layer: HiddenLayer) -> list[tuple[int, ...]]:
@@ -206,7 +286,7 @@ def source_guesses(layer: HiddenLayer) -> list[tuple[int, ...]]:
         seen.add(node)
         if node in scaling:
             last.add(scaling[node])
-        elif isinstance(node.module, compat.BatchNorm | compat.InstanceNorm):
+        elif is_joint_norm(node.module) or isinstance(node.module, compat.ChannelNorm):
             continue  # it undoes any scale in train(), though at a mean of zero eval() hides that
         elif find_adapter(node.module) is None:
             pending.extend(node.inputs)

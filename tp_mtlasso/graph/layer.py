@@ -1,8 +1,11 @@
 """The hidden layer: a Torch-Pruning group, seen as neurons with in-weights and out-weights."""
 
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from enum import Enum, auto
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -10,6 +13,8 @@ import torch_pruning as tp
 from torch import Tensor, nn
 
 from tp_mtlasso.graph.adapters import adapter_of, find_adapter
+from tp_mtlasso.libraries.transformers import set_size
+from tp_mtlasso.libraries.widths import following_widths
 from tp_mtlasso.model.state import assign
 
 
@@ -28,6 +33,7 @@ class Port:
     dependency: Any  # Torch-Pruning's, which knows the module and how to cut it
     index: Tensor  # neurons × the channels of each, ascending along both axes
     size: int  # how many channels this side of the module has, other layers' included
+    joint_axis: int | None = None  # of the channels, in a norm that takes statistics over them
 
     @property
     def module(self) -> Any:
@@ -90,6 +96,9 @@ class HiddenLayer:
     heads: bool = False
     sources: tuple[int, ...] = ()  # the ports that hold the in-weights, if it is homogeneous
     attributes: tuple[tuple[nn.Module, str], ...] = ()  # integers in proportion to the width
+    stream: bool = False  # whether it is a transformer's residual width
+    leader: str | None = None  # the layer whose width it takes
+    only: tuple[int, ...] | None = None  # the narrower widths that it may have, if not all
 
     @property
     def homogeneous(self) -> bool:
@@ -98,6 +107,15 @@ class HiddenLayer:
     @property
     def consumers(self) -> list[Port]:
         return [port for port in self.ports if port.role is Role.CONSUMER]
+
+    @property
+    def is_normalised(self) -> bool:
+        return any(port.joint_axis is not None for port in self.ports)
+
+    @property
+    def chooses_early(self) -> bool:
+        """Whether its neurons must be known before a sweep has come to its last consumer."""
+        return len(self.consumers) > 1 or self.is_normalised
 
     @property
     def source_ports(self) -> list[Port]:
@@ -150,11 +168,16 @@ def cut(model: nn.Module, layers: Iterable[HiddenLayer], supports: Supports) -> 
     Each module is cut once for all its groups, so that no offset in a concatenation goes stale.
     """
     removed = removed_channels(supports)
-    for port, channels in removed.values():
-        _cut_port(model, port, channels.tolist())
-    for layer, kept in supports.items():
-        for module, attribute in layer.attributes:
-            setattr(module, attribute, getattr(module, attribute) * len(kept) // layer.width)
+    with keeping_ties(model), following_widths(model):
+        for port, channels in removed.values():
+            _cut_port(model, port, channels.tolist())
+        sizes = {
+            (module, attribute): attrgetter(attribute)(module) * len(kept) // layer.width
+            for layer, kept in supports.items()
+            for module, attribute in layer.attributes
+        }
+        for (module, attribute), size in sizes.items():
+            set_size(module, attribute, size)
 
     def renumbered(port: Port, kept: Tensor) -> Port:
         gone = removed[port.side][1] if port.side in removed else port.index.new_empty(0)
@@ -169,6 +192,20 @@ def cut(model: nn.Module, layers: Iterable[HiddenLayer], supports: Supports) -> 
         ports = tuple(renumbered(port, kept) for port in layer.ports)
         narrowed.append(replace(layer, ports=ports, width=len(kept)))
     return narrowed
+
+
+@contextmanager
+def keeping_ties(model: nn.Module) -> Iterator[None]:
+    """A cut gives each module a new parameter, even where two shared one."""
+    owners: dict[Tensor, list[tuple[nn.Module, str]]] = defaultdict(list)
+    for module in model.modules():
+        for name, parameter in module.named_parameters(recurse=False):
+            owners[parameter].append((module, name))
+    yield
+    for first, *others in owners.values():
+        for module, name in others:
+            if getattr(module, name).shape == getattr(*first).shape:
+                setattr(module, name, getattr(*first))
 
 
 def _cut_port(model: nn.Module, port: Port, channels: list[int]) -> None:

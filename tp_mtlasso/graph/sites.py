@@ -10,6 +10,10 @@ from tp_mtlasso.graph.adapters import Adapter, adapter_of
 from tp_mtlasso.graph.tracing import Node, Trace, operation, shape_of
 from tp_mtlasso.utils import compat
 
+_CHOICES = {"Index", "IndexSelect", "MaskedSelect"}
+_RETURNS = {"IndexAdd", "IndexPut", "IndexPutImpl", "IndexCopy", "ScatterAdd", "MaskedScatter"}
+_LARGEST_EXPERT = 100  # in nodes
+
 
 @dataclass(frozen=True, eq=False)
 class Site:
@@ -21,6 +25,7 @@ class Site:
     norm: compat.BatchNorm | None = None  # a BatchNorm with running statistics that alone reads it
     residual: bool = False  # whether all that happens next is a sum with a skip connection
     rectified: bool = False  # whether a ReLU alone reads the result of these
+    routed: bool = False  # whether a router picks its rows, which then differ from the teacher's
 
     @property
     def adapter(self) -> Adapter:
@@ -45,6 +50,7 @@ class Site:
 def find_sites(trace: Trace) -> dict[nn.Module, Site]:
     sites: dict[nn.Module, Site] = {}
     branches: dict[Node, list[Site]] = {}
+    routed = _routed(trace)
     for module, calls in trace.calls.items():
         shared = trace.shared.intersection(module.parameters())
         if module not in trace.module2node or module in trace.irregular or shared:
@@ -55,7 +61,7 @@ def find_sites(trace: Trace) -> dict[nn.Module, Site]:
         linear = norm is None or type(norm.module).forward is compat.BatchNorm.forward
         rectified = calls == 1 and linear and _is_rectified(norm or node)
         site = Site(trace.name(node), module, calls, norm and norm.module, rectified=rectified)
-        sites[module] = site
+        sites[module] = site = replace(site, routed=node in routed)
         if calls == 1 and linear and (total := _sum_after(norm or node)) is not None:
             branches.setdefault(total, []).append(site)
     # Where two layers meet in one sum, the one with more weights makes up for the other.
@@ -74,6 +80,21 @@ def downstream(trace: Trace, modules: Iterable[nn.Module]) -> set[nn.Module]:
         seen |= fresh
         pending.extend(fresh)
     return {node.module for node in seen}
+
+
+def _routed(trace: Trace) -> set[Node]:
+    """The nodes between a choice of rows and their return to their places."""
+    found: set[Node] = set()
+    for start in (node for node in trace.nodes() if operation(node) in _CHOICES):
+        between, pending, returns = set[Node](), [start], False
+        while pending and len(between) < _LARGEST_EXPERT:
+            if operation(node := pending.pop()) in _RETURNS:
+                returns = True
+            elif node not in between:
+                between.add(node)
+                pending += node.outputs
+        found |= between if returns and not pending else set()
+    return found
 
 
 def _only_reader(node: Node) -> Node | None:

@@ -10,14 +10,18 @@ from torch import Tensor, nn
 
 from tp_mtlasso.graph.adapters import find_adapter
 from tp_mtlasso.graph.attention import attention_groups
-from tp_mtlasso.graph.grouping import CandidateGroup, candidate_groups, source_guesses
+from tp_mtlasso.graph.grouping import OUTPUTS, CandidateGroup, candidate_groups, source_guesses
 from tp_mtlasso.graph.layer import HiddenLayer
 from tp_mtlasso.graph.sites import Site, find_sites
 from tp_mtlasso.graph.tracing import Node, Trace, TraceOptions, operation
 from tp_mtlasso.graph.trials import Trials
 from tp_mtlasso.model.calling import Runner
 from tp_mtlasso.model.cost import Decayed, decayed_set
-from tp_mtlasso.replacement.factors import dense_name
+from tp_mtlasso.replacement.attention import Attention
+from tp_mtlasso.replacement.experts import Experts
+from tp_mtlasso.replacement.names import dense_name
+from tp_mtlasso.replacement.recurrent import Unrolled
+from tp_mtlasso.replacement.unpacked import Unpacked
 
 _PRODUCT = re.compile("(?i)mm|convolution")
 _VIEWS = {"T", "Transpose", "Permute", "Select", "Expand", "View"}
@@ -35,6 +39,15 @@ class Scope:
     tracing: TraceOptions = field(default_factory=TraceOptions)
     factorize: bool = False
     prune_blocks: bool = False
+    prune_hidden_size: bool = False
+    stock: bool = False
+    unpack: bool = True
+
+    @property
+    def unpacking(self) -> list[type[Unpacked]]:
+        """What takes the place of modules whose weights could not be cut otherwise."""
+        attention = self.num_heads is not None or self.prune_hidden_size
+        return [Unrolled, Experts, *[Attention] * attention] if self.unpack else []
 
 
 @dataclass(frozen=True)
@@ -43,6 +56,7 @@ class Structure:
     layers: list[HiddenLayer]  # in the order in which the model computes them
     skipped: dict[str, str]
     sites: dict[nn.Module, Site]
+    members: dict[str, list[Any]]  # of each group: the modules and parameters that would be cut
 
 
 def find_structure(run: Runner, example: Any, probe: Any, scope: Scope) -> Structure:
@@ -52,9 +66,11 @@ def find_structure(run: Runner, example: Any, probe: Any, scope: Scope) -> Struc
     taken = {member for candidate in attention for member in candidate.members}
     order = {trace.name_of(module): position for position, module in enumerate(trace.calls)}
     groups = sorted(
-        [*attention, *candidate_groups(trace, taken)], key=lambda group: order[group.name]
+        [*attention, *candidate_groups(trace, taken, streams=scope.prune_hidden_size)],
+        key=lambda group: order[group.name],
     )
-    groups = [_scoped(group, scope) for group in groups]
+    members = {group.name: group.members for group in groups}
+    groups = [_scoped(group, scope) for group in groups if group.reason != OUTPUTS]
 
     trials = Trials(run, probe)
     layers, skipped = _tried(groups, trials)
@@ -68,7 +84,7 @@ def find_structure(run: Runner, example: Any, probe: Any, scope: Scope) -> Struc
         skipped |= {layer.name: reason for layer in layers if not layer.homogeneous}
         layers = [layer for layer in layers if layer.homogeneous]
     skipped = {group.name: skipped[group.name] for group in groups if group.name in skipped}
-    return Structure(trace, layers, skipped | _unseen(trace), find_sites(trace))
+    return Structure(trace, layers, skipped | _unseen(trace), find_sites(trace), members)
 
 
 def unseen_readers(trace: Trace, layers: Iterable[HiddenLayer]) -> Iterator[str]:
@@ -143,7 +159,10 @@ def _unseen(trace: Trace) -> dict[str, str]:
                 "computed under no_grad"
             )
         elif isinstance(trace.model.get_submodule(parent), nn.MultiheadAttention):
-            unseen[parent] = "nn.MultiheadAttention ties its inner width to its output's"
+            unseen[parent] = (
+                "it is nn.MultiheadAttention; prune_num_heads=True drops whole heads of one that "
+                "has no hooks, no extra keys and inputs of one width"
+            )
         elif not trace.shared.intersection(module.parameters()):
             unseen[name] = (
                 "it did not run on `example_inputs` in eval(); if other inputs take that route, "

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from tp_mtlasso.errors import ModelError
 from tp_mtlasso.graph.adapters import Adapter, find_adapter, pruning_functions
-from tp_mtlasso.graph.cutting import correction
+from tp_mtlasso.graph.cutting import JointNormPruner, correction, is_joint_norm
 from tp_mtlasso.model.calling import Runner, only_input
 from tp_mtlasso.model.checks import checked_run
 from tp_mtlasso.model.state import tentatively
@@ -50,11 +50,13 @@ class Trace(compat.DependencyGraph):
         self.irregular: set[nn.Module] = set()  # layers that do more than their adapter says
         self._corrections: dict[Any, Any] = {}
         model = run.model
+        norms = {type(m): JointNormPruner() for m in model.modules() if is_joint_norm(m)}
         with tentatively(model), torch.enable_grad(), quietly():
             for parameter in model.parameters():
                 parameter.requires_grad_(parameter.is_floating_point())
             for module in model.modules():
-                if find_adapter(module) or isinstance(module, compat.ChannelNorm | nn.PReLU):
+                is_norm = is_joint_norm(module) or isinstance(module, compat.ChannelNorm)
+                if find_adapter(module) or is_norm or isinstance(module, nn.PReLU):
                     module.register_forward_hook(self._watch, with_kwargs=True)
             self.build_dependency(
                 model,
@@ -62,7 +64,11 @@ class Trace(compat.DependencyGraph):
                 forward_fn=lambda _, batch: checked_run(run, batch),
                 output_transform=lambda output: _ends(output, options.output_transform),
                 unwrapped_parameters=list(options.unwrapped_parameters),
-                customized_pruners={**pruning_functions(model), **options.customized_pruners},
+                customized_pruners={
+                    **pruning_functions(model),
+                    **norms,
+                    **options.customized_pruners,
+                },
                 verbose=False,
             )
         self.shared = self._shared_parameters()
@@ -90,6 +96,9 @@ class Trace(compat.DependencyGraph):
         if (adapter := find_adapter(module)) is not None:
             with torch.no_grad():
                 self._count(module, adapter, x, output)
+        elif is_joint_norm(module) and len(args) + len(kwargs) > 1:
+            self.irregular.add(module)  # it has a gate, or a residual to add
+            return output
         anchor = torch.zeros((), requires_grad=True, device="cpu")
         return _Opaque.apply(output.detach(), x.clone(), anchor)
 

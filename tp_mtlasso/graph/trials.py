@@ -9,21 +9,21 @@ import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from tp_mtlasso.graph.adapters import adapter_of
 from tp_mtlasso.graph.layer import HiddenLayer, Role, complement, cut, removed_channels
-from tp_mtlasso.model.calling import Runner, device_of, result_or_error
+from tp_mtlasso.graph.norms import masked_norms
+from tp_mtlasso.model.calling import Runner, result_or_error, rounding_tolerance
 from tp_mtlasso.model.distance import OutputError
 from tp_mtlasso.model.state import tentatively
+from tp_mtlasso.replacement.stand_ins import bypassing
 from tp_mtlasso.utils import compat
 from tp_mtlasso.utils.noise import Noise
 from tp_mtlasso.utils.trees import tensors
-
-T = TypeVar("T")
 
 # Powers of two rescale without rounding. They are huge so that even faint activations saturate.
 _EXPONENTS = ((40, 30, 35), (-20, 2, -3))
@@ -39,11 +39,6 @@ _CRASHES_IN_TRAINING = (
     "a branch that runs in train() alone expects the old width; remove it first if it is an "
     "auxiliary head"
 )
-
-
-def rounding_tolerance(model: nn.Module) -> float:
-    """How far apart two ways of computing the same outputs may be. GPUs may use TensorFloat-32."""
-    return 1e-4 if device_of(model).type == "cpu" else 5e-3
 
 
 @dataclass(frozen=True)
@@ -97,7 +92,8 @@ class Trials:
             with tentatively(self._run.model):
                 for layer, kept in supports.items():
                     layer.mask(kept)
-                masked = self._record(layers)
+                with bypassing(masked_norms(supports)):
+                    masked = self._record(layers)
                 for (_, inward), (port, gone) in removed_channels(supports).items():
                     if not inward and port.module in masked.consumers:
                         axis = adapter_of(port.module).channel_axis(port.module)
@@ -210,16 +206,6 @@ def _relabelled(found: Any, expected: Any) -> bool:
         for ours, theirs in zip(tensors(found), tensors(expected), strict=False)
         if not theirs.is_floating_point() and not theirs.is_complex()
     )
-
-
-def failing(items: list[T], passes: Callable[[list[T]], bool]) -> list[T]:
-    """Those that fail an experiment, or make it raise, found by bisection."""
-    if not items or result_or_error(lambda: passes(items)) is True:
-        return []
-    if len(items) == 1:
-        return items
-    middle = len(items) // 2
-    return failing(items[:middle], passes) + failing(items[middle:], passes)
 
 
 def _sift(

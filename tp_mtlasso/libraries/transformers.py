@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from tp_mtlasso.replacement.modules import ancestors
 from tp_mtlasso.replacement.stand_ins import delete_entries, stand_in_of
 from tp_mtlasso.utils import compat
 
@@ -18,13 +19,67 @@ _LAYER_COUNTS = (
     "decoder_layers",
     "num_decoder_layers",
 )
+# What configurations call the residual width, the heads, and the width of a feed-forward layer.
+_SIZES = (
+    *("hidden_size", "d_model", "num_key_value_heads", "num_attention_heads", "num_heads"),
+    *("intermediate_size", "n_inner", "ffn_dim", "hidden_dim", "d_ff", "ffn_hidden_size"),
+    *("encoder_ffn_dim", "decoder_ffn_dim", "moe_intermediate_size", "pooler_output_size"),
+    "shared_expert_intermediate_size",
+)
 _PER_LAYER = re.compile("layer|pattern|intermediate_size|heads|window")  # in the name of a list
 _SLOT = "layer_idx"
+HEADS_IN_CONFIG = "config.num_attention_heads"  # where Phi-3 looks, to split its projection
+
+
+class HeadsView:
+    """A shared configuration, as one attention block that has fewer heads is to see it."""
+
+    def __init__(self, shared: Any, num_attention_heads: int) -> None:
+        self.shared: Any = shared.shared if isinstance(shared, HeadsView) else shared
+        self.num_attention_heads = num_attention_heads
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or name == "shared":  # while it is being copied
+            raise AttributeError(name)
+        return getattr(self.shared, name)
+
+
+def set_size(module: nn.Module, attribute: str, value: int) -> None:
+    if attribute == HEADS_IN_CONFIG:
+        vars(module)["config"] = HeadsView(module.config, value)
+    else:
+        setattr(module, attribute, value)
 
 
 def configs_of(model: nn.Module) -> list[Any]:
     found = (vars(module).get("config") for module in model.modules())
     return list({id(config): config for config in found if hasattr(config, "to_dict")}.values())
+
+
+def is_pretrained(module: nn.Module) -> bool:
+    return hasattr(module, "save_pretrained") and hasattr(getattr(module, "config", 0), "to_dict")
+
+
+def pretrained_in(model: nn.Module) -> nn.Module | None:
+    """The transformers model that `model` is, or wraps."""
+    return next(filter(is_pretrained, model.modules()), None)
+
+
+def size_keys(config: Any) -> Iterator[tuple[tuple[str, str], Any]]:
+    """The name of a sub-configuration or "", a key that states a size, and its value."""
+    for part in ("", *getattr(config, "sub_configs", ())):
+        own = getattr(config, part) if part else config
+        yield from (((part, key), getattr(own, key)) for key in _SIZES if hasattr(own, key))
+
+
+def own_head_size(model: Any) -> int | None:
+    """The size of a head, if the architecture lets a configuration state it apart from the rest."""
+    sizes = {
+        m.head_dim
+        for m in model.modules()
+        if "num_key_value_groups" in vars(m) and hasattr(m, "head_dim")
+    }
+    return sizes.pop() if len(sizes) == 1 and not getattr(model.config, "head_dim", None) else None
 
 
 def plain_attention(model: nn.Module) -> Iterator[tuple[object, str, object]]:
@@ -82,8 +137,7 @@ def _stacks(model: nn.Module) -> Iterator[tuple[str, nn.ModuleList]]:
 
 def _counters(model: nn.Module, name: str) -> list[tuple[Any, list[str]]]:
     """The configurations and modules above a list that state its length, and under which keys."""
-    path, length = name.split("."), len(list(model.get_submodule(name).children()))
-    above = [model.get_submodule(".".join(path[:depth])) for depth in range(len(path))]
+    above, length = ancestors(model, name), len(list(model.get_submodule(name).children()))
     configs = {id(c): c for m in above if hasattr(c := vars(m).get("config"), "to_dict")}
     found = []
     for owner in (*configs.values(), *above) if configs else ():

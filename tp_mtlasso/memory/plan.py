@@ -23,7 +23,7 @@ from tp_mtlasso.memory.shapes import HELD_OUT_ROWS, Shape
 from tp_mtlasso.model.calling import device_of
 from tp_mtlasso.model.transaction import Transaction
 from tp_mtlasso.regression.least_squares import MOST_COLUMNS
-from tp_mtlasso.replacement.factors import dense_name
+from tp_mtlasso.replacement.names import dense_name
 from tp_mtlasso.utils.trees import tensors
 from tp_mtlasso.utils.units import readable
 
@@ -190,7 +190,7 @@ class MemoryPlan:
         entering = [port for layer in self.layers for port in layer.source_ports]
         total += 8 * sum(port.size * leaving.get(port.module, 0) for port in entering)
         for layer in self.layers:
-            for port in layer.consumers if len(layer.consumers) > 1 else ():
+            for port in layer.consumers if layer.chooses_early else ():
                 shape = self.shape(loads[port.module].site)
                 columns = min(port.columns.numel(), max(shape.rows, MOST_COLUMNS))
                 total += 12 * shape.groups * columns * (columns + shape.outputs)

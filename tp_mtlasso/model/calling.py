@@ -82,6 +82,16 @@ def result_or_error(experiment: Callable[[], T]) -> T | Exception:
         raise
 
 
+def failing(items: list[T], passes: Callable[[list[T]], bool]) -> list[T]:
+    """Those that fail an experiment, or make it raise, found by bisection."""
+    if not items or result_or_error(lambda: passes(items)) is True:
+        return []
+    if len(items) == 1:
+        return items
+    middle = len(items) // 2
+    return failing(items[:middle], passes) + failing(items[middle:], passes)
+
+
 def only_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The input of a layer, as a hook sees it, whether it came by position or by keyword."""
     return args[0] if args else next(iter(kwargs.values()))
@@ -89,6 +99,11 @@ def only_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 def device_of(model: nn.Module) -> torch.device:
     return next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
+
+
+def rounding_tolerance(model: nn.Module) -> float:
+    """How far apart two ways of computing the same outputs may be. GPUs may use TensorFloat-32."""
+    return 1e-4 if device_of(model).type == "cpu" else 5e-3
 
 
 def global_modes(model: nn.Module) -> tuple[object, ...]:

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from tp_mtlasso.libraries.transformers import close_gaps, plain_attention
+from tp_mtlasso.libraries.transformers import plain_attention
 from tp_mtlasso.model.calling import Switch, evaluating, plain_switches, switched
+from tp_mtlasso.model.delivery import settle
 from tp_mtlasso.model.state import (
     HALF_PRECISION,
     atomically,
@@ -19,7 +20,7 @@ from tp_mtlasso.model.state import (
     tentatively,
     widened,
 )
-from tp_mtlasso.replacement.factors import dense_name
+from tp_mtlasso.replacement.names import dense_name
 
 Stepper = TypeVar("Stepper", bound=Optimizer)
 
@@ -41,7 +42,7 @@ class Transaction:
             for name, tensor in named_state(self.model):
                 dtype = self.dtypes.get(dense_name(name), tensor.dtype)
                 tensor.data = tensor.data.to(dtype, copy=True)
-            close_gaps(self.model)
+            settle(self.model)
             yield self.model
 
     def round_off(self) -> None:

@@ -8,6 +8,7 @@ from torch import nn
 
 from tp_mtlasso.errors import ArgumentError
 from tp_mtlasso.graph.tracing import TraceOptions
+from tp_mtlasso.libraries.transformers import pretrained_in
 from tp_mtlasso.search.targets import Target
 from tp_mtlasso.search.widths import FixedRatio
 from tp_mtlasso.utils.arguments import (
@@ -96,6 +97,14 @@ def check_shared_out(target: Target, **kinds_of_cut: bool) -> None:
                 f"`{name}` cannot be honoured: `{target.keyword}` cuts channels and nothing else. "
                 "Use `speedup`, `max_drop`, `target_macs`, `target_params` or `tolerance`."
             )
+
+
+def check_stock(model: nn.Module, stock: bool, factorize: bool) -> None:
+    check_choice("stock", stock, (True, False))
+    if stock and pretrained_in(model) is None:
+        raise ArgumentError("`stock` cannot be honoured: this is no transformers model.")
+    if stock and factorize:
+        raise ArgumentError("`factorize` cannot be honoured: no `stock` configuration has factors.")
 
 
 def check_honoured(isomorphic: bool, head_dims: bool) -> None:

@@ -19,8 +19,10 @@ from tp_mtlasso.errors import ArgumentError, DataError, MTLassoWarning
 from tp_mtlasso.graph.adapters import adapter_of, find_adapter, pruning_functions
 from tp_mtlasso.graph.layer import Supports
 from tp_mtlasso.graph.structure import Scope
+from tp_mtlasso.libraries.torchvision import before_postprocessing, is_detector
 from tp_mtlasso.model.calling import Runner
 from tp_mtlasso.model.checks import check_model
+from tp_mtlasso.model.delivery import settle, unpack
 from tp_mtlasso.model.state import Snapshot, atomically, tentatively
 from tp_mtlasso.model.teacher import Teacher
 from tp_mtlasso.model.transaction import transaction
@@ -35,6 +37,7 @@ from tp_mtlasso.plugin.keywords import (
     check_honoured,
     check_shared_out,
     check_steps,
+    check_stock,
     fixed_head_ratios,
     fixed_ratios,
     trace_options,
@@ -82,6 +85,8 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
         homogeneous_only: leave alone the layers that the theorems do not cover.
         factorize: a layer may become two thinner ones, where the target decides what to cut.
         prune_blocks: whole residual blocks may go, likewise.
+        prune_hidden_size: a transformer's residual width may shrink too.
+        stock: only shapes that a transformers configuration describes, which then follows.
         recover: distil from the dense model afterwards, for that many steps. True chooses them.
         augment: a function of a batch, or False, in place of recovery's own augmentation.
         reg: the strength of `regularize` and `proximal_step`, which are for training.
@@ -106,6 +111,8 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
         homogeneous_only: bool = False,
         factorize: bool = False,
         prune_blocks: bool = False,
+        prune_hidden_size: bool = False,
+        stock: bool = False,
         recover: bool | int = False,
         augment: Augment = None,
         evaluate: Evaluate | None = None,
@@ -138,6 +145,10 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
         check_model(model)
         check_mappings(num_heads=num_heads)
         check_choice("homogeneous_only", homogeneous_only, (True, False))
+        check_choice("prune_hidden_size", prune_hidden_size, (True, False))
+        check_stock(model, stock, factorize)
+        if is_detector(model) and keywords.get("forward_fn") is None:
+            keywords["forward_fn"] = before_postprocessing
         check_number("reg", reg, "[0, inf)")
         self.reg = reg
         self._settings = Settings(
@@ -190,6 +201,8 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
             trace_options(output_transform, customized_pruners, unwrapped_parameters),
             factorize,
             prune_blocks,
+            prune_hidden_size,
+            stock,
         )
         if calibration is None:
             raise DataError(
@@ -290,11 +303,13 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
         """Repeat the cuts of `pruning_history` on this model, without any refit."""
         settings = self._settings
         with transaction(self.model) as edit:
+            unpack(self._run, self._data.example, self._scope.unpacking, self._scope.ignored)
             teacher = Teacher.of(self._run, settings.decayed)
             student, _, _ = prepare(edit, teacher, self._data, self._scope, settings)
             cutter = Cutter(self.model, student.layers)
             for name, outward, channels in pruning_history:
                 cutter.cut((name, not outward), channels)
+        settle(self.model)
         self._history += pruning_history
 
     @property
@@ -332,7 +347,7 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
 
     def _apply(self, result: Result) -> None:
         with atomically(self.model):
-            apply(self.model, result)
+            apply(self.model, result, self._scope)
             self._accept(result)
 
     def _accept(self, result: Result) -> None:
@@ -361,6 +376,7 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
 
     def _groups(self) -> Iterator[tp.Group]:
         check_model(self.model)
+        self._scope = replace(self._scope, unpack=False)  # the groups are the model's own modules
         with tentatively(self.model):
             planned, slim = self._prune(self._target), Snapshot(self.model)
         proposed = {

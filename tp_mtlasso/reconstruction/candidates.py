@@ -18,13 +18,14 @@ from tp_mtlasso.data.samples import leading
 from tp_mtlasso.errors import InfeasibleError
 from tp_mtlasso.graph.factors import Factorable
 from tp_mtlasso.graph.layer import HiddenLayer
+from tp_mtlasso.graph.norms import masked_norms
 from tp_mtlasso.model.calling import Runner
 from tp_mtlasso.model.distance import Distance
 from tp_mtlasso.model.state import Snapshot, tentatively
 from tp_mtlasso.model.teacher import Teacher
 from tp_mtlasso.reconstruction.ranks import Ranks
 from tp_mtlasso.reconstruction.student import Student
-from tp_mtlasso.reconstruction.sweep import Plan, Sweep, SweepResult
+from tp_mtlasso.reconstruction.sweep import NORM_SAMPLES, Plan, Sweep, SweepResult
 from tp_mtlasso.regression.selection import Selector
 from tp_mtlasso.replacement.stand_ins import bypassing
 from tp_mtlasso.size.size import Widths
@@ -32,7 +33,6 @@ from tp_mtlasso.utils.arguments import as_number
 
 _RIDGES = (1e-5, 1e-4, 1e-3, 1e-2, 1e-1, 1.0, 1e1, 1e2, 1e4)
 _BISECTIONS = 2
-_NORM_SAMPLES = 64
 
 
 @dataclass(frozen=True)
@@ -140,7 +140,9 @@ class Reconstructor:
             result = self.sweep(plan)
             dense = self._dense_spreads if result.errors else {}
             with bypassing(stand_ins_of(plan.blocks)):
-                for name, spread in self._spreads(student.run).items() if dense else ():
+                with bypassing(masked_norms(result.supports)):
+                    spreads = self._spreads(student.run) if dense else {}
+                for name, spread in spreads.items():
                     norm = student.model.get_submodule(name)
                     restandardise(norm, spread, dense[name], student.frozen)
                 layers = student.cut(student.layers, result.supports, probe)
@@ -188,5 +190,5 @@ class Reconstructor:
         return {name: s.of(self.teacher.kept_outputs.get(name)) for name, s in spreads.items()}
 
     def _spreads(self, run: Runner) -> dict[str, Spread]:
-        batches = leading(self.validation.samples.fit, _NORM_SAMPLES)
+        batches = leading(self.validation.samples.fit, NORM_SAMPLES)
         return measure_spreads(run, batches, self.sweep.calibration.processes)

@@ -103,7 +103,7 @@ def _is_plain(site: Site, frozen: Collection[Tensor]) -> bool:
     adapter = site.adapter
     bias = adapter.bias(site.module)
     free = bias is not None and bias not in frozen and adapter.weight(site.module) not in frozen
-    alone = site.calls == 1 and site.norm is None and not site.residual
+    alone = site.calls == 1 and site.norm is None and not site.residual and not site.routed
     return free and alone and adapter.channel_axis(site.module) == -1
 
 

@@ -15,9 +15,9 @@ from tp_mtlasso.blocks.finding import Block, stand_ins_of
 from tp_mtlasso.errors import ModelError
 from tp_mtlasso.graph.factors import Factorable, factorise, factorise_anyhow
 from tp_mtlasso.graph.layer import HiddenLayer, Supports, cut
+from tp_mtlasso.graph.norms import masked_norms
 from tp_mtlasso.graph.tracing import Trace
-from tp_mtlasso.graph.trials import rounding_tolerance
-from tp_mtlasso.model.calling import Runner, device_of, result_or_error
+from tp_mtlasso.model.calling import Runner, device_of, result_or_error, rounding_tolerance
 from tp_mtlasso.model.cost import Decayed, decayed_set, weight_decay_cost
 from tp_mtlasso.model.distance import output_error
 from tp_mtlasso.model.state import Snapshot
@@ -35,6 +35,7 @@ class Student:
     trace: Trace
     layers: list[HiddenLayer]  # those that may be narrowed, in the order of the forward pass
     skipped: dict[str, str]  # the reasons for the other groups
+    members: dict[str, list[Any]]  # of all groups
     sizes: Sizes
     original: Snapshot  # from before it was rebalanced
     factorable: list[Factorable]
@@ -75,17 +76,20 @@ class Student:
         norms = neuron_norms(layer, decayed_set(self.model, self.decayed))[0]
         return norms.clamp(min=1e-12 * float(norms.max()) or 1.0)
 
-    def gone(self, widths: Widths) -> Flags:
-        """Which of `choosable` lie inside a block that is removed."""
-        inside: Flags = self.held[widths[self.sizes.macs.blocks] == 0].any(0)
-        return inside
+    @cached_property
+    def leaders(self) -> Widths:
+        """For each of `choosable`, the place of the one that decides its width."""
+        places = {layer.name: place for place, layer in enumerate(self.layers)}
+        hidden = [places[layer.leader or layer.name] for layer in self.layers]
+        return np.array([*hidden, *range(len(hidden), len(self.choosable))], dtype=int)
 
     def shape_at(
         self, widths: Widths
     ) -> tuple[dict[HiddenLayer, int], dict[Factorable, int], list[Block]]:
         """The widths of the layers that are left, the ranks that gain, and the blocks that go."""
-        widths = self._with_emptied_blocks(widths)
-        gone, macs = self.gone(widths), self.sizes.macs
+        widths = self._with_emptied_blocks(widths[self.leaders])
+        macs = self.sizes.macs
+        gone = self.held[widths[macs.blocks] == 0].any(0)
         left = {x: int(w) for x, w, g in zip(self.choosable, widths, gone, strict=True) if not g}
         gaining = compress(self.factorable, macs.gains(widths))
         return (
@@ -128,7 +132,8 @@ class Student:
 
     def cut(self, layers: list[HiddenLayer], supports: Supports, probe: Any) -> list[HiddenLayer]:
         """Cut what has been masked, rebalance, and make sure that neither changed the outputs."""
-        masked = self.run(probe)
+        with bypassing(masked_norms(supports)):
+            masked = self.run(probe)
         layers = cut(self.model, layers, supports)
         self.rebalance(layers)
         apart = result_or_error(lambda: output_error(self.run, probe, masked))

@@ -15,8 +15,10 @@ from torch import Tensor, nn
 from tp_mtlasso.blocks.finding import Block, stand_ins_of
 from tp_mtlasso.calibration.calibration import Calibration
 from tp_mtlasso.calibration.statistics import collecting
+from tp_mtlasso.data.samples import leading
 from tp_mtlasso.graph.factors import Factorable
 from tp_mtlasso.graph.layer import HiddenLayer, Supports, removed_channels
+from tp_mtlasso.graph.norms import masked_norms, refit_norms
 from tp_mtlasso.graph.sites import Site, downstream
 from tp_mtlasso.model.teacher import Teacher
 from tp_mtlasso.reconstruction.fitting import Inputs, inputs_of, kept_columns, pose, write
@@ -28,7 +30,9 @@ from tp_mtlasso.regression.least_squares import LeastSquares, Regression
 from tp_mtlasso.regression.low_rank import Rank
 from tp_mtlasso.regression.refit import Refit, refit
 from tp_mtlasso.regression.selection import Choice, Selector
+from tp_mtlasso.replacement.stand_ins import Bypasses
 
+NORM_SAMPLES = 64
 _FAR_LESS = 0.1
 
 
@@ -80,8 +84,12 @@ class Sweep:
             return result
         shared = self.sharing_inputs(sites, losing_inputs, penalised=plan.ridge > 0)
         posed = [site for site in sites if site not in shared or site is shared[site][0]]
-        calibration = replace(self.calibration.weighted, bypassed=stand_ins_of(plan.blocks))
-        frozen = self.student.frozen
+        calibration, frozen = self.calibration.weighted, self.student.frozen
+        bypassed: Bypasses = {
+            **self.mask_norms(result.supports, refitted=not plan.ridge),
+            **stand_ins_of(plan.blocks),
+        }
+        calibration = replace(calibration, bypassed=bypassed)
         with collecting(calibration, posed, self.teacher, restoring=shared) as collector:
             for site in calibration.progress(posed, "Refitting"):
                 if site in shared:
@@ -98,6 +106,15 @@ class Sweep:
                 result.refitted_in_weights |= left < 1
         return result
 
+    def mask_norms(self, supports: Supports, *, refitted: bool = True) -> Bypasses:
+        """The calls of the norms whose statistics change with the cut. A refit knows no penalty."""
+        few, total = (
+            leading(self.calibration.samples.fit, NORM_SAMPLES),
+            self.calibration.processes.sum,
+        )
+        refit_norms(self.student.run, supports, few if refitted else [], self.student.frozen, total)
+        return masked_norms(supports)
+
     def sites(self, losing_inputs: Collection[nn.Module]) -> list[Site]:
         """Those to refit: the layers that lose inputs and, to repair, all free ones after them."""
         after = downstream(self.student.trace, losing_inputs) if self.repair else losing_inputs
@@ -108,7 +125,7 @@ class Sweep:
         """With far fewer rows than inputs, as a classifier has, a fit only learns them by heart."""
         shape = self.calibration.memory.shape(site)
         is_free = site.adapter.weight(site.module) not in self.student.frozen
-        return is_free and shape.rows > shape.features / 2
+        return is_free and not site.routed and shape.rows > shape.features / 2
 
     def sharing_inputs(
         self, sites: list[Site], losing_inputs: Collection[nn.Module], *, penalised: bool

@@ -12,11 +12,6 @@ def is_factorised(module: nn.Module) -> bool:
     return type(module) is nn.Sequential and tuple(dict(module.named_children())) == FACTORS
 
 
-def dense_name(name: str) -> str:
-    """The name that a module or a tensor had before its layer was factorised."""
-    return ".".join(part for part in name.split(".") if part not in FACTORS)
-
-
 def first_axes(layer: nn.Module) -> int:
     """How many of a convolution's axes its first factor takes: up to the first with any extent."""
     kernel = getattr(layer, "kernel_size", ())

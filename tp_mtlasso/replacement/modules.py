@@ -50,3 +50,9 @@ def wrap_forward(module: nn.Module, wrapper: Callable[..., Any], undo: ExitStack
     else:
         undo.callback(attributes.pop, "forward", None)
     attributes["forward"] = partial(wrapper, module.forward)
+
+
+def ancestors(model: nn.Module, name: str) -> list[nn.Module]:
+    """The modules around the one with that name, from the model inwards."""
+    path = name.split(".")
+    return [model.get_submodule(".".join(path[:depth])) for depth in range(len(path))]

@@ -1,7 +1,7 @@
 """What is left where a residual block was."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from tp_mtlasso.replacement.modules import replace_module, wrap_forward
+
+Bypasses = Mapping[nn.Module, Callable[..., Any]]
 
 _MARK = "stands_for_a_block"
 _GAPS = "removed_layers"
@@ -59,8 +61,8 @@ def remove(model: nn.Module, stand_ins: Mapping[nn.Module, StandIn]) -> None:
 
 
 @contextmanager
-def bypassing(stand_ins: Mapping[nn.Module, StandIn]) -> Iterator[None]:
-    """Inside, the modules act as if they were removed, and are still there to be cut."""
+def bypassing(stand_ins: Bypasses) -> Iterator[None]:
+    """Inside, other calls take the place of the modules' own."""
     with ExitStack() as undo:
         for module, stand_in in stand_ins.items():
             wrap_forward(module, lambda _, *a, call=stand_in, **k: call(*a, **k), undo)

@@ -45,6 +45,8 @@ class PruningReport:
     speedup: float | None = None  # as it was measured
     score_before: float | None = None  # what `evaluate` returned
     score_after: float | None = None
+    out_of_reach: dict[str, float] = field(default_factory=dict)  # shares of the MACs, by reason
+    notes: tuple[str, ...] = ()  # on what was measured
 
     def to_dict(self) -> dict[str, Any]:
         """Plain numbers, strings, lists and dicts, ready for JSON."""
@@ -52,7 +54,12 @@ class PruningReport:
             asdict(layer) | {"curve": [list(p) for p in layer.curve]} for layer in self.layers
         ]
         found: dict[str, Any] = asdict(self)
-        found |= {"layers": layers, "warnings": list(self.warnings), "blocks": list(self.blocks)}
+        found |= {
+            "layers": layers,
+            "warnings": list(self.warnings),
+            "blocks": list(self.blocks),
+            "notes": list(self.notes),
+        }
         if self.verdict is not None:
             found["verdict"]["measures"] = list(found["verdict"]["measures"])
         return found
@@ -109,7 +116,10 @@ class PruningReport:
         return Table((*header, "homogeneous")[:count], [row[:count] for row in rows])
 
     def _notes(self) -> list[str]:
-        notes = []
+        notes = list(self.notes)
+        if (share := sum(self.out_of_reach.values())) >= 0.005:
+            main = next(iter(self.out_of_reach))
+            notes.append(f"{share:.0%} of the MACs were out of reach, mainly since {main}.")
         if (recovery := self.recovery) is not None:
             notes.append(
                 f"Recovery took {recovery.steps:,} steps, from a signal error of "

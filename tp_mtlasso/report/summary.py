@@ -6,10 +6,12 @@ from dataclasses import replace
 from tp_mtlasso.data.pieces import count_of
 from tp_mtlasso.errors import ModelError
 from tp_mtlasso.graph.layer import HiddenLayer
+from tp_mtlasso.libraries.torchvision import NOTE, before_postprocessing
 from tp_mtlasso.model.outputs import side_outputs
 from tp_mtlasso.reconstruction.candidates import Candidate, Reconstructor
 from tp_mtlasso.reconstruction.ranks import Ranks
 from tp_mtlasso.report.layers import LayerReport
+from tp_mtlasso.report.reach import out_of_reach, untouched
 from tp_mtlasso.report.report import PruningReport
 from tp_mtlasso.report.verdict import Verdict
 from tp_mtlasso.report.warnings import warnings_about
@@ -46,6 +48,8 @@ def summarise(best: Candidate, reconstructor: Reconstructor) -> PruningReport:
             name: "; ".join(filter(None, (student.skipped.get(name), reason)))
             for name, reason in student.whole.items()
         },
+        out_of_reach=out_of_reach(student),
+        notes=(NOTE,) * (student.run.forward_fn is before_postprocessing),
         ranks={layer.name: rank for layer, rank in best.ranks.items()},
         recovery=best.recovery,
         blocks=tuple(block.name for block in best.blocks),
@@ -66,7 +70,8 @@ def summarise(best: Candidate, reconstructor: Reconstructor) -> PruningReport:
         params_after=sum(parameter.numel() for parameter in student.model.parameters()),
     )
     found = warnings_about(report, best, student, calibration, validation.unmeasured, beside)
-    return replace(report, warnings=tuple(found))
+    report = replace(report, warnings=tuple(found))
+    return replace(report, skipped=report.skipped | untouched(student, best))
 
 
 def _layer(layer: HiddenLayer, best: Candidate, ranks: Ranks) -> LayerReport:

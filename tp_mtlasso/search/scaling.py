@@ -15,23 +15,28 @@ import torch
 from torch import Tensor, nn
 
 from tp_mtlasso.blocks.finding import Block
+from tp_mtlasso.calibration.calibration import Calibration
 from tp_mtlasso.calibration.validation import Validation
+from tp_mtlasso.data.pieces import count_of
 from tp_mtlasso.data.samples import leading
 from tp_mtlasso.graph.factors import Factorable
-from tp_mtlasso.graph.layer import HiddenLayer
+from tp_mtlasso.graph.layer import HiddenLayer, Supports
 from tp_mtlasso.graph.sites import Site
 from tp_mtlasso.model.calling import only_input
 from tp_mtlasso.model.state import assign, tentatively
 from tp_mtlasso.reconstruction.fitting import write
 from tp_mtlasso.reconstruction.student import Student
+from tp_mtlasso.reconstruction.sweep import Sweep
 from tp_mtlasso.regression.refit import Refit
+from tp_mtlasso.replacement.stand_ins import bypassing
 from tp_mtlasso.utils import compat
 from tp_mtlasso.utils.trees import tensors
 
 Layer = HiddenLayer | Factorable
 Change = list[tuple[Tensor, Tensor]]  # tensors of the model, and what to add to each
 
-_TRIAL_SAMPLES = 64
+_TRIAL_SAMPLES = (16, 64)
+_TRIAL_PASSES = 1.5  # over the calibration data, for all trials together
 _STRETCHES = 3  # of the layers of one kind, between the first and the last
 _RUINOUS = 1e6
 
@@ -39,17 +44,24 @@ _RUINOUS = 1e6
 class Scaling:
     """The squared output error for each unit of a layer's loss, in `found`."""
 
-    def __init__(self, layers: Sequence[Layer], student: Student, validation: Validation) -> None:
-        self._student, self._validation = student, validation
+    def __init__(self, layers: Sequence[Layer], sweep: Sweep, validation: Validation) -> None:
+        self._sweep, self._student, self._validation = sweep, sweep.student, validation
         self._groups = {layer: group for group in _sharing_trials(layers) for layer in group}
+        self._batches = trial_batches(sweep.calibration, len(set(map(id, self._groups.values()))))
         self._waiting: dict[Layer, tuple[float, Change]] = {}
         self.found: dict[Layer, float] = {}
 
-    def add(self, layer: Layer, loss: float, refits: Iterable[tuple[Site, Refit]]) -> None:
+    def add(
+        self,
+        layer: Layer,
+        loss: float,
+        refits: Iterable[tuple[Site, Refit]],
+        masks: Supports | None = None,
+    ) -> None:
         """A trial cut that loses `loss`. It is run once the rest of its group has come."""
         self._waiting[layer] = loss, [part for refit in refits for part in self._change(*refit)]
         if all(member in self._waiting for member in self._groups[layer]):
-            self._try(self._groups[layer])
+            self._try(self._groups[layer], masks or {})
 
     def _change(self, site: Site, refit: Refit) -> Change:
         owners = (site.module, site.norm)
@@ -60,32 +72,42 @@ class Scaling:
             pairs = zip(own, before, strict=True)
             return [(t, t.data - old) for t, old in pairs if t.data_ptr() != old.data_ptr()]
 
-    def _try(self, group: list[Layer]) -> None:
+    def _try(self, group: list[Layer], masks: Supports) -> None:
         losses, changes = zip(*map(self._waiting.pop, group), strict=True)
-        with tentatively(self._student.model):
+        with tentatively(self._student.model), bypassing(self._sweep.mask_norms(masks)):
             for tensor, step in (part for change in changes for part in change):
                 assign(tensor, tensor + step / math.sqrt(len(group)))  # together, as much as one
-            error = trial_error(self._validation)
+            error = _trial_error(self._validation, self._batches)
         loss = sum(losses) / len(group)
         self.found |= dict.fromkeys(group, error**2 / loss if loss > 0 else 0.0)
 
 
-def trial_error(validation: Validation) -> float:
-    """The output error of the model as it stands, on a few samples."""
-    error = validation.distance(leading(validation.samples.measured, _TRIAL_SAMPLES)).held
+def trial_batches(calibration: Calibration, trials: int) -> list[Any]:
+    """The fewer samples, the more trials there are. One text has many tokens to score."""
+    samples, (least, most) = calibration.samples, _TRIAL_SAMPLES
+    least = 1 if any(head.kind == "tokens" for head in calibration.task.heads.values()) else least
+    count = _TRIAL_PASSES * sum(map(count_of, samples.fit)) / max(trials, 1)
+    return leading(samples.measured, min(max(round(count), least), most))
+
+
+def _trial_error(validation: Validation, batches: list[Any]) -> float:
+    error = validation.distance(batches).held
     return error if error < _RUINOUS else _RUINOUS  # NaN included
 
 
 def _sharing_trials(layers: Sequence[Layer]) -> Iterable[list[Layer]]:
     kinds: dict[object, list[Layer]] = defaultdict(list)
     for layer in layers:
-        kinds[type(layer), re.sub(r"\d+(?=\.)|\b\d+$", "", layer.name)].append(layer)
+        pattern = re.sub(r"\d+(?=\.)|\b\d+$", "", layer.name)
+        kinds[layer if getattr(layer, "stream", False) else type(layer), pattern].append(layer)
     for first, *others in kinds.values():
         stretches = np.array_split(np.arange(max(len(others) - 1, 0)), _STRETCHES)
         yield from ([first], others[-1:], *([others[i] for i in own] for own in stretches))
 
 
-def block_losses(block: Block, student: Student, validation: Validation) -> Tensor:
+def block_losses(
+    block: Block, student: Student, validation: Validation, batches: list[Any]
+) -> Tensor:
     """Without the block and with it. The trial leaves its mean, which any refit would restore."""
     last, stand_in = list(block.stand_ins.items())[-1]
     convolved = any(isinstance(part, compat.Convolution) for part in block.parts)
@@ -99,4 +121,6 @@ def block_losses(block: Block, student: Student, validation: Validation) -> Tens
 
     with tentatively(student.model):
         last.register_forward_hook(without, with_kwargs=True)
-        return torch.tensor([trial_error(validation) ** 2, 0], dtype=torch.float64, device="cpu")
+        return torch.tensor(
+            [_trial_error(validation, batches) ** 2, 0], dtype=torch.float64, device="cpu"
+        )

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 from torch import Tensor
@@ -18,10 +19,10 @@ from tp_mtlasso.reconstruction.candidates import Candidate, Reconstructor
 from tp_mtlasso.reconstruction.sweep import Plan
 from tp_mtlasso.regression.selection import Choice
 from tp_mtlasso.search.allocation import Path, cheapest_path, even_path
-from tp_mtlasso.search.scaling import block_losses
+from tp_mtlasso.search.scaling import block_losses, trial_batches
 from tp_mtlasso.search.sensitivity import Sensitivity, measure_sensitivity
 from tp_mtlasso.search.widths import AllowedWidths, Pool
-from tp_mtlasso.size.size import Floats, Size, Widths
+from tp_mtlasso.size.size import Flags, Floats, Size, Widths
 
 _CLEARLY_BETTER = 0.9  # of a predicted error, below which a rival is not worth a sweep
 _WORTH_SPLITTING = 0.97
@@ -40,8 +41,8 @@ class Search:
     def start(cls, reconstructor: Reconstructor, allowed: AllowedWidths) -> Search:
         """Check that the work fits in memory, and measure as much as the open widths call for."""
         sweep, student = reconstructor.sweep, reconstructor.student
-        pairs = zip(student.choosable, allowed.options, strict=True)
-        movable = [layer for layer, options in pairs if options[-1] < layer.width]
+        pairs = zip(student.choosable, student.leaders, strict=True)
+        movable = [layer for layer, i in pairs if allowed.options[i][-1] < layer.width]
         narrowable = [layer for layer in movable if isinstance(layer, HiddenLayer)]
         factorable = [layer for layer in movable if isinstance(layer, Factorable)]
         blocks = [block for block in movable if isinstance(block, Block)]
@@ -56,11 +57,15 @@ class Search:
         )
         known: dict[object, Tensor] = {x: curve.losses for x, curve in found.curves.items()}
         known.update(found.ranks.items())
+        few = trial_batches(sweep.calibration, len(blocks))
         for block in sweep.calibration.progress(blocks, "Trying blocks"):
-            known[block] = block_losses(block, student, reconstructor.validation)
+            known[block] = block_losses(block, student, reconstructor.validation, few)
         losses = [
             known[x].numpy() if x in known else np.zeros(x.width + 1) for x in student.choosable
         ]
+        for i, leader in enumerate(student.leaders):
+            if leader != i:
+                losses[leader], losses[i] = losses[leader] + losses[i], 0 * losses[i]
         return cls(reconstructor, allowed, found, losses)
 
     def candidate(self, widths: Widths) -> Candidate:
@@ -84,28 +89,36 @@ class Search:
         mixed, even = self.cheapest(options, size).filling(fits), self.even(options, size)
         if (position := even.first(fits)) == len(even):
             return self.candidate(mixed)
-        if not size.gains(mixed).any() and mixed[size.blocks].all():
+        student = self.reconstructor.student
+        narrows_stream = any(
+            x.stream and w < x.width for x, w in zip(student.layers, mixed, strict=False)
+        )
+        if not size.gains(mixed).any() and mixed[size.blocks].all() and not narrows_stream:
             return self.better(mixed, even[position])
         plain, found = self.cheapest(self._whole(options), size).filling(fits), []
         if self.predicted(mixed) < _WORTH_SPLITTING * self.predicted(plain):
             with suppress(InfeasibleError):  # factors may cost more than the cap allows
                 found = [self.candidate(mixed)]
-                if not (self.may_win(plain, mixed) or found[0].cap_bound):
+                if not (self.may_win(plain, mixed) or found[0].cap_bound or narrows_stream):
                     return found[0]
         return min([*found, self.better(plain, even[position])], key=lambda c: c.error)
 
     def for_ratios(self) -> Candidate:
         """Each pool shares its total by sensitivity, unless even widths turn out better."""
-        return self.better(self._pooled(self.cheapest), self._pooled(self.even))
+
+        def even(options: list[Widths], _: Size) -> Path:
+            return even_path(options, self.allowed.original)
+
+        return self.better(self._pooled(self.cheapest), self._pooled(even))
 
     def predicted(self, widths: Widths) -> float:
         """The output error, if the layers' errors were independent and went unrepaired."""
         losses = [loss[width] for loss, width in zip(self.losses, widths, strict=True)]
-        return math.sqrt(np.sum(losses, where=~self.reconstructor.student.gone(widths)))
+        removed = widths[self.reconstructor.student.sizes.macs.blocks] == 0
+        return math.sqrt(np.sum(losses, where=~self._held[removed].any(0)))
 
     def cheapest(self, options: list[Widths], size: Size) -> Path:
-        held = self.reconstructor.student.held
-        return cheapest_path(options, self.losses, size, held[: size.inside.shape[1]])
+        return cheapest_path(options, self.losses, size, self._held[: size.inside.shape[1]])
 
     def even(self, options: list[Widths], _: Size) -> Path:
         return even_path(self._whole(options), self.allowed.original)
@@ -115,10 +128,17 @@ class Search:
         widths, pooled = self._pooled(self.cheapest), self.allowed.pooled
         return [widths[[i]] if i in pooled else own for i, own in enumerate(self.allowed.options)]
 
+    @cached_property
+    def _held(self) -> Flags:
+        """What goes with each block, but for widths that layers elsewhere take too."""
+        student = self.reconstructor.student
+        alone: Flags = np.bincount(student.leaders, minlength=len(student.leaders)) == 1
+        return student.held & alone
+
     def _whole(self, options: list[Widths]) -> list[Widths]:
-        """With every layer in one piece, and every block."""
-        hidden = len(self.reconstructor.student.layers)
-        return options[:hidden] + [own[:1] for own in options[hidden:]]
+        """With every layer in one piece, every block, and the residual widths as they are."""
+        pairs = zip(self.reconstructor.student.choosable, options, strict=True)
+        return [own if isinstance(x, HiddenLayer) and not x.stream else own[:1] for x, own in pairs]
 
     def _plan(self, widths: Widths) -> Plan:
         by_layer, ranks, blocks = self.reconstructor.student.shape_at(widths)
@@ -145,7 +165,8 @@ class Search:
         for i in pool.members:
             options[i] = self.allowed.options[i]
         student = self.reconstructor.student
-        units = np.array([getattr(layer, "unit", 1) for layer in student.choosable])
+        own = [getattr(layer, "unit", 1) for layer in student.choosable]
+        units = np.bincount(student.leaders, own, len(own)).astype(int)
 
         def total(widths: Widths) -> int:
             return int((widths * units)[pool.members].sum())

@@ -52,15 +52,16 @@ def measure_sensitivity(
     *,
     curves: bool,
 ) -> Sensitivity:
-    """The terms of those `layers` that have several consumers, and the curves of all if wanted."""
+    """The terms of those `layers` that choose early, and the curves of all if wanted."""
     student, calibration, found = sweep.student, sweep.calibration, Sensitivity()
-    inputs = inputs_of(layer for layer in layers if curves or len(layer.consumers) > 1)
+    inputs = inputs_of(layer for layer in layers if curves or layer.chooses_early)
     by_module = {layer.site.module: layer for layer in factorable}
     if not (sites := calibration.schedule.sites({*inputs, *by_module})):
         return found
     seen: dict[HiddenLayer, _Consumers] = defaultdict(list)
-    scales = Scaling([*(layers if curves else ()), *factorable], student, validation)
-    with collecting(calibration.weighted, sites, None) as collector:
+    scales = Scaling([*(layers if curves else ()), *factorable], sweep, validation)
+    rough = {s for s in sites if not any(layer.chooses_early for layer, _ in inputs[s.module])}
+    with collecting(calibration.weighted, sites, None, rough=rough) as collector:
         for site in calibration.progress(sites, "Measuring sensitivity"):
             regression = pose(collector, site, student.frozen)
             if (own := by_module.get(site.module)) is not None:
@@ -74,7 +75,7 @@ def measure_sensitivity(
                 if len(seen[layer]) == len(layer.consumers):
                     ranked = sweep.selector.order(found.terms[layer], student.in_norms(layer))
                     found.curves[layer] = _curve(layer, ranked, seen.pop(layer), scales)
-                if len(layer.consumers) == 1:
+                if not layer.chooses_early:
                     del found.terms[layer]  # the sweep will choose on better inputs
             del regression  # before the next is gathered
     return Sensitivity(
@@ -90,13 +91,13 @@ def _curve(
     """The layer's own losses. `scales` gets a trial cut."""
     order, rises = (values.cpu() for values in ranked)
     losses = torch.cat([rises.new_zeros(1), rises.clamp(min=0).cumsum(0)]).flip(0)
-    width = _trial_width(losses)
+    width = max(_trial_width(losses), 7 * layer.width // 8 * layer.stream)  # half would ruin it
     supports = {layer: order[-width:].sort().values}
     refits = (
         (site, refit(regression, kept_columns(regression, [(layer, port)], supports), tune=False))
         for site, port, regression in consumers
     )
-    scales.add(layer, float(losses[width]), refits)
+    scales.add(layer, float(losses[width]), refits, supports if layer.stream else {})
     return Curve(order, losses)
 
 

@@ -156,10 +156,16 @@ class Lasso(NumericTarget):
             )
 
     def search(self, reconstructor: Reconstructor, limits: Limits) -> Candidate:
-        allowed = allowed_widths(reconstructor.student, limits)
+        student = reconstructor.student
+        allowed = allowed_widths(student, limits)
         options = dict(enumerate(allowed.options))
         free = {i: own for i, own in options.items() if len(own) > 1 and i not in allowed.pooled}
         others = [own[:1] if i in free else own for i, own in options.items()]
+        # The paper's lasso knows neither of statistics that change nor of widths that are tied.
+        tied = np.bincount(student.leaders) > 1
+        free = {
+            i: own for i, own in free.items() if not (student.layers[i].is_normalised or tied[i])
+        }
         start = Search.start(reconstructor, replace(allowed, options=others)).for_ratios()
         candidate = compress(reconstructor.sweep, start, free, self.value)
         if candidate.cost > (1 + _COST_ROUNDING) * reconstructor.cost_limit:

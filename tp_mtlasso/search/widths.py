@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from tp_mtlasso.errors import ArgumentError
 from tp_mtlasso.graph.layer import HiddenLayer
 from tp_mtlasso.reconstruction.student import Student
+from tp_mtlasso.replacement.unpacked import with_unpacked
 from tp_mtlasso.size.counts import Sizes
 from tp_mtlasso.size.size import Widths
 from tp_mtlasso.utils.arguments import check_choice, check_integer, check_number
@@ -73,7 +74,12 @@ def allowed_widths(
     layers, first = student.layers, limits.first.widths if limits.first else {}
     original = np.array([first.get(layer.name, layer.width) for layer in layers], dtype=int)
     options = [_options(layer, int(w), limits) for layer, w in zip(layers, original, strict=True)]
-    ratios = list(limits.ratios)
+    ratios = [
+        fixed
+        if fixed.modules is None
+        else replace(fixed, modules=with_unpacked(student.model, fixed.modules))
+        for fixed in limits.ratios
+    ]
     if default_ratio is not None:
         ratios = [FixedRatio(None, default_ratio, heads) for heads in (False, True)] + ratios
     pools, stuck, units = [], [], np.array([layer.unit for layer in layers], dtype=int)
@@ -92,6 +98,8 @@ def allowed_widths(
             if wanted < layers[i].width and len(options[i]) == 1 and limits.round_to:
                 stuck.append(layers[i].name)
             options[i] = options[i][[min((options[i] > wanted).sum(), len(options[i]) - 1)]]
+    for i, layer in enumerate(layers):
+        options[i] = np.array([layer.width]) if layer.leader else options[i]
     unmet = [f"`round_to` allows no narrower width for {', '.join(stuck)}."] if stuck else []
     heads_asked = any(fixed.heads and fixed.ratio for fixed in limits.ratios)
     if heads_asked and not any(layer.heads for layer in layers):
@@ -115,6 +123,7 @@ def _options(layer: HiddenLayer, original: int, limits: Limits) -> Widths:
     step = 1 if layer.heads else math.lcm(limits.round_to or 1, layer.unit) // layer.unit
     least = max(math.ceil(original * (1 - limits.max_pruning_ratio) - 1e-9), 1)
     narrower = [width for width in range(layer.width - 1, least - 1, -1) if width % step == 0]
+    narrower = sorted(set(narrower).intersection(layer.only or narrower), reverse=True)
     return np.array([layer.width, *narrower], dtype=int)
 
 

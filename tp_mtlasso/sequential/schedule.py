@@ -87,6 +87,10 @@ def _interleaved(
             other.abandon()
             ours.abandon()
     same = len(expected) == len(found := tensors(ours.output)) and all(map(_same, expected, found))
+    # However few of the probe's rows an expert got, it may get as many as all together.
+    shared = sum(count for site, count in rows.items() if site.routed)
+    most = min(max(rows.values(), default=0), shared)
+    rows |= {site: max(most, 1 / volume) for site in rows if site.routed}
     stops = {site.module: Stop(site, rows[site], live[site], sources.of[site]) for site in rows}
     return Schedule(stops, resumable, same)
 

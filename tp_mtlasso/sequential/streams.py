@@ -8,7 +8,7 @@ want of memory, starts again from the input.
 from __future__ import annotations
 
 import contextvars
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
@@ -21,7 +21,7 @@ from tp_mtlasso.graph.sites import Site
 from tp_mtlasso.model.calling import Runner, only_input
 from tp_mtlasso.model.checks import checked_run
 from tp_mtlasso.replacement.modules import wrap_forward
-from tp_mtlasso.replacement.stand_ins import StandIn
+from tp_mtlasso.replacement.stand_ins import Bypasses
 from tp_mtlasso.sequential.branches import Branch
 from tp_mtlasso.sequential.pass_state import PassState, SharedState
 from tp_mtlasso.utils import compat
@@ -77,7 +77,7 @@ class Stream:
         sites: Iterable[Site],
         *,
         edited: bool,
-        bypassed: Mapping[nn.Module, StandIn] | None = None,
+        bypassed: Bypasses | None = None,
     ) -> None:
         self.run, self._sites, self._edited = run, list(sites), edited
         self._bypassed = bypassed or {}
@@ -140,7 +140,7 @@ class Stream:
             undo.enter_context(module.register_forward_hook(stop, with_kwargs=True))
 
     def _bypass(
-        self, stand_in: StandIn, forward: Callable[..., Any], *args: Any, **kwargs: Any
+        self, stand_in: Callable[..., Any], forward: Callable[..., Any], *args: Any, **kwargs: Any
     ) -> Any:
         """The teacher's passes go through the same modules, and are not to skip them."""
         return (forward if self._current() is None else stand_in)(*args, **kwargs)

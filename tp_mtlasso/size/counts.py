@@ -29,6 +29,7 @@ class Sizes:
     parameters: Size
     activations: Size  # that the matrix layers read and write
     calls: Size  # of those
+    owners: list[Any]  # the module or the parameter of each item of `macs`
 
     @classmethod
     def of(
@@ -40,10 +41,11 @@ class Sizes:
         blocks: Sequence[Block] = (),
     ) -> Sizes:
         table = _Table(layers, factorable, blocks)
-        macs = table.size(_macs(trace, samples, table))
+        macs = table.size(products := list(_macs(trace, samples, table)))
         others = _parameters(trace.model, table), _activations(trace, table), _calls(trace, table)
         widths = {layer.name: layer.width for layer in layers}
-        return cls(widths, macs, *(replace(table.size(items), macs=macs) for items in others))
+        parameters, activations, calls = (replace(table.size(x), macs=macs) for x in others)
+        return cls(widths, macs, parameters, activations, calls, [item.owner for item in products])
 
 
 @dataclass(frozen=True)
@@ -68,9 +70,10 @@ class _Table:
         self._full = np.array([x.width for own in (layers, factorable, blocks) for x in own], int)
         self.factorable = {layer.site.module: layer for layer in factorable}
         self.ports: dict[Any, list[tuple[int, Port]]] = defaultdict(list)
-        for column, layer in enumerate(layers):
+        columns = {layer.name: column for column, layer in enumerate(layers)}
+        for layer in layers:
             for port in layer.ports:
-                self.ports[port.module].append((column, port))
+                self.ports[port.module].append((columns[layer.leader or layer.name], port))
 
     def size(self, listed: Iterable[_Item]) -> Size:
         items, places = list(listed), {module: i for i, module in enumerate(self.factorable)}

@@ -63,8 +63,7 @@ class Size:
 
     def items(self, widths: Widths) -> Floats:
         inputs, outputs = self._shares(widths)
-        items: Floats = self._counted(widths) * inputs * outputs
-        return items
+        return np.multiply(self._counted(widths), inputs * outputs, dtype=float)
 
     def slopes(self, widths: Widths) -> Floats:
         """What one neuron of each hidden layer adds."""

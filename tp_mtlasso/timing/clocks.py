@@ -19,6 +19,7 @@ from tp_mtlasso.export.onnx.tracing import trace
 from tp_mtlasso.model.state import tentatively
 from tp_mtlasso.reconstruction.candidates import Reconstructor
 from tp_mtlasso.reconstruction.student import Student
+from tp_mtlasso.replacement.unpacked import pack
 from tp_mtlasso.size.size import Widths
 from tp_mtlasso.utils.arguments import as_number
 from tp_mtlasso.utils.trees import tensors
@@ -97,6 +98,7 @@ class OnnxClock(Clock):
         example = self._student.example
         fixed: Axes = [{} for _ in tensors(example)]  # which halves the time of an export
         with tempfile.TemporaryDirectory() as folder, tentatively(self._student.model):
+            pack(self._student.model)
             graph = trace(self._signature, example, self._signature(example), fixed)
             save_graph(graph, path := Path(folder, "model.onnx"))
             return Runtime(path, threads=1)

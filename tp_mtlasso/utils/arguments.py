@@ -4,6 +4,7 @@ import difflib
 import math
 import numbers
 from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
 from typing import Any
 
 from torch import Tensor, nn
@@ -74,22 +75,37 @@ def check_known(given: Iterable[str], known: Iterable[str], refused: Mapping[str
 
 
 def parts_of(model: nn.Module, items: Any, name: str) -> list[Any]:
-    """The modules and parameters `items`, which must be the model's, with all their submodules."""
+    """The modules and parameters `items`, which must be the model's, with all their submodules.
+
+    An item may also be a class, a name or a glob.
+    """
     own = {id(part) for part in (*model.modules(), *model.parameters())}
     parts: list[Any] = []
     single = isinstance(items, nn.Module | Tensor | str) or not isinstance(items, Iterable)
     for item in [items] if single else items:
         if isinstance(item, type):
             parts += parts_of(model, [m for m in model.modules() if isinstance(m, item)], name)
+        elif isinstance(item, str):
+            parts += parts_of(model, _matching(model, item, name), name)
         elif id(item) in own:
             parts += item.modules() if isinstance(item, nn.Module) else [item]
         else:
-            what = repr(item) if isinstance(item, str) else f"a {type(item).__name__}"
             raise ArgumentError(
-                f"`{name}` holds {what} that is not a layer of this model. Pass the model's own "
-                "modules, not their names or those of a copy."
+                f"`{name}` holds a {type(item).__name__} that is not a layer of this model. Pass "
+                "the model's own modules or their names, not those of a copy."
             )
     return parts
+
+
+def _matching(model: nn.Module, pattern: str, name: str) -> list[Any]:
+    named = dict([*model.named_modules(remove_duplicate=False), *model.named_parameters()])
+    if found := [part for key, part in named.items() if key and fnmatchcase(key, pattern)]:
+        return found
+    close = difflib.get_close_matches(pattern, named, 1)
+    hint = (
+        f"Did you mean {close[0]!r}?" if close else "A glob, such as '*.attn', matches whole names."
+    )
+    raise ArgumentError(f"`{name}` holds {pattern!r}, which names no layer of this model. {hint}")
 
 
 def as_number(name: str, value: Any) -> float:

@@ -8,10 +8,19 @@ from torch import nn
 
 from tp_mtlasso.graph.adapters import adapter_of
 from tp_mtlasso.graph.factors import can_be_factorised
-from tp_mtlasso.libraries.transformers import close_gaps, delete_layers
+from tp_mtlasso.libraries.transformers import (
+    HEADS_IN_CONFIG,
+    HeadsView,
+    close_gaps,
+    delete_layers,
+    set_size,
+)
+from tp_mtlasso.replacement.attention import Attention, avoid_nested_tensors
+from tp_mtlasso.replacement.experts import Experts
 from tp_mtlasso.replacement.factors import empty_factors, is_factorised
 from tp_mtlasso.replacement.modules import replace_module
 from tp_mtlasso.replacement.stand_ins import StandIn, dense_place, gaps_in, remove, stand_in_of
+from tp_mtlasso.replacement.unpacked import Unpacked
 
 Replacement = dict[str, Any]  # "by" says what it is, and the other keys depend on that
 
@@ -25,6 +34,10 @@ def replacements(model: nn.Module, first_widths: Mapping[nn.Module, int]) -> dic
             found[name] = {"by": "factors", "rank": rank}
         elif (stand_in := stand_in_of(module)) is not None:
             found[name] = {"by": "stand-in", **asdict(stand_in)}
+        elif isinstance(module, Attention | Experts):
+            found[name] = {"by": "plain layers"}
+        elif isinstance(config := vars(module).get("config"), HeadsView):
+            found[name] = {"by": "fewer heads", "count": config.num_attention_heads}
         elif gaps := gaps_in(module):
             found[name] = {"by": "fewer layers", "removed": gaps}
     return found
@@ -37,6 +50,7 @@ def replace_modules(model: nn.Module, replaced: Mapping[str, Replacement]) -> It
         described = {key: value for key, value in replacement.items() if key != "by"}
         if module is None or not _REPLACERS[replacement["by"]](model, name, module, **described):
             yield f"the file has {replacement['by']} for a layer {name!r}, which the model lacks"
+    avoid_nested_tensors(model)
     close_gaps(model)
 
 
@@ -63,8 +77,25 @@ def _fewer_layers(model: nn.Module, name: str, module: nn.Module, removed: list[
     return gaps_in(module) == removed
 
 
+def _plain_layers(model: nn.Module, name: str, module: Any) -> bool:
+    for kind in (Attention, Experts):
+        if kind.takes(module):
+            model.set_submodule(name, unpacked := kind(module))
+            del unpacked.packed
+            return True
+    return isinstance(module, Unpacked)
+
+
+def _fewer_heads(_: nn.Module, __: str, module: nn.Module, count: int) -> bool:
+    if has_config := hasattr(module, "config"):
+        set_size(module, HEADS_IN_CONFIG, count)
+    return has_config
+
+
 _REPLACERS: dict[str, Callable[..., bool]] = {
     "factors": _factors,
     "stand-in": _stand_in,
     "fewer layers": _fewer_layers,
+    "plain layers": _plain_layers,
+    "fewer heads": _fewer_heads,
 }

@@ -23,6 +23,7 @@ from tp_mtlasso.export.checkpoint.layout import (
     widths_of,
 )
 from tp_mtlasso.export.checkpoint.replaced import replace_modules, replacements
+from tp_mtlasso.libraries.widths import following_widths
 from tp_mtlasso.model.calling import ForwardFn, Runner, evaluating
 from tp_mtlasso.model.checks import check_model, checked_run
 from tp_mtlasso.model.state import atomically, named_state, tentatively
@@ -99,7 +100,7 @@ def load(
     checkpoint = read_checkpoint(path)
     dtype = _dtype_of(dense_model)
     with atomically(dense_model):
-        with torch.inference_mode(False):
+        with torch.inference_mode(False), following_widths(dense_model):
             _reshape(dense_model, checkpoint, path, strict)
             _install(dense_model, checkpoint)
         _try_out(Runner(dense_model, forward_fn), example_inputs, dtype)

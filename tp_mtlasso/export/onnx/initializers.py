@@ -15,7 +15,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from tp_mtlasso.errors import FileError, first_line
-from tp_mtlasso.replacement.factors import dense_name
+from tp_mtlasso.replacement.names import dense_name
 from tp_mtlasso.replacement.stand_ins import Removals
 
 if TYPE_CHECKING:

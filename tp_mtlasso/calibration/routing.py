@@ -1,0 +1,43 @@
+"""Experts that too few samples are routed to."""
+
+from collections import Counter
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from tp_mtlasso.data.processes import Processes
+from tp_mtlasso.data.samples import Samples
+from tp_mtlasso.graph.adapters import adapter_of
+from tp_mtlasso.graph.layer import HiddenLayer
+from tp_mtlasso.graph.structure import Structure
+from tp_mtlasso.model.calling import Runner
+from tp_mtlasso.model.checks import checked_run
+from tp_mtlasso.model.state import tentatively
+
+_FEWEST_ROWS = 32
+_ROWS_PER_NEURON = 0.25
+
+
+def seldom_routed(
+    run: Runner, structure: Structure, samples: Samples, processes: Processes
+) -> dict[str, str]:
+    """The reasons to leave such hidden layers alone."""
+    routed = {module for module, site in structure.sites.items() if site.routed}
+    layers = [x for x in structure.layers if all(port.module in routed for port in x.consumers)]
+    rows: Counter[str] = Counter()
+
+    def count(layer: HiddenLayer, module: nn.Module, _: Any, y: Tensor) -> None:
+        rows[layer.name] += adapter_of(module).positions(module, y).numel()
+
+    with tentatively(run.model):
+        for layer in layers:
+            layer.consumers[0].module.register_forward_hook(partial(count, layer))
+        for batch in samples.fit if layers else ():
+            checked_run(run, batch)
+    rows = processes.sum(rows)
+    return {
+        layer.name: f"only {rows[layer.name]} tokens were routed to it, too few to fit it on"
+        for layer in layers
+        if rows[layer.name] < max(_FEWEST_ROWS, _ROWS_PER_NEURON * layer.width)
+    }
