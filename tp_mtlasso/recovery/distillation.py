@@ -40,7 +40,7 @@ _MEASURED_SAMPLES = 128
 _MEASURED_TOKENS = 2048
 _WEIGHT_COPIES = 7  # gradient, two moments, average, best state, a whitener, and a step's copy
 _EPOCHS = (3, 40)
-_MACS = 2e13  # of all the steps together, which is minutes of one core
+_MACS = 1e13  # of all the steps together, which is minutes of one core
 _MOST_STEPS = 2000
 
 

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 from torch import Tensor
@@ -23,11 +22,12 @@ from tp_mtlasso.search.scaling import block_losses, trial_batches
 from tp_mtlasso.search.sensitivity import Sensitivity, measure_sensitivity
 from tp_mtlasso.search.widths import AllowedWidths, Pool
 from tp_mtlasso.size.size import Flags, Floats, Size, Widths
+from tp_mtlasso.utils import compat
 
 _CLEARLY_BETTER = 0.9  # of a predicted error, below which a rival is not worth a sweep
-_WORTH_SPLITTING = 0.97
 
 Route = Callable[[list[Widths], Size], Path]
+Realise = Callable[[Route, list[Widths]], Candidate | None]
 
 
 @dataclass(frozen=True)
@@ -76,32 +76,51 @@ class Search:
     def better(self, *rivals: Widths) -> Candidate:
         """The best on the samples set aside, of those that are not expected to lose clearly."""
         best = min(rivals, key=self.predicted)
-        close = {widths.tobytes(): widths for widths in rivals if self.may_win(widths, best)}
+        close = {widths.tobytes(): widths for widths in rivals if self._may_win(widths, best)}
         return min(map(self.candidate, close.values()), key=lambda candidate: candidate.error)
 
-    def may_win(self, widths: Widths, favourite: Widths) -> bool:
+    def best_that(
+        self,
+        fits: Callable[[Widths], bool],
+        options: list[Widths],
+        size: Size,
+        realise: Realise | None = None,
+    ) -> Candidate:
+        """With every kind of cut, unless channels alone, or even widths, turn out better.
+
+        `realise` makes a candidate on a route, if the widths that fit are only a first guess.
+        """
+        plain, found, faults = self._whole(options), list[Candidate](), []
+        routes = [(self.cheapest, options), (self.cheapest, plain), (self.even, plain)]
+        guesses: list[Widths] = []
+        for route, own in routes:
+            widths = route(own, size).filling(fits)
+            if (guesses and not fits(widths)) or any(map(partial(np.array_equal, widths), guesses)):
+                continue
+            rivals = [g for g in guesses if self._is_predictable(g)]
+            bound = any(candidate.cap_bound for candidate in found) or faults
+            if bound or all(self._may_win(widths, rival) for rival in rivals):
+                guesses.append(widths)
+                try:
+                    found += filter(
+                        None, [realise(route, own) if realise else self.candidate(widths)]
+                    )
+                except InfeasibleError as fault:  # factors may cost more than the cap allows
+                    faults.append(fault)
+                found = sorted(found, key=lambda candidate: candidate.error)[:1]
+        if not found:
+            raise faults[0]
+        return found[0]
+
+    def _may_win(self, widths: Widths, favourite: Widths) -> bool:
         return _CLEARLY_BETTER * self.predicted(widths) <= self.predicted(favourite)
 
-    def best_that(
-        self, fits: Callable[[Widths], bool], options: list[Widths], size: Size
-    ) -> Candidate:
-        """By sensitivity, unless channels alone, or even widths, turn out better."""
-        mixed, even = self.cheapest(options, size).filling(fits), self.even(options, size)
-        if (position := even.first(fits)) == len(even):
-            return self.candidate(mixed)
-        student = self.reconstructor.student
-        narrows_stream = any(
-            x.stream and w < x.width for x, w in zip(student.layers, mixed, strict=False)
-        )
-        if not size.gains(mixed).any() and mixed[size.blocks].all() and not narrows_stream:
-            return self.better(mixed, even[position])
-        plain, found = self.cheapest(self._whole(options), size).filling(fits), []
-        if self.predicted(mixed) < _WORTH_SPLITTING * self.predicted(plain):
-            with suppress(InfeasibleError):  # factors may cost more than the cap allows
-                found = [self.candidate(mixed)]
-                if not (self.may_win(plain, mixed) or found[0].cap_bound or narrows_stream):
-                    return found[0]
-        return min([*found, self.better(plain, even[position])], key=lambda c: c.error)
+    def _is_predictable(self, widths: Widths) -> bool:
+        """Errors in a transformer's ranks, blocks and stream compound far beyond their sum."""
+        layers, ranks, blocks = self.reconstructor.student.shape_at(widths)
+        changed = [*({layer.site.module} for layer in ranks), *(block.parts for block in blocks)]
+        convolved = all(any(isinstance(m, compat.Convolution) for m in own) for own in changed)
+        return convolved and not any(x.stream and width < x.width for x, width in layers.items())
 
     def for_ratios(self) -> Candidate:
         """Each pool shares its total by sensitivity, unless even widths turn out better."""

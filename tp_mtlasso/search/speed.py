@@ -34,15 +34,13 @@ class SpeedSearch:
         self._check_reach(speedup, self.allowed.options)  # before the work that takes long
         search = self.start()
         self._check_reach(speedup, options := search.settled())
-        widths = self._fast_enough(search, search.cheapest, options, 1 / speedup)
-        found = self.timed(search, widths)
-        latency, even = self.latency(), search.even(options, self.latency())
-        position = even.first(lambda rival: latency(rival) <= latency(widths))
-        if position < len(even) and search.may_win(even[position], widths):
-            rival = self._fast_enough(search, search.even, options, 1 / speedup)
-            if self.clock.share(rival) <= 1 / speedup and not np.array_equal(rival, widths):
-                return min(found, self.timed(search, rival), key=lambda c: c.error)
-        return found
+        latency, share = self.latency(), 1 / speedup
+
+        def realise(route: Route, own: list[Widths]) -> Candidate | None:
+            widths = self._fast_enough(search, route, own, share)
+            return self.timed(search, widths) if self.clock.share(widths) <= share else None
+
+        return search.best_that(partial(_within, latency, share), options, latency, realise)
 
     def start(self) -> Search:
         calibration = self._reconstructor.sweep.calibration

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from torch import nn
 
 from tp_mtlasso.errors import ArgumentError
 from tp_mtlasso.graph.layer import HiddenLayer
@@ -122,6 +123,9 @@ def _ranks(whole: int, limits: Limits) -> Widths:
 def _options(layer: HiddenLayer, original: int, limits: Limits) -> Widths:
     step = 1 if layer.heads else math.lcm(limits.round_to or 1, layer.unit) // layer.unit
     least = max(math.ceil(original * (1 - limits.max_pruning_ratio) - 1e-9), 1)
+    for port in (port for port in layer.ports if port.joint_axis is not None):
+        # Normalised among fewer, a channel is little more than its sign. A group has positions too.
+        least = max(least, 2 if isinstance(port.module, nn.GroupNorm) or layer.heads else 4)
     narrower = [width for width in range(layer.width - 1, least - 1, -1) if width % step == 0]
     narrower = sorted(set(narrower).intersection(layer.only or narrower), reverse=True)
     return np.array([layer.width, *narrower], dtype=int)
