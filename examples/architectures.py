@@ -3,28 +3,26 @@
     python examples/architectures.py [NAME ...]
 
 Prints the tables of docs/architectures.md. The weights are random, since only the structure
-matters, so nothing is downloaded. Needs torchvision, timm and transformers.
+matters, so nothing is downloaded. Needs the `test` extra.
 """
 
 import argparse
 import re
-import time
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import numpy as np
 import timm
 import torch
 import transformers as hf
+from diffusers import UNet2DModel
 from torch import nn
 from torchvision.models import get_model
 
-from tp_mtlasso.graph.structure import Scope, Structure, find_structure
-from tp_mtlasso.model.calling import Runner
-from tp_mtlasso.model.transaction import transaction
-from tp_mtlasso.size.counts import Sizes
+from tp_mtlasso.graph.structure import Scope
+from tp_mtlasso.pipeline import survey
+from tp_mtlasso.report.survey import Survey
 
 
 def images(count: int, size: int = 64) -> torch.Tensor:
@@ -55,6 +53,27 @@ def _torchvision(name: str, **options: Any) -> Callable[[], nn.Module]:
     return partial(get_model, name, **options)
 
 
+def _detector(name: str) -> Callable[[], nn.Module]:
+    return _torchvision(name, weights_backbone=None, min_size=64, max_size=64)
+
+
+def unet() -> nn.Module:
+    down, up = ("DownBlock2D", "AttnDownBlock2D"), ("AttnUpBlock2D", "UpBlock2D")
+    return UNet2DModel(block_out_channels=(128, 256), down_block_types=down, up_block_types=up)
+
+
+class Tagger(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.words, self.tags = nn.Embedding(1000, 128), nn.Linear(512, 17)
+        self.rnn = nn.LSTM(128, 256, 2, batch_first=True, bidirectional=True)
+
+    def forward(self, ids: torch.Tensor) -> torch.Tensor:
+        return self.tags(self.rnn(self.words(ids))[0])
+
+
+_SMALL = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 4, "vocab_size": 1000}
+_SMALL |= {"num_attention_heads": 8, "num_key_value_heads": 2, "pad_token_id": 0, "eos_token_id": 1}
 _FULL_SIZE = partial(images, size=224)  # for models whose position embeddings fix the size
 
 # A constructor, and a function that makes a batch of that many inputs.
@@ -84,24 +103,31 @@ STOCK: dict[str, tuple[Callable[[], nn.Module], Callable[[int], Any]]] = {
     "t5-small": (lambda: hf.T5ForConditionalGeneration(hf.T5Config()), text_pairs),
     "llama-135m": (smollm2, text),
     "whisper-tiny": (lambda: hf.WhisperForConditionalGeneration(hf.WhisperConfig()), speech),
+    "timm/ghostnet_100": (partial(timm.create_model, "ghostnet_100"), images),
+    "timm/swin_tiny": (partial(timm.create_model, "swin_tiny_patch4_window7_224"), _FULL_SIZE),
+    "phi-3, small": (lambda: hf.Phi3ForCausalLM(hf.Phi3Config(**_SMALL)), text),
+    "mixtral, small": (lambda: hf.MixtralForCausalLM(hf.MixtralConfig(**_SMALL)), text),
+    "wav2vec2-base": (
+        lambda: hf.Wav2Vec2ForCTC(hf.Wav2Vec2Config()),
+        lambda n: torch.randn(n, 4000),
+    ),
+    "diffusers U-Net": (
+        unet,
+        lambda count: (images(count, 32), torch.ones(count, dtype=torch.long)),
+    ),
+    "retinanet": (_detector("retinanet_resnet50_fpn"), images),
+    "faster r-cnn": (_detector("fasterrcnn_mobilenet_v3_large_fpn"), images),
+    "two-layer BiLSTM": (Tagger, lambda count: text(count)["input_ids"]),
 }
 
 
-def examine(model: nn.Module, batch: Any) -> tuple[Structure, int]:
-    """The model's structure, heads included, and the forward passes that it took to find."""
-    passes: list[None] = []
-    with model.register_forward_pre_hook(lambda *_: passes.append(None)), transaction(model):
-        return find_structure(Runner(model), batch, batch, Scope(num_heads={})), len(passes)
+def reach(model: nn.Module, batch: Any) -> tuple[Survey, Survey]:
+    """With the default keywords, and with heads and residual widths too."""
+    wide = Scope(num_heads={}, prune_hidden_size=True)
+    return survey(model, batch, Scope()), survey(model, batch, wide)
 
 
-def prunable_share(model: nn.Module, structure: Structure, *, heads: bool) -> float:
-    """The share of the parameters that belong to some neuron which can be dropped."""
-    size = Sizes.of(structure.trace, structure.layers, 1).parameters
-    least = [layer.width if layer.heads and not heads else 0 for layer in structure.layers]
-    return 1 - size(np.array(least)) / size(size.full)
-
-
-def skipped_rows(structure: Structure) -> list[tuple[int, str, str]]:
+def skipped_rows(structure: Survey) -> list[tuple[int, str, str]]:
     """For each kind of reason, its number of groups, the first of them, and the gist."""
     kinds = defaultdict(list)
     for name, reason in structure.skipped.items():
@@ -118,20 +144,15 @@ def main() -> None:
         parser.error(f"unknown: {', '.join(sorted(unknown))}")
 
     skipped = ["| model | groups | the first | why |", "|---|--:|---|---|"]
-    print("| model | parameters | hidden layers | prunable | with heads | passes | CPU seconds |")
-    print("|---|--:|--:|--:|--:|--:|--:|")
+    print("| model | parameters | by default | with heads and residual widths |")
+    print("|---|--:|--:|--:|")
     for name in names:
         torch.manual_seed(0)
         build, inputs = STOCK[name]
-        model, start = build(), time.process_time()
-        structure, passes = examine(model, inputs(1))
-        seconds = time.process_time() - start
-        millions = sum(parameter.numel() for parameter in model.parameters()) / 1e6
-        plain, both = (prunable_share(model, structure, heads=heads) for heads in (False, True))
-        shares = f"{plain:.1%} | " + (f"{both:.1%}" if both > plain else "–")
-        row = f"{millions:.1f} M | {len(structure.layers)} | {shares} | {passes} | {seconds:.1f}"
+        plain, wide = reach(build(), inputs(1))
+        row = f"{plain.parameters / 1e6:.1f} M | {plain.reachable:.0%} | {wide.reachable:.0%}"
         print(f"| {name} | {row} |", flush=True)
-        skipped += [f"| {name} | {n} | `{x}` | {why} |" for n, x, why in skipped_rows(structure)]
+        skipped += [f"| {name} | {n} | `{x}` | {why} |" for n, x, why in skipped_rows(wide)]
     print("", *skipped, sep="\n")
 
 

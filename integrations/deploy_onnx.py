@@ -1,4 +1,4 @@
-"""Prune a timm model, export it, verify the file, and time it against the dense model's.
+"""Prune a timm model, and check and time its ONNX file against the dense model's.
 
 Run it from the repository's root: python -m integrations.deploy_onnx resnet18.a1_in1k photos/ out/
 """

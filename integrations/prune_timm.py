@@ -1,4 +1,4 @@
-"""Prune a pretrained timm model on a folder of images, and save it so that it loads again.
+"""Prune a pretrained timm model on a folder of images, into one file that `load` reads.
 
 Run it from the repository's root:
 python -m integrations.prune_timm resnet18.a1_in1k photos/ slim.safetensors
@@ -7,11 +7,11 @@ python -m integrations.prune_timm resnet18.a1_in1k photos/ slim.safetensors
 from __future__ import annotations
 
 import argparse
+import copy
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-import timm
 import torch
 from torch import Tensor, nn
 
@@ -33,6 +33,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     model, calibration, held_out = images.model_and_images(args)
     args.output.parent.mkdir(parents=True, exist_ok=True)
+    dense = copy.deepcopy(model)
     dense_classes, example = scores(model, held_out).argmax(1), calibration[:1]
     pruner = mtl.MultiTaskLassoPruner(
         model, example, calibration=calibration, target_macs=args.macs, round_to=args.round_to
@@ -42,8 +43,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     if args.plot:
         report.plot(args.plot)
 
-    # Wherever the slim model is needed, this line brings it back.
-    slim = mtl.load(timm.create_model(args.model), args.output, example).eval()
+    # Wherever the slim model is needed, this line brings it back into any dense model of its kind.
+    slim = mtl.load(dense, args.output, example).eval()
     same = int((scores(slim, held_out).argmax(1) == dense_classes).sum())
     print(
         f"Wrote {args.output}. Same class as the dense model on {same} of {len(held_out)} held out."

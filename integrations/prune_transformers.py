@@ -1,7 +1,6 @@
-"""Narrow the feed-forward layers of a causal language model, calibrating on a text file.
+"""Narrow the feed-forward layers of a causal language model, and show its perplexity and a sample.
 
-With --ratio all layers get one width, and the output opens with stock `from_pretrained`. With
---params they get the widths that suit them, and it opens as `reopened` below shows.
+With --ratio the output opens with stock `from_pretrained`, and with --params by `load_pretrained`.
 """
 
 from __future__ import annotations
@@ -15,11 +14,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import AutoTokenizer
 
 import tp_mtlasso as mtl
-
-UNEVEN = "slim.safetensors"
+from tp_mtlasso.sources.folder import save_folder
+from tp_mtlasso.sources.transformers import TransformersSource
+from tp_mtlasso.utils.files import writing_folder
 
 
 def read_text(path: Path) -> str:
@@ -50,14 +50,6 @@ def perplexity(model: Any, rows: Tensor) -> float:
     return math.exp(sum(losses) / len(losses))
 
 
-def reopened(folder: Path) -> Any:
-    if not (folder / UNEVEN).exists():
-        return AutoModelForCausalLM.from_pretrained(folder)
-    dense = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
-    dense.generation_config = GenerationConfig.from_pretrained(folder)
-    return mtl.load(dense, folder / UNEVEN, {"input_ids": torch.tensor([[0, 1]])}).eval()
-
-
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="a name such as distilbert/distilgpt2, or a folder")
@@ -82,11 +74,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse(argv)
     text = read_text(args.text)
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(args.model)
-        model = AutoModelForCausalLM.from_pretrained(args.model)
-    except (OSError, ValueError) as error:
-        sys.exit(f"Cannot load {args.model} as a causal language model: {error}")
+    source = TransformersSource(args.model, trusted=False)
+    model, tokenizer = source.model, AutoTokenizer.from_pretrained(args.model)
     rows = windows(text, tokenizer, args.length, args.samples + args.held_out)
     held = max(len(rows) * args.held_out // (args.samples + args.held_out), 1)
     held_out, calibration = rows[:held], {"input_ids": rows[held:]}
@@ -100,17 +89,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     before = perplexity(model, held_out)
     print(pruner.step())
 
-    tokenizer.save_pretrained(args.output)
-    if mtl.update_config(model):
-        model.save_pretrained(args.output)
-        print(f"Wrote {args.output}, which opens with from_pretrained.")
-    else:
-        model.config.save_pretrained(args.output)
-        model.generation_config.save_pretrained(args.output)
-        mtl.save(pruner, args.output / UNEVEN)
-        print(f"Wrote {args.output}. Its widths are uneven, so it opens with tp_mtlasso.load.")
+    with writing_folder(args.output, replace=False) as folder:
+        print(f"Wrote {args.output}, which {save_folder(source, pruner, folder)} opens.")
 
-    slim = reopened(args.output)
+    slim = mtl.load_pretrained(args.output)
     after = perplexity(slim, held_out)
     print(
         f"Perplexity on {held_out.numel():,} held-out tokens: {before:.2f} dense, {after:.2f} slim."

@@ -191,6 +191,7 @@ def test_no_backward_pass_goes_through_a_recurrent_layer_of_cudnn():
     expected = torch.nn.Sequential(stock.mlp(outputs=6), stock.recurrent())
     found = copy.deepcopy(expected)
     found[1].lstm.register_forward_hook(like_cudnn)
+    expected[1].lstm.register_forward_hook(lambda *_: None)  # so that neither is unrolled
     for model in (found, expected):
         step(model, x, pruning_ratio=0.25)
     assert stock.has_state(found, stock.state(expected))

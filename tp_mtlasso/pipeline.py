@@ -13,6 +13,7 @@ from tp_mtlasso.calibration.influence import measure_influence
 from tp_mtlasso.calibration.routing import seldom_routed
 from tp_mtlasso.calibration.validation import Validation
 from tp_mtlasso.config import Settings
+from tp_mtlasso.data.example import read_example
 from tp_mtlasso.data.pieces import count_of
 from tp_mtlasso.data.processes import Processes
 from tp_mtlasso.data.reading import Data
@@ -20,10 +21,12 @@ from tp_mtlasso.data.samples import Samples, arrange
 from tp_mtlasso.data.shortening import following, shortened
 from tp_mtlasso.errors import ModelError
 from tp_mtlasso.export.stock import UNDESCRIBED, describe, stock_blocks, stock_layers
+from tp_mtlasso.graph.adapters import find_adapter
 from tp_mtlasso.graph.factors import Factorable, find_factorable
 from tp_mtlasso.graph.layer import HiddenLayer, Supports
 from tp_mtlasso.graph.peers import tied, without_peers
 from tp_mtlasso.graph.structure import Scope, Structure, find_structure
+from tp_mtlasso.libraries.torchvision import before_postprocessing, is_detector
 from tp_mtlasso.memory.activations import watched_run
 from tp_mtlasso.memory.limit import HeapTrimmer, default_limit
 from tp_mtlasso.memory.plan import MemoryPlan, Overhead
@@ -40,6 +43,7 @@ from tp_mtlasso.reconstruction.student import Student
 from tp_mtlasso.recovery.distillation import check_recovery, recovered
 from tp_mtlasso.report.report import PruningReport
 from tp_mtlasso.report.summary import summarise
+from tp_mtlasso.report.survey import Survey
 from tp_mtlasso.search.frontier import RECOVERY_EFFORT, spread
 from tp_mtlasso.search.targets import Target
 from tp_mtlasso.search.widths import Limits
@@ -91,6 +95,18 @@ def apply(model: nn.Module, result: Result, scope: Scope) -> None:
         _deliver(model, scope)
 
 
+def survey(model: nn.Module, example: Any, scope: Scope) -> Survey:
+    """What could be cut, from one input. `model` stays as it is."""
+    data = Data(example := read_example(example), [example], 0.0)
+    run = Runner(model, before_postprocessing if is_detector(model) else None)
+    with tentatively(model), transaction(model) as edit:
+        unpack(run, example, scope.unpacking, scope.ignored)
+        student, _, _ = prepare(
+            edit, Teacher.of(run, "all"), data, scope, Settings(), counting=False
+        )
+        return Survey.of(student)
+
+
 def _deliver(model: nn.Module, scope: Scope) -> None:
     settle(model)
     if scope.stock and not describe(model):
@@ -138,9 +154,18 @@ def _committed(best: Candidate, reconstructor: Reconstructor) -> Result:
 
 
 def prepare(
-    edit: Transaction, teacher: Teacher, data: Data, scope: Scope, settings: Settings
+    edit: Transaction,
+    teacher: Teacher,
+    data: Data,
+    scope: Scope,
+    settings: Settings,
+    *,
+    counting: bool = True,
 ) -> tuple[Student, Calibration, Validation]:
-    """Split the samples, trace the model, try each group and plan the memory. Nothing changes."""
+    """Split the samples, trace the model, try each group and plan the memory. Nothing changes.
+
+    Without `counting`, an expert counts as cuttable however few samples reach it.
+    """
     model, run = edit.model, replace(teacher.run, model=edit.model)
     processes = Processes.current(settings.distributed, device_of(model))
     limit = _agreed_limit(model, settings, processes)
@@ -165,7 +190,7 @@ def prepare(
     skipped = structure.skipped | _not_on_every_route(structure, schedule)
     if unmeasured:
         skipped |= _not_reaching_logits(structure, schedule, run, task, samples, processes)
-    skipped |= seldom_routed(run, structure, samples, processes)
+    skipped |= seldom_routed(run, structure, samples, processes) if counting else {}
     skipped |= without_peers(model, structure.layers, skipped)
     layers = [layer for layer in structure.layers if layer.name not in skipped]
     layers = tied(model, layers)
@@ -180,6 +205,11 @@ def prepare(
         factorable, whole = _factorable(structure, schedule, memory, run, short, left, scope)
     blocks, staying = find_blocks(run, short, left) if scope.prune_blocks else ([], {})
     blocks = stock_blocks(model, blocks) if scope.stock else blocks
+
+    def retrace() -> list[HiddenLayer]:
+        is_empty = not any(map(find_adapter, model.modules()))  # as a model of blocks alone may be
+        return [] if is_empty else find_structure(run, data.example, short, scope).layers
+
     student = Student(
         run=run,
         edit=edit,
@@ -194,7 +224,7 @@ def prepare(
         blocks=blocks,
         whole=whole | staying,
         example=data.example,
-        retrace=lambda: find_structure(run, data.example, short, scope).layers,
+        retrace=retrace,
     )
     calibration = Calibration(
         run, task, samples, schedule, memory, processes, settings.seed, settings.progress

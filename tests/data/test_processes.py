@@ -13,7 +13,7 @@ import tp_mtlasso as mtl
 from tests.networks import digits, error, mlp, prune, same_state, trained_resnet, widths
 
 TARGETS = [{"lam_ratio": 0.1}, {"target_macs": 0.5}]
-RECOVERED = {"target_macs": 0.3, "factorize": True, "recover": 20}
+RECOVERED = {"target_macs": 0.3, "factorize": True, "recover": 60}
 SAMPLES = 100
 
 

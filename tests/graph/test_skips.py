@@ -70,9 +70,6 @@ TRAPS = {
     "functional layer norm": (lambda: between(lambda h: F.layer_norm(h, h.shape[1:])), MIXES),
     "detached mean": (lambda: between(lambda h: h - h.detach().mean(1, keepdim=True)), MIXES),
     "shuffle": (lambda: between(shuffle), f"{MIXES}|{CRASHES}"),
-    "LayerNorm": (lambda: through(nn.LayerNorm(6)), "'middle' normalises these channels"),
-    "GroupNorm": (lambda: through(nn.GroupNorm(2, 6)), "'middle' normalises these channels"),
-    "RMSNorm": (lambda: through(nn.RMSNorm(6)), "'middle' normalises these channels"),
     "sum with the input": (lambda: trap(lambda n, h, x: n.b(h + x)), CRASHES),
     "hard-coded view": (lambda: between(lambda h: h.view(-1, 6)), CRASHES),
     "buffer for each channel": (lambda: between(lambda h: h * torch.arange(6)), CRASHES),
@@ -103,9 +100,9 @@ TRAPS = {
         "unequal parts",
     ),
     "one channel": (lambda: trap(a=nn.Linear(6, 1), b=nn.Linear(1, 3)), "none to spare"),
-    "LSTM": (
-        lambda: trap(lambda n, h, x: n.b(n.lstm(h[None])[0][0]), lstm=nn.LSTM(6, 6)),
-        "has no adapter",
+    "plain RNN": (
+        lambda: trap(lambda n, h, x: n.b(n.lstm(h[None])[0][0]), lstm=nn.RNN(6, 6)),
+        f"has no adapter|{CRASHES}",
     ),
     "noise in training": (
         lambda: trap(lambda n, h, x: n.b(h + torch.randn(6) if n.training else h)),

@@ -7,6 +7,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+import tp_mtlasso as mtl
 from integrations import prune_transformers
 
 pytestmark = pytest.mark.filterwarnings("ignore:The output error is")
@@ -70,8 +71,8 @@ def test_uneven_widths_go_through_save_and_load(kind, tmp_path, capsys):
     dense.save_pretrained(options[0])
     prune_transformers.main([*options, "--params=0.88", "--round-to=1"])
     printed = capsys.readouterr().out
-    slim = prune_transformers.reopened(tmp_path / "slim")
-    assert "uneven" in printed and not (tmp_path / "slim" / "model.safetensors").exists()
+    slim = mtl.load_pretrained(tmp_path / "slim")
+    assert "load_pretrained" in printed and not (tmp_path / "slim" / "model.safetensors").exists()
     assert f"-> {slim.num_parameters():,} (" in printed
 
 

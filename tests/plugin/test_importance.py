@@ -98,9 +98,9 @@ def test_scoring_leaves_the_model_as_it_was():
 
 
 def test_a_group_that_cannot_be_scored_is_left_alone_with_the_reason():
-    model, x = stock.mlp(activation=lambda: nn.LayerNorm(32)), noise(128, 6)
+    model, x = stock.mlp(activation=lambda: nn.Softmax(1)), noise(128, 6)
     importance = mtl.MultiTaskLassoImportance(model, x)
-    with pytest.warns(mtl.MTLassoWarning, match="'0' has no scores.*'1' normalises"):
+    with pytest.warns(mtl.MTLassoWarning, match="'0' has no scores.*mixes"):
         stock_pruner(model, x, importance).step()
     assert (model[0].out_features, model[2].out_features) == (32, 12)
     with pytest.warns(mtl.MTLassoWarning, match="model's outputs"):

@@ -123,7 +123,7 @@ BAD_ARGUMENTS = [
     ({"batch_fn": 0}, "`batch_fn` must"),
     ({"homogeneous_only": "no"}, "`homogeneous_only` must"),
     ({"ignored_layers": [nn.Linear(6, 32)]}, "not a layer of this model"),
-    ({"ignored_layers": ["0"]}, "not their names"),
+    ({"ignored_layers": ["head"]}, "names no layer"),
     ({"ignored_layers": 0}, "not a layer of this model"),
     ({"pruning_ratio_dict": {nn.Linear(6, 32): 0.5}}, "not a layer of this model"),
     ({"pruning_ratio_dict": {nn.Conv2d: 0.5}}, "this model has none"),
@@ -205,7 +205,7 @@ def test_a_model_that_cannot_be_edited_is_refused(case):
     ("build", "reason"),
     [
         (lambda: nn.Linear(6, 3), "no hidden layer"),
-        (lambda: nn.Sequential(nn.Linear(6, 8), nn.LayerNorm(8), nn.Linear(8, 3)), "normalises"),
+        (lambda: nn.Sequential(nn.Linear(6, 8), nn.Softmax(1), nn.Linear(8, 3)), "mixes"),
     ],
 )
 def test_a_model_with_nothing_to_prune_says_why(build, reason, target):

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 import tp_mtlasso as mtl
 from tests.trust.architectures import Architecture, Block, architectures
+from tests.trust.kinds import stacks
 from tests.trust.witness import are_equal, cost_of, error_between, macs_of, prune
 
 TARGETS = st.sampled_from(
@@ -86,6 +87,32 @@ def check_pruning(architecture, target):
     assert all(p.grad.isfinite().all() for p in model.parameters())
 
 
+def check_stack(stack, target, folder):
+    dense, model, x, aside = stack.build(), stack.build(), stack.data(48), stack.data(16, seed=1)
+    cuts = {"prune_num_heads": True, "prune_hidden_size": stack.seed % 2 == 0}
+    pruner = mtl.MultiTaskLassoPruner(
+        model, x[:2], calibration=x, validation=aside, **cuts, **target
+    )
+    try:
+        report = pruner.step()
+    except mtl.InfeasibleError:
+        assert target.keys() & {"target_macs", "target_params", "global_pruning"}
+        assert are_equal(model, dense)
+        return
+    error = error_between(model, dense, aside)
+    assert report.output_error == pytest.approx(error, rel=1e-3, abs=1e-5)
+    assert error <= target.get("tolerance", np.inf)
+    assert report.cost_after == pytest.approx(cost_of(model))
+    assert report.cost_after <= cost_of(dense) * (1 + 1e-6)
+    sizes = [sum(p.numel() for p in network.parameters()) for network in (dense, model)]
+    assert [report.params_before, report.params_after] == sizes
+    assert sizes[1] <= target.get("target_params", 1) * sizes[0] + 1e-6
+    assert sizes[1] < sizes[0] or target.get("pruning_ratio", 0) < 0.5
+    assert are_equal(mtl.load(dense, mtl.save(pruner, folder / "slim"), x), model)
+    model.train()(x).sum().backward()
+    assert all(p.grad.isfinite().all() for p in model.parameters())
+
+
 def check_rebalancing(architecture):
     dense, x = architecture.build(), architecture.data(64)
     model = mtl.rebalance(architecture.build(), x[:1])
@@ -99,6 +126,13 @@ def check_rebalancing(architecture):
 @given(architectures(), TARGETS)
 def test_the_slim_model_runs_costs_no_more_and_is_as_reported(architecture, target):
     check_pruning(architecture, target)
+
+
+@pytest.mark.filterwarnings("ignore::tp_mtlasso.MTLassoWarning")
+@examples(25)
+@given(stack=stacks(), target=TARGETS)
+def test_the_same_holds_with_norms_heads_experts_and_recurrent_layers(tmp_path, stack, target):
+    check_stack(stack, target, tmp_path)
 
 
 @examples(25)
@@ -124,13 +158,17 @@ def test_a_gate_that_is_shut_on_the_example_is_not_rescaled_on_both_sides():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("part", range(20))
-def test_pruning_and_rebalancing_hold_on_two_thousand_architectures(part):
+@pytest.mark.filterwarnings("ignore::tp_mtlasso.MTLassoWarning")
+def test_pruning_and_rebalancing_hold_on_two_thousand_architectures(part, tmp_path):
     @seed(part)
     @settings(examples(100), derandomize=False, phases=[Phase.generate])
-    @given(architectures(), TARGETS)
+    @given(stacks() if part % 2 else architectures(), TARGETS)
     def check(architecture, target):
-        check_pruning(architecture, target)
-        check_rebalancing(architecture)
+        if part % 2:
+            check_stack(architecture, target, tmp_path)
+        else:
+            check_pruning(architecture, target)
+            check_rebalancing(architecture)
 
     check()
 

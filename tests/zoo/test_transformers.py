@@ -85,15 +85,16 @@ def test_heads_that_share_a_norm_of_queries_and_keys_are_pruned():
 def test_attention_is_left_alone_unless_asked_for():
     _, report = prune(ZOO["llama"].model(), text)
     assert "prune_num_heads=True" in report.skipped["model.layers.0.self_attn.q_proj"]
-    assert "normalises these channels" in report.skipped["model.layers.0.self_attn.o_proj"]
+    assert "prune_hidden_size" in report.skipped["model.layers.0.self_attn.o_proj"]
 
 
-def test_heads_that_share_a_position_bias_are_skipped():
+def test_t5_loses_heads_wherever_a_table_holds_their_position_bias():
     """Cross-attention shares a bias of zeros among the layers, which autograd does not show."""
     model = ZOO["t5"].model(num_layers=2)
     dense, report = prune(model, ZOO["t5"].inputs, **HEADS_ONLY)
-    assert not narrowed(dense, model)
-    assert "relative_attention_bias" in report.skipped["encoder.block.0.layer.0.SelfAttention.q"]
+    assert narrowed(dense, model) == {
+        n for n, _ in model.named_modules() if re.search(r"SelfAttention\.[qkv]$", n)
+    }
     assert "the old width" in report.skipped["decoder.block.1.layer.1.EncDecAttention.q"]
 
 

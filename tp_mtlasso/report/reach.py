@@ -22,7 +22,7 @@ def untouched(student: Student, best: Candidate) -> dict[str, str]:
     found = {}
     for name, module in student.model.named_modules():
         own = dict(module.named_parameters(name, recurse=False))
-        if not own or reached & {name, *own}:
+        if not own or name in student.whole or reached & {name, *own}:
             continue
         if name == dense_name(name) and not any(f"{name}.".startswith(f"{x}.") for x in covered):
             found[name or type(module).__name__] = _reason(reasons, module, *own.values())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from html import escape
 from typing import TYPE_CHECKING, Any
@@ -133,14 +134,18 @@ class PruningReport:
             notes.append(
                 "The refit was penalised to keep the cost under its cap; see `max_cost_ratio`."
             )
-        by_reason = defaultdict(list)
-        for name, reason in self.skipped.items():
-            by_reason[reason].append(name)
-        for reason, names in by_reason.items():
-            more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
-            notes.append(f"Skipped {', '.join(names[:_NAMES_SHOWN])}{more}: {reason}.")
+        notes += skipped_lines(self.skipped)
         said = self.verdict.warning() if self.verdict else None
         return notes + [f"Warning: {warning}" for warning in self.warnings if warning != said]
+
+
+def skipped_lines(skipped: Mapping[str, str]) -> Iterator[str]:
+    by_reason = defaultdict(list)
+    for name, reason in skipped.items():
+        by_reason[reason].append(name)
+    for reason, names in by_reason.items():
+        more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+        yield f"Skipped {', '.join(names[:_NAMES_SHOWN])}{more}: {reason}."
 
 
 def _row(layer: LayerReport) -> tuple[str, ...]:

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
+from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -63,7 +64,7 @@ class Size:
 
     def items(self, widths: Widths) -> Floats:
         inputs, outputs = self._shares(widths)
-        return np.multiply(self._counted(widths), inputs * outputs, dtype=float)
+        return cast(Floats, self._counted(widths) * inputs * outputs)
 
     def slopes(self, widths: Widths) -> Floats:
         """What one neuron of each hidden layer adds."""

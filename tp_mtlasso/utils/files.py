@@ -61,3 +61,34 @@ def _publish(draft: Path, target: Path) -> None:
         if draft.exists():
             for file in side_files:
                 target.with_name(file.name).unlink(missing_ok=True)
+
+
+@contextmanager
+def writing_folder(path: Path, *, replace: bool) -> Iterator[Path]:
+    """Give a draft folder, which becomes `path` if the block succeeds, and is gone if not."""
+    target = Path(os.path.realpath(path))
+
+    def check_free() -> None:
+        if target.is_file():
+            raise FileError(f"{path} is a file. Name a folder for the results.")
+        if not replace and target.exists() and any(target.iterdir()):
+            raise FileError(f"{path} is in use. Name a new folder, or pass --force to replace it.")
+
+    draft, old = (target.with_name(f".{kind}-{secrets.token_hex(8)}") for kind in ("draft", "old"))
+    try:
+        check_free()
+        draft.mkdir(parents=True)
+        yield draft
+        check_free()  # the work may have taken hours
+        if target.exists():
+            target.rename(old)
+        draft.rename(target)
+    except MTLassoError:
+        raise
+    except OSError as error:
+        raise FileError(f"Cannot write {path}: {error}.") from error
+    finally:
+        if old.exists() and not target.exists():
+            old.rename(target)
+        for folder in (draft, old):
+            shutil.rmtree(folder, ignore_errors=True)

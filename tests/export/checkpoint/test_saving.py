@@ -144,6 +144,22 @@ def test_a_file_of_the_first_release_opens_bit_for_bit():
     assert slim(IMAGES[:2]).allclose(torch.tensor(noted["outputs"]), atol=1e-5)
 
 
+def test_a_version_three_file_still_loads():
+    """Of two residual blocks, the first has gone, and the second adds relu(x)."""
+    dense, x = nn.Sequential(Residual(), Residual()), noise(9, 1)
+    slim = mtl.load(dense, FIXTURE.with_name("version-3.safetensors"), x)
+    assert type(slim[0]) is nn.Identity and slim(x).allclose(x + x.relu(), atol=1e-3)
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(1, 1)
+
+    def forward(self, x):
+        return x + self.layer(x).relu()
+
+
 def test_a_version_two_file_still_loads():
     """It holds a 3×3 kernel of ones, as two factors of rank one."""
     dense, x = nn.Sequential(nn.Conv2d(2, 2, 3)), noise(4, 2, 3, 3)

@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 
+import tp_mtlasso as mtl
 from tests.export.onnx.models import Tagger, convnet, images, initializers, tokens
 from tp_mtlasso.errors import ArgumentError, DataError, FileError, ModelError, MTLassoWarning
 from tp_mtlasso.export.onnx import export
@@ -243,3 +244,8 @@ def test_a_model_over_two_gigabytes_exports_and_verifies(tmp_path):
     assert side.stat().st_size > 2**31
     assert verify_onnx(path, model, x, tolerance=1e-4, cost="same")
     side.unlink()
+
+
+def test_a_three_dimensional_convolution_needs_no_bias(tmp_path):
+    model, x = nn.Conv3d(2, 3, 2, bias=False), torch.randn(2, 2, 3, 3, 3)
+    assert mtl.verify_onnx(mtl.export_onnx(model, x, tmp_path / "m.onnx"), model, x, tolerance=1e-5)

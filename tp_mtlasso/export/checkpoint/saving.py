@@ -97,14 +97,18 @@ def load(
             f"`dense_model` must be a torch.nn.Module, not a {type(dense_model).__name__}. The "
             "call is load(dense_model, path, example_inputs)."
         )
-    checkpoint = read_checkpoint(path)
     dtype = _dtype_of(dense_model)
     with atomically(dense_model):
-        with torch.inference_mode(False), following_widths(dense_model):
-            _reshape(dense_model, checkpoint, path, strict)
-            _install(dense_model, checkpoint)
+        load_untried(dense_model, path, strict=strict)
         _try_out(Runner(dense_model, forward_fn), example_inputs, dtype)
     return dense_model
+
+
+def load_untried(model: nn.Module, path: PathLike, *, strict: bool) -> None:
+    checkpoint = read_checkpoint(path)
+    with torch.inference_mode(False), following_widths(model):
+        _reshape(model, checkpoint, path, strict)
+        _install(model, checkpoint)
 
 
 def _dense_widths(pruner: Any, module: nn.Module) -> list[int] | None:

@@ -60,6 +60,8 @@ def trace(signature: Signature, example: Any, output: Any, axes: Axes) -> ir.Mod
         raise ModelError(_explained(error.__cause__ or error, signature, example)) from error
     assert program is not None
     _resolve_casts(program.model)
+    _drop_absent_biases(program.model.graph)
+    _store_transposed(program.model.graph)
     _tidy(program.model)
     _rename(program.model.graph, list(signature.inputs(example)), list(named_outputs(output)))
     if (removals := Removals.of(signature.model)).modules or removals.gaps:
@@ -103,6 +105,37 @@ def _resolve_casts(model: ir.Model) -> None:
             node.op_type = "Cast"
             node.resize_inputs(1)
             node.attributes["to"] = ir.AttrInt64("to", like.dtype)
+
+
+def _drop_absent_biases(graph: ir.Graph) -> None:
+    """The exporter makes up zeros for them, which for a Conv3d have the wrong shape."""
+    for node in graph.all_nodes():
+        bias = node.inputs[2] if node.op_type == "Conv" and len(node.inputs) > 2 else None
+        if bias is not None and (maker := bias.producer()) and maker.op_type == "Expand":
+            filled = maker.inputs[0]
+            if (
+                filled is not None
+                and (cast := filled.producer())
+                and cast.op_type.startswith("Cast")
+            ):
+                node.resize_inputs(2)
+
+
+def _store_transposed(graph: ir.Graph) -> None:
+    """ONNX Runtime quantises a product only if it reads its weight straight from an initializer."""
+    import onnx_ir as ir
+
+    for weight in graph.initializers.values():
+        readers = weight.consumers()
+        flips = (
+            n.op_type == "Transpose" and list(n.attributes["perm"].as_ints()) == [1, 0]
+            for n in readers
+        )
+        if readers and all(flips) and weight.const_value is not None:
+            weight.const_value = ir.tensor(weight.const_value.numpy().T, name=weight.name)
+            weight.shape = ir.Shape(weight.const_value.shape.numpy())
+            for node in readers:
+                node.outputs[0].replace_all_uses_with(weight)
 
 
 def _tidy(model: ir.Model) -> None:

@@ -1,0 +1,202 @@
+import json
+import subprocess
+import sys
+
+import onnx
+import onnxruntime
+import pytest
+import timm
+import torch
+import transformers as hf
+from safetensors.torch import save_model
+from sentence_transformers import SentenceTransformer
+
+import tp_mtlasso as mtl
+from tests.networks import digits, error, mlp, parameters, trained_mlp
+from tp_mtlasso.cli import prune
+
+FACTORY = "tests.cli.test_prune:build"
+
+
+def build():
+    return mlp(64, 96, 64, 10)
+
+
+def in_onnx(folder, **inputs):
+    session = onnxruntime.InferenceSession(folder / "model.onnx")
+    return torch.tensor(session.run(None, {name: x.numpy() for name, x in inputs.items()})[0])
+
+
+@pytest.fixture
+def digit_net(files):
+    return FACTORY, "--weights", files / "mlp.safetensors", "--data", files / "digits.npy"
+
+
+def test_help_needs_no_torch():
+    script = (
+        "import sys; from tp_mtlasso.cli.main import main; main(['--help'], standalone_mode=False);"
+    )
+    output = subprocess.check_output(
+        [sys.executable, "-c", script + "print('torch' in sys.modules)"]
+    )
+    assert b"tp-mtlasso prune timm:" in output and output.split()[-1] == b"False"
+
+
+def test_a_factory_is_pruned_reopened_and_verified(command, digit_net, files, tmp_path):
+    output = command(
+        "prune", *digit_net, "--macs", 0.3, "--steps", 5, "-o", out := tmp_path / "a/slim"
+    )
+    assert "The slim model" in output.splitlines()[-1] or "ship it" in output.splitlines()[-1]
+    slim, report, unseen = (
+        mtl.load_pretrained(out),
+        json.loads((out / "report.json").read_text()),
+        digits()[1],
+    )
+    assert parameters(slim) == report["params_after"] < 0.33 * parameters(build())
+    assert error(slim, trained_mlp(), unseen) < 0.05 and (out / "report.png").exists()
+    torch.testing.assert_close(in_onnx(out, input=unseen), slim(unseen), atol=1e-4, rtol=0)
+    assert "passed" in command("verify", out, "--data", files / "digits.npy")
+    dense = "--against", FACTORY, "--weights", files / "mlp.safetensors"
+    assert "FAILED" in command(
+        "verify", out, *dense, "--data", files / "digits.npy", "--tolerance", 1e-4, code=1
+    )
+
+
+def test_sentence_transformers_opens_a_stock_folder_and_int8_is_set_beside_it(
+    command, files, tmp_path
+):
+    options = "--ratio", 0.25, "--stock", "--int8", "--no-recover", "-o", tmp_path / "slim"
+    assert "slim int8" in command(
+        "prune", files / "sentences", "--data", files / "text.txt", *options
+    )
+    encoder, texts = (
+        SentenceTransformer(str(tmp_path / "slim")),
+        ["ba de fi go hu ka be di fo gu ha ke", "bo"],
+    )
+    assert encoder[0].auto_model.config.intermediate_size == 24
+    inputs = encoder.tokenizer(
+        texts, padding=True, return_tensors="pt", return_token_type_ids=False
+    )
+    expected = encoder.encode(texts, convert_to_tensor=True)
+    torch.testing.assert_close(in_onnx(tmp_path / "slim", **inputs), expected)
+    torch.testing.assert_close(mtl.load_pretrained(tmp_path / "slim")(**inputs), expected)
+    kinds = [node.op_type for node in onnx.load(tmp_path / "slim/model.int8.onnx").graph.node]
+    assert kinds.count("MatMulInteger") == 12
+    errors = [
+        row["output_error"]
+        for row in json.loads((tmp_path / "slim/report.json").read_text())["int8"]
+    ]
+    assert errors[0] < 1e-5 < errors[1] < errors[2]
+
+
+@pytest.mark.parametrize("stock", [["--stock"], []])
+def test_a_language_model_opens_and_generates_with_its_cache(stock, command, files, tmp_path):
+    options = "--params", 0.6, "--length", 12, "--steps", 2, *stock, "-o", tmp_path / "slim"
+    command("prune", files / "llama", "--data", files / "text.txt", *options)
+    slim = (hf.AutoModelForCausalLM.from_pretrained if stock else mtl.load_pretrained)(
+        tmp_path / "slim"
+    )
+    ids = hf.AutoTokenizer.from_pretrained(tmp_path / "slim")(
+        "ba de fi", return_tensors="pt"
+    ).input_ids
+    assert slim.generate(ids, max_new_tokens=5).equal(
+        slim.generate(ids, max_new_tokens=5, use_cache=False)
+    )
+    found = in_onnx(tmp_path / "slim", input_ids=ids, attention_mask=torch.ones_like(ids))
+    torch.testing.assert_close(found, slim(ids).logits, atol=1e-4, rtol=0)
+
+
+def test_a_timm_model_is_pruned_on_a_folder_of_images(command, files, tmp_path):
+    save_model(dense := timm.create_model("test_resnet"), weights := tmp_path / "net.safetensors")
+    options = (
+        "--ratio",
+        0.5,
+        "--no-recover",
+        "--int8",
+        "-o",
+        tmp_path / "slim",
+    )
+    output = command(
+        "prune", "timm:test_resnet", "--weights", weights, "--data", files / "photos", *options
+    )
+    assert "is verified" in output and (tmp_path / "slim/model.int8.onnx").exists()
+    assert mtl.load_pretrained(tmp_path / "slim").num_features == dense.num_features // 2
+
+
+def test_inspect_needs_no_data(command, files):
+    output = command("inspect", files / "vit")
+    assert "(heads)" in output and "100% can be pruned" in output and "6 block(s)" in output
+    assert "--input-shape" in command("inspect", FACTORY, code=2)
+    assert "2 width(s)" in command("inspect", FACTORY, "--input-shape", "1,64")
+
+
+def test_compare_writes_a_table_and_a_picture(command, files, tmp_path):
+    output = command(
+        "compare", files / "vit", "--data", files / "photos", "--ratio", 0.5, "-o", tmp_path
+    )
+    dense, magnitude, _, lasso = json.loads((tmp_path / "comparison.json").read_text())
+    assert dense["metric"] == 1 > lasso["metric"] > magnitude["metric"]
+    assert "magnitude + refit" in output and (tmp_path / "comparison.png").exists()
+
+
+def test_a_folder_appears_whole_or_not_at_all(command, digit_net, tmp_path, monkeypatch):
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    (out := tmp_path / "slim").mkdir()
+    (out / "mine").touch()
+    arguments = (
+        "prune",
+        *digit_net,
+        "--ratio",
+        0.97,
+        "--no-recover",
+        "--fail-on",
+        "damaged",
+        "-o",
+        out,
+    )
+    assert "--force" in command(*arguments, code=2)
+    with monkeypatch.context() as patch:
+        patch.setattr(prune, "reopen", interrupt)
+        command(*arguments, "--force", code=130)
+    assert [path.name for path in tmp_path.rglob("*")] == ["slim", "mine"]
+    assert "Do not ship" in command(*arguments, "--force", code=1)
+    assert not (out / "mine").exists() and list(tmp_path.iterdir()) == [out]
+
+
+@pytest.mark.parametrize(
+    ("extra", "code", "cause"),
+    [
+        (["--macs", 0.5, "--ratio", 0.5], 2, "one target"),
+        (["--macs", 1e-4], 1, "the narrowest model"),
+        (["--stock"], 2, "no transformers model"),
+        (["--weights", __file__], 2, "a pickle can run code"),
+        (["--data", __file__], 2, "is none of"),
+        (["--ignore", "head"], 2, "names no layer"),
+        (["--device", "abacus"], 2, "cannot be used"),
+        (["--force", "-o", "."], 2, "not to be replaced"),
+    ],
+)
+def test_bad_input_is_named_and_writes_nothing(
+    extra, code, cause, command, digit_net, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    assert cause in command("prune", *digit_net, "-o", tmp_path / "slim", *extra, code=code)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_missing_extra_names_its_install_line(command, monkeypatch):
+    monkeypatch.setitem(sys.modules, "timm", None)
+    assert "pip install 'tp-mtlasso[timm]'" in command("inspect", "timm:resnet18", code=2)
+
+
+def test_code_and_pickles_in_a_models_folder_are_not_run(command, files, tmp_path):
+    (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    (tmp_path / "config.json").write_text(
+        '{"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}'
+    )
+    assert "--trust-remote-code" in command("inspect", tmp_path, code=2)
+    (model := hf.AutoModel.from_pretrained(files / "sentences")).config.save_pretrained(tmp_path)
+    torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
+    assert "safetensors" in command("inspect", tmp_path, code=2) and not (tmp_path / "ran").exists()

@@ -1,0 +1,1 @@
+"""Users' files, as a seeded sample of images, texts or arrays."""

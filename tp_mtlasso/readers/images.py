@@ -1,0 +1,51 @@
+"""The pictures in a folder, at any depth, as a viewer shows them."""
+
+import random
+import warnings
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tp_mtlasso.errors import DataError, MTLassoWarning
+from tp_mtlasso.utils.extras import optional
+
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
+
+
+def read_images(folder: Path, count: int, seed: int) -> Iterator[Any]:
+    """Up to `count` PIL images. Other files, hidden ones and damaged ones are left out."""
+    if not folder.is_dir():
+        raise DataError(f"{folder} is no folder. This model takes a folder of images, or arrays.")
+    pillow = optional("PIL.Image", "images")
+    suffixes = {s for s, kind in pillow.registered_extensions().items() if kind in _FORMATS}
+    paths = [
+        path
+        for path in sorted(folder.rglob("*"), key=lambda path: path.as_posix().lower())
+        if path.suffix.lower() in suffixes
+        and path.is_file()
+        and not any(part.startswith((".", "__MACOSX")) for part in path.relative_to(folder).parts)
+    ]
+    # By name alone, so that another file coming or going does not reshuffle the rest.
+    paths.sort(key=lambda path: random.Random(f"{seed} {path.stem.lower()}").random())
+    return islice(_readable(paths, pillow), count)
+
+
+def _readable(paths: list[Path], pillow: Any) -> Iterator[Any]:
+    for path in paths:
+        try:
+            yield _as_shown(path, pillow)
+        except (OSError, SyntaxError, pillow.DecompressionBombError) as error:
+            warnings.warn(f"{path} is left out: {error}", MTLassoWarning, stacklevel=2)
+
+
+def _as_shown(path: Path, pillow: Any) -> Any:
+    """Upright, in RGB, and on white where it is transparent."""
+    with pillow.open(path) as stored:
+        image = optional("PIL.ImageOps", "images").exif_transpose(stored)
+    if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
+        image = pillow.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    white = pillow.new("RGBA", image.size, "white")
+    return pillow.alpha_composite(white, image.convert("RGBA")).convert("RGB")

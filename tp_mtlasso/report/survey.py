@@ -1,0 +1,46 @@
+"""What could be cut in a model, and what could not and why."""
+
+from dataclasses import dataclass
+
+from tp_mtlasso.reconstruction.student import Student
+from tp_mtlasso.report.reach import out_of_reach
+from tp_mtlasso.report.report import skipped_lines
+from tp_mtlasso.utils.tables import Table
+
+
+@dataclass(frozen=True)
+class Survey:
+    parameters: int
+    macs: int
+    widths: dict[str, int]
+    factorable: int
+    blocks: int
+    skipped: dict[str, str]
+    out_of_reach: dict[str, float]
+
+    @classmethod
+    def of(cls, student: Student) -> "Survey":
+        return cls(
+            round(student.sizes.parameters.total),
+            round(student.sizes.macs.total),
+            {x.name + " (heads)" * x.heads: x.width * x.unit for x in student.layers},
+            len(student.factorable),
+            len(student.blocks),
+            student.whole | student.skipped,
+            out_of_reach(student),
+        )
+
+    @property
+    def reachable(self) -> float:
+        """The share of the MACs."""
+        return max(1 - sum(self.out_of_reach.values()), 0.0)
+
+    def __str__(self) -> str:
+        widths = Table(("layer", "width"), [(name, f"{n:,}") for name, n in self.widths.items()])
+        summary = (
+            f"{self.parameters:,} parameters and {self.macs:,} MACs, of which {self.reachable:.0%} "
+            f"can be pruned: {len(self.widths)} width(s) can be cut, {self.factorable} layer(s) "
+            f"factorised and {self.blocks} block(s) removed."
+        )
+        shares = [f"{share:.1%} of the MACs: {why}." for why, share in self.out_of_reach.items()]
+        return "\n".join([widths.text(), "", *skipped_lines(self.skipped), *shares, summary])

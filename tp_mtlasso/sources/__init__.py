@@ -1,0 +1,1 @@
+"""Models by name or folder, each with its way of making inputs and of being saved."""

@@ -1,0 +1,16 @@
+"""Packages that only some users need."""
+
+import importlib
+from typing import Any
+
+from tp_mtlasso.errors import MissingPackageError
+
+
+def optional(module: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise MissingPackageError(
+            f"This needs {module.partition('.')[0]} ({error}). Install it with "
+            f"`pip install 'tp-mtlasso[{extra}]'`."
+        ) from error
