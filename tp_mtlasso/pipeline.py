@@ -31,7 +31,7 @@ from tp_mtlasso.memory.activations import watched_run
 from tp_mtlasso.memory.limit import HeapTrimmer, default_limit
 from tp_mtlasso.memory.plan import MemoryPlan, Overhead
 from tp_mtlasso.model.calling import Runner, device_of
-from tp_mtlasso.model.delivery import check_packing, settle, unpack
+from tp_mtlasso.model.delivery import check_generation, check_packing, settle, unpack
 from tp_mtlasso.model.distance import check_error_fn
 from tp_mtlasso.model.outputs import side_outputs
 from tp_mtlasso.model.state import Snapshot, atomically, tentatively
@@ -148,6 +148,8 @@ def _committed(best: Candidate, reconstructor: Reconstructor) -> Result:
     student = reconstructor.student
     best.commit()
     check_packing(student.run, student.example)
+    if best.blocks:
+        check_generation(student.run, reconstructor.teacher, student.example)
     factors = {student.model.get_submodule(x.name): x.site.module for x in best.ranks}
     report = summarise(best, reconstructor)
     return Result(report, student.layers, student.sizes, best.sweep.supports, factors, best.state)

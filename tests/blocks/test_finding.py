@@ -7,6 +7,7 @@ import transformers as hf
 from torch import nn
 
 import tp_mtlasso as mtl
+from tests.graph.toys import Net
 from tests.networks import Block, error, parameters
 from tests.trust.witness import macs_of
 
@@ -122,6 +123,42 @@ def test_a_post_norm_layer_goes_whole_or_by_halves():
     assert len(model.encoder.layer) == model.config.num_hidden_layers == 3
     assert parameters(model.encoder.layer[1].intermediate) == 0
     torch.testing.assert_close(model(ids)[0], dense(ids)[0], atol=5e-3, rtol=0)
+
+
+def test_an_encoder_decoder_generates_without_its_first_self_attention_and_a_whole_layer():
+    sizes = {
+        f"{side}_{key}": n
+        for side in ("encoder", "decoder")
+        for key, n in (("ffn_dim", 16), ("attention_heads", 2))
+    }
+    config = hf.BartConfig(
+        vocab_size=48, d_model=16, encoder_layers=1, decoder_layers=3, init_std=0.3, **sizes
+    )
+    dense, ids = hf.BartForConditionalGeneration(config).eval(), torch.randint(4, 48, (48, 8))
+    first, second, _ = dense.model.decoder.layers
+    silence(
+        first.self_attn.out_proj,
+        second.self_attn.out_proj,
+        second.encoder_attn.out_proj,
+        second.fc2,
+    )
+    report = blocks_only(slim := copy.deepcopy(dense), ids).step()
+    assert set(report.blocks) == {"model.decoder.layers.0.self_attn", "model.decoder.layers.1"}
+    options = {"min_new_tokens": 6, "max_new_tokens": 6, "do_sample": False}
+    assert slim.generate(ids[:4], **options).equal(dense.generate(ids[:4], **options))
+
+
+def test_a_block_that_training_looks_into_stays():
+    def wiring(net, x):
+        penalty = sum(block.conv1.weight.norm() for block in net.blocks) if net.training else 0
+        return net.blocks(x) + penalty
+
+    model = Net(wiring, blocks=nn.Sequential(Block(2, 2), Block(2, 2)))
+    silence(model.blocks[0].bn2)
+    assert (
+        "does more with it"
+        in blocks_only(model, torch.rand(32, 2, 4, 4)).step().skipped["blocks.0"]
+    )
 
 
 class Tapped(nn.Module):

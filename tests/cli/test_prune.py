@@ -162,7 +162,11 @@ def test_a_folder_appears_whole_or_not_at_all(command, digit_net, tmp_path, monk
         command(*arguments, "--force", code=130)
     assert [path.name for path in tmp_path.rglob("*")] == ["slim", "mine"]
     assert "Do not ship" in command(*arguments, "--force", code=1)
-    assert not (out / "mine").exists() and list(tmp_path.iterdir()) == [out]
+    assert (
+        (out / "mine").exists()
+        and (out / "model.onnx").exists()
+        and list(tmp_path.iterdir()) == [out]
+    )
 
 
 @pytest.mark.parametrize(

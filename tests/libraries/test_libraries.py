@@ -36,7 +36,9 @@ def test_a_detector_is_measured_before_its_post_processing_and_the_report_says_s
     plant_twins(
         model, set(list(widths(model))[:2]) | {n for n in widths(model) if "conv" in n or "fc" in n}
     )
-    dense, report = prune(model, photos, samples=48)
+    dense, report = prune(
+        model, lambda n: list(photos(n)), calibration=[list(photos(2)) for _ in range(24)]
+    )
     assert report.macs_after < 0.5 * report.macs_before and "post-processing" in str(report)
     x = list(photos(1))
     torch.testing.assert_close(*(m(x)[0]["scores"][:5] for m in (model, dense)), atol=1e-3, rtol=0)

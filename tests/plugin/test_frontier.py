@@ -38,11 +38,14 @@ def test_it_leaves_the_model_alone_and_any_candidate_can_be_applied(target, tmp_
     assert score(loaded) == report.score_after
 
 
-def test_a_model_that_has_changed_since_is_not_overwritten():
+@pytest.mark.parametrize(
+    "change", [lambda m: m.bias.data.add_(1), lambda m: m.register_forward_hook(print)]
+)
+def test_a_model_that_has_changed_since_is_not_overwritten(change):
     model, x = trained_mlp(), X.flatten(1)
     frontier = mtl.MultiTaskLassoPruner(
         model, x[:1], calibration=x, latency_fn=parameters
     ).frontier()
-    model[0].bias.data += 1
+    change(model[0])
     with pytest.raises(mtl.ArgumentError, match="has changed"):
         frontier.apply(0)

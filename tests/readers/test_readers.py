@@ -23,6 +23,13 @@ SAVED = {
     + TABLE.to_csv(index=False, sep=";").replace("\n", "\n\n"),
     "hinted.csv": "sep=;\nAll reviews\n" + TABLE.to_csv(sep=";"),
     "one.csv": "The reviews of May\n" + TABLE["Review"].to_csv(index=False),
+    "dated.csv": "Export, 2024\n"
+    + TABLE[["id", "Review"]]
+    .rename(columns={"Review": "what our guests had to say"})
+    .to_csv(index=False),
+    "chat.jsonl": "\n".join(
+        json.dumps({"id": f"a{n}", "messages": [{"content": t}]}) for n, t in enumerate(TEXTS)
+    ),
     "a.tsv": TABLE.to_csv(index=False, sep="\t"),
     "bare.tsv": "".join(f"{text}\t1\n" for text in TEXTS),
 }
@@ -48,6 +55,13 @@ def test_a_quote_in_tab_separated_text_swallows_no_rows(tmp_path):
     assert sorted(read_texts(path, 9, 0, None)) == lines
 
 
+@pytest.mark.parametrize("columns", [["id", "text"], ["text"]])
+def test_semicolons_in_most_texts_are_no_separator(columns, tmp_path):
+    texts = [f"one thing on day {n}; then, another" for n in range(30)]
+    content = pd.DataFrame({"id": range(30), "text": texts})[columns].to_csv(index=False)
+    assert sorted(read_texts(saved(tmp_path, "a.csv", content), 99, 0, None)) == sorted(texts)
+
+
 def test_two_columns_of_text_must_be_chosen_among(tmp_path):
     path = saved(
         tmp_path, "a.csv", TABLE.assign(reply=[t.upper() for t in TEXTS]).to_csv(index=False)
@@ -65,6 +79,9 @@ def test_two_columns_of_text_must_be_chosen_among(tmp_path):
         ("a.txt", "\n\n", "no text"),
         ("a.jsonl", '"fine"\n{broken', "Line 2"),
         ("a.csv", "id,text\n1,so far so good\n2,and then, a comma\n3,fine again", "more cells"),
+        ("a.csv", "Well, this is the first line\nSo, this is another of them", "more cells"),
+        ("a.csv", 'id,text\n1,"never closed\n2,and so on', "unexpected end"),
+        ("a.csv", "text,text\nso far so good,as far as it goes", "--column"),
         ("a.parquet", "nothing", "Cannot read"),
     ],
 )
@@ -102,7 +119,7 @@ def test_arrays_are_sampled_by_row_and_chosen_by_name(tmp_path):
 
 
 def test_a_table_of_numbers_is_read_with_or_without_a_header(tmp_path):
-    for content in ("1.5,2\n3,4", "Readings\na;b\n1.5;2\n\n3;4"):
+    for content in ("1.5,2\n3,4", "Readings\na;b\n1.5;2\n\n3;4", ",0,1\n0,1.5,2\n1,3,4"):
         assert sorted(read_numbers(saved(tmp_path, "a.csv", content), 9, 0).tolist()) == [
             [1.5, 2],
             [3, 4],

@@ -194,6 +194,10 @@ def test_text_gets_new_words_and_keeps_its_markers():
     )
     ids[:, 0] = 1
     changed = default_augmentation(Runner(nn.Embedding(2000, 4)), [ids])(ids)
-    assert changed[ids < 3].equal(ids[ids < 3]) and changed.max() < 2000
+    assert (
+        changed[ids < 2].equal(ids[ids < 2])
+        and (changed < 2).equal(ids < 2)
+        and changed.max() < 2000
+    )
     assert 0.05 < (changed[ids >= 3] >= 50).float().mean() < 0.2
     assert default_augmentation(Runner(nn.Embedding(50, 4)), [ids]) is None

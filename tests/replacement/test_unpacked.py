@@ -139,6 +139,20 @@ def test_a_recurrent_layer_that_makes_the_outputs_stays_with_its_reason():
     assert model.rnn.hidden_size == 8 and "one of them cannot be cut" in str(report)
 
 
+def test_the_macs_of_what_stays_packed_are_counted_all_the_same():
+    def macs(model, inputs, ignored):
+        return prune(model, inputs, pruning_ratio=0.0, ignored_layers=ignored)[1].macs_before
+
+    net = Net(
+        every_step,
+        first=nn.Linear(6, 10),
+        rnn=nn.LSTM(10, 8, batch_first=True),
+        head=nn.Linear(8, 3),
+    )
+    assert macs(net, sequences, ["rnn"]) == macs(net, sequences, []) == 5 * (60 + 32 * 18 + 24)
+    assert macs(mixture(), text, ["*.experts"]) == macs(mixture(), text, [])
+
+
 def mixture():
     sizes = {
         "hidden_size": 16,
@@ -166,6 +180,7 @@ def test_each_stacked_expert_loses_its_own_idle_neurons(tmp_path):
     assert distance(model, dense, x := text(8)["input_ids"]) < 1e-3 and mtl.update_config(model)
     model.save_pretrained(tmp_path)
     assert distance(type(model).from_pretrained(tmp_path), model, x) < 1e-6
+    assert mtl.verify_onnx(mtl.export_onnx(model, x, tmp_path / "m.onnx"), dense, x, tolerance=1e-3)
 
 
 def test_an_expert_that_few_tokens_reach_is_left_and_the_model_still_saves(tmp_path):

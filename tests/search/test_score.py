@@ -67,3 +67,8 @@ def test_a_function_that_raises_loses_nothing():
 def test_any_target_reports_the_scores():
     slim, report = prune(trained_mlp(), X, pruning_ratio=0.5, evaluate=closeness)
     assert (report.score_before, report.score_after) == (0, closeness(slim))
+
+
+def test_a_score_that_never_falls_is_warned_of():
+    with pytest.warns(mtl.MTLassoWarning, match="Check `higher_is_better`"):
+        prune(trained_mlp(), X, max_drop=0.05, evaluate=lambda model: -closeness(model))

@@ -84,3 +84,9 @@ def test_both_ways_of_compiling_are_seen():
     assert compat.is_compiled(wrapped) and not compat.is_compiled(model)
     model.compile(backend="eager")
     assert compat.is_compiled(model)
+
+
+def test_operations_are_numbered_as_they_run():
+    x = torch.ones(1, requires_grad=True)
+    first, second = x.exp(), x.sin()
+    assert compat.sequence_number(first.grad_fn) < compat.sequence_number(second.grad_fn)

@@ -11,8 +11,15 @@ from torch import Tensor, nn
 from tp_mtlasso.blocks.flow import Flow
 from tp_mtlasso.graph.factors import Factorable
 from tp_mtlasso.graph.layer import HiddenLayer
+from tp_mtlasso.graph.trials import in_training
 from tp_mtlasso.libraries.transformers import close_gaps, has_fixed_slot
-from tp_mtlasso.model.calling import Runner, failing, only_input, rounding_tolerance
+from tp_mtlasso.model.calling import (
+    Runner,
+    failing,
+    only_input,
+    result_or_error,
+    rounding_tolerance,
+)
 from tp_mtlasso.model.distance import output_error
 from tp_mtlasso.model.state import tentatively
 from tp_mtlasso.replacement.modules import is_looked_into
@@ -69,8 +76,9 @@ def _candidates(flow: Flow) -> Iterable[Block]:
     weights = [flow.parameters(nodes) for nodes in branches.values()]
     found: dict[frozenset[Tensor], Block] = {}
     for module, call in flow.calls.items():  # the innermost first
-        sums = sum(bool(call.nodes & flow.bit(total)) for total in branches)
         own = frozenset[Tensor](module.parameters())
+        pairs = zip(branches, weights, strict=True)
+        sums = sum(bool(call.nodes & flow.bit(total)) and used <= own for total, used in pairs)
         is_layer = flow.names[module].rpartition(".")[2].isdigit() and sums <= _MOST_SUMS
         is_layer &= not isinstance(module, nn.Sequential)
         if sums and call.stand_in and flow.names[module] and (own in weights or is_layer):
@@ -132,4 +140,13 @@ def _can_go(run: Runner, probe: Any, blocks: list[Block]) -> bool:
     with tentatively(run.model):
         remove(run.model, stand_ins_of(blocks))
         close_gaps(run.model)
-        return output_error(run, probe, expected) <= rounding_tolerance(run.model)
+        if not output_error(run, probe, expected) <= rounding_tolerance(run.model):
+            return False
+        if _trains(run, probe):
+            return True
+    return not _trains(run, probe)  # some models need labels for that
+
+
+def _trains(run: Runner, probe: Any) -> bool:
+    with tentatively(run.model):
+        return not isinstance(result_or_error(partial(in_training(run), probe)), Exception)

@@ -3,10 +3,12 @@
 A set of nodes is an integer, with one bit for each.
 """
 
+import operator
 from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
 from graphlib import TopologicalSorter
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -15,6 +17,7 @@ from torch import Tensor, nn
 from tp_mtlasso.model.calling import Runner, only_input
 from tp_mtlasso.model.state import tentatively
 from tp_mtlasso.replacement.stand_ins import StandIn
+from tp_mtlasso.utils import compat
 from tp_mtlasso.utils.trees import tensors
 
 
@@ -51,6 +54,10 @@ class Flow:
                 self._readers[source] |= self._bits[node]
         leaves = ((getattr(node, "variable", None), bit) for node, bit in self._bits.items())
         self._leaves = {leaf: bit for leaf, bit in leaves if isinstance(leaf, nn.Parameter)}
+        self._sources = {node: bit for node, bit in self._bits.items() if not self._inputs[node]}
+        made = sorted(self._bits.keys() - self._sources.keys(), key=compat.sequence_number)
+        earlier = accumulate((self._bits[node] for node in made), operator.or_)
+        self._earlier = defaultdict(int, zip(made, earlier, strict=True))
         self.sums = [node for node in order if node.name().startswith("AddBackward")]
         # Of the modules that ran once, in the order in which they finished.
         self.calls = {
@@ -72,7 +79,11 @@ class Flow:
             nodes = self._between(skip, branch)
             has_matrix = any(p.dim() > 1 for p in self.parameters(nodes))
             forks = self._ancestors[skip] & self._ancestors[branch]
-            if forks and has_matrix and not self.parameters(self._between(branch, skip)):
+            if (
+                forks
+                and has_matrix
+                and not self.parameters(self._ancestors[skip] & ~self._ancestors[branch])
+            ):
                 return nodes
         return 0
 
@@ -88,7 +99,10 @@ class Flow:
         )
 
     def _between(self, first: Any, last: Any) -> int:
-        return self._ancestors[last] & ~self._ancestors[first]
+        """Less what was computed before `first`, as an encoder is before the decoder's layers."""
+        nodes = self._ancestors[last] & ~self._ancestors[first] & ~self._earlier[first]
+        unread = sum(bit for leaf, bit in self._sources.items() if not self._readers[leaf] & nodes)
+        return nodes & ~(unread & ~self._bits.get(last, 0))
 
 
 def _watched(run: Runner, probe: Any) -> tuple[dict[nn.Module, list[Any]], list[Any]]:

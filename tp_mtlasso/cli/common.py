@@ -9,7 +9,7 @@ import click
 
 from tp_mtlasso.data.pieces import volume_of
 from tp_mtlasso.errors import DataError, FileError
-from tp_mtlasso.sources.folder import open_source
+from tp_mtlasso.sources.folder import MANIFEST, open_source
 from tp_mtlasso.sources.source import FEWEST_SAMPLES, Request, Source
 from tp_mtlasso.utils.files import writing_folder
 from tp_mtlasso.utils.fingerprint import fingerprint
@@ -33,7 +33,7 @@ def samples_of(source: Source, options: Any) -> list[Any]:
     request = Request(options.data, options.samples, options.seed, options.column, options.length)
     if len(samples := source.samples(request)) < FEWEST_SAMPLES:
         raise DataError(f"{options.data} gives {len(samples)} sample(s). Pruning needs hundreds.")
-    say(f"Read {len(samples):,} samples from {options.data}")
+    say(f"Read {len(samples):,} samples from {options.data}, such as {source.shown(samples[0])}")
     return samples
 
 
@@ -70,4 +70,5 @@ def output_folder(options: Any) -> AbstractContextManager[Path]:
     for path in (Path(os.path.realpath(path)) for path in read if path and Path(path).exists()):
         if path.is_relative_to(target):
             raise FileError(f"{options.output} holds {path}, which is not to be replaced.")
-    return writing_folder(options.output, replace=options.force)
+    is_ours = (target / MANIFEST).exists()
+    return writing_folder(options.output, replace=options.force, keep_others=not is_ours)

@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+import traceback
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -78,7 +79,7 @@ _output = _options(
     click.option(
         "-o", "--output", required=True, type=click.Path(path_type=Path), help="A new folder."
     ),
-    click.option("--force", is_flag=True, help="Replace the folder if it is in use."),
+    click.option("--force", is_flag=True, help="Write to a folder that is in use."),
 )
 
 
@@ -192,6 +193,9 @@ def _run(name: str, options: dict[str, Any]) -> None:
     except KeyboardInterrupt:
         click.echo("Interrupted. Nothing was written.", err=True)
         sys.exit(INTERRUPTED)
+    except Exception:  # the model's own, or a fault of ours. Python's 1 would be a failed check
+        traceback.print_exc()
+        sys.exit(BAD_INPUT)
     sys.exit(0 if passed else FAILED_CHECK)
 
 

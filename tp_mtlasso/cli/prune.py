@@ -5,6 +5,7 @@ import json
 import math
 import time
 import warnings
+from pathlib import Path
 from typing import Any
 
 import click
@@ -57,22 +58,11 @@ def run(options: Any) -> bool:
         say("Saving and exporting")
         source.model.cpu()
         opener, shapes = save_folder(source, pruner, folder), source.dynamic_shapes(example)
-        slim = _in_float32(source.model)
-        path = mtl.export_onnx(slim, example, folder / ONNX_FILE, dynamic_shapes=shapes)
-        # Against what was saved, so that one check covers both ways of opening the model.
-        slim = reopen(folder, trusted=options.trust_remote_code).model.float()
-        verification = mtl.verify_onnx(
-            path, slim, held_out, tolerance=ROUNDING, cost="same", cost_rtol=1e-5
-        )
-        results = report.to_dict() | {
-            "onnx": {
-                "passed": verification.passed,
-                "output_error": verification.output_error,
-                "reasons": verification.reasons,
-            }
-        }
-        if dense is not None:
+        results = report.to_dict()
+        results["onnx"] = _exported(source.model, folder, example, shapes, held_out, options)
+        if dense is not None and results["onnx"]["passed"]:
             say("Quantising")
+            path = folder / ONNX_FILE
             results["int8"] = side_by_side(dense, path, example, shapes, fitted, held_out)
         (folder / "report.json").write_text(json.dumps(_finite(results), indent=2), "utf-8")
         if report.layers:
@@ -117,6 +107,22 @@ def _moved(model: nn.Module, device: str) -> nn.Module:
 def _in_float32(model: nn.Module) -> nn.Module:
     """A copy, in the precision that ONNX Runtime has all its kernels for."""
     return copy.deepcopy(model).float()
+
+
+def _exported(
+    model: nn.Module, folder: Path, example: Any, shapes: Any, batches: list[Any], options: Any
+) -> dict[str, Any]:
+    """A failure is reported and not raised, since the weights that took so long are still good."""
+    try:
+        path = mtl.export_onnx(
+            _in_float32(model), example, folder / ONNX_FILE, dynamic_shapes=shapes
+        )
+    except mtl.ModelError as error:
+        return {"passed": False, "output_error": None, "reasons": [str(error)]}
+    # Against what was saved, so that one check covers both ways of opening the model.
+    saved = reopen(folder, trusted=options.trust_remote_code).model.float()
+    found = mtl.verify_onnx(path, saved, batches, tolerance=ROUNDING, cost="same", cost_rtol=1e-5)
+    return {"passed": found.passed, "output_error": found.output_error, "reasons": found.reasons}
 
 
 def _minutes(model: nn.Module, batches: list[Any], keywords: dict[str, Any]) -> int:

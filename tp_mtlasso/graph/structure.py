@@ -150,6 +150,10 @@ def _unseen(trace: Trace) -> dict[str, str]:
         if isinstance(node.module, nn.Parameter) and node.module.dim() > 1 and _is_multiplied(node)
     }
     for name, module in trace.model.named_modules():
+        if module in trace.packed_macs:
+            unseen[name] = (
+                "its weights are packed, and it is ignored, frozen, hooked or of another form"
+            )
         if find_adapter(module) is None or module in trace.module2node:
             continue
         parent = name.rpartition(".")[0]

@@ -15,6 +15,7 @@ from tp_mtlasso.graph.cutting import JointNormPruner, correction, is_joint_norm
 from tp_mtlasso.model.calling import Runner, only_input
 from tp_mtlasso.model.checks import checked_run
 from tp_mtlasso.model.state import tentatively
+from tp_mtlasso.replacement.experts import is_stack_of_experts
 from tp_mtlasso.utils import compat
 from tp_mtlasso.utils.process import quietly
 from tp_mtlasso.utils.trees import tensors
@@ -46,6 +47,7 @@ class Trace(compat.DependencyGraph):
         super().__init__()
         self.calls: Counter[nn.Module] = Counter()  # in the order of their first calls
         self.macs: Counter[nn.Module] = Counter()
+        self.packed_macs: Counter[nn.Module] = Counter()  # of fused kernels
         self.shapes: dict[nn.Module, list[tuple[torch.Size, torch.Size]]] = defaultdict(list)
         self.irregular: set[nn.Module] = set()  # layers that do more than their adapter says
         self._corrections: dict[Any, Any] = {}
@@ -55,6 +57,8 @@ class Trace(compat.DependencyGraph):
             for parameter in model.parameters():
                 parameter.requires_grad_(parameter.is_floating_point())
             for module in model.modules():
+                if isinstance(module, nn.RNNBase) or is_stack_of_experts(module):
+                    module.register_forward_pre_hook(self._count_packed)
                 is_norm = is_joint_norm(module) or isinstance(module, compat.ChannelNorm)
                 if find_adapter(module) or is_norm or isinstance(module, nn.PReLU):
                     module.register_forward_hook(self._watch, with_kwargs=True)
@@ -90,6 +94,11 @@ class Trace(compat.DependencyGraph):
 
     def _watch(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
         x = only_input(args, kwargs)
+        if isinstance(module, nn.Linear) and not isinstance(output, Tensor):
+            raise ModelError(
+                f"{type(module).__name__} is an nn.Linear that returns no plain tensor, which "
+                "Torch-Pruning cannot trace. Make it a module that holds an nn.Linear."
+            )
         if not isinstance(output, Tensor) or not isinstance(x, Tensor):
             self.irregular.add(module)
             return output
@@ -111,6 +120,16 @@ class Trace(compat.DependencyGraph):
         )
         if not _is_as_described(layer, adapter, x, y):
             self.irregular.add(layer)
+
+    def _count_packed(self, module: nn.Module, args: Any) -> None:
+        weights = [parameter for parameter in module.parameters() if parameter.dim() > 1]
+        if isinstance(module, nn.RNNBase) and args:
+            steps = tensors(args)[0].shape[:-1].numel()
+            self.packed_macs[module] += steps * sum(weight.numel() for weight in weights)
+        elif routes := [t.numel() for t in tensors(args) if not t.is_floating_point()]:
+            self.packed_macs[module] += routes[0] * sum(
+                w[0].numel() for w in weights if w.dim() == 3
+            )
 
     def link(self, nodes: dict[Any, Node], stock: Callable[[dict[Any, Node]], None]) -> None:
         self._corrections = {

@@ -171,11 +171,7 @@ class Trials:
         model = self._run.model
         with tentatively(model):
             cut(model, (), _irregular_halves(layers))
-            for tensor in (*model.parameters(), *model.buffers()):
-                tensor.data = tensor.data.clone()  # moving averages are updated in place
-            for module in model.modules():  # but the norms, which refuse a lone sample
-                module.training = not isinstance(module, compat.ChannelNorm)
-            run = replace(self._run, noise=Noise())  # dropout draws, whatever eval mode does
+            run = in_training(self._run)
             output = self._survived(lambda: run(self._probe), layers, _CRASHES_IN_TRAINING)
         return output if isinstance(output, _Failure) else None
 
@@ -197,6 +193,15 @@ class Trials:
         ]
         message = str(output).strip().partition("\n")[0][:120]
         return _Failure(reason.format(f"{type(output).__name__}: {message}"), under_way)
+
+
+def in_training(run: Runner) -> Runner:
+    """Put the model in train mode, for a trial that the caller undoes."""
+    for tensor in (*run.model.parameters(), *run.model.buffers()):
+        tensor.data = tensor.data.clone()  # moving averages are updated in place
+    for module in run.model.modules():  # but the norms, which refuse a lone sample
+        module.training = not isinstance(module, compat.ChannelNorm)
+    return replace(run, noise=Noise())  # dropout draws, whatever eval mode does
 
 
 def _relabelled(found: Any, expected: Any) -> bool:

@@ -21,7 +21,9 @@ def is_detector(model: nn.Module) -> bool:
 
 def before_postprocessing(model: Any, batch: Any) -> dict[str, Tensor]:
     images = batch["images"] if isinstance(batch, dict) else batch
-    images, _ = model.transform(list(images[0] if isinstance(images, tuple) else images))
+    if isinstance(images, tuple) and (isinstance(images[0], list) or images[0].dim() == 4):
+        images = images[0]  # the one argument, and not a list of images that became a tuple
+    images, _ = model.transform(list(images))
     maps = model.backbone(images.tensors)
     maps = {"0": maps} if isinstance(maps, Tensor) else maps
     if not hasattr(model, "rpn"):

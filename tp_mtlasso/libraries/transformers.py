@@ -2,14 +2,18 @@
 
 import copy
 import re
+from collections import Counter
 from collections.abc import Collection, Iterator
 from typing import Any
 
+import torch
 from torch import nn
 
 from tp_mtlasso.replacement.modules import ancestors
 from tp_mtlasso.replacement.stand_ins import delete_entries, stand_in_of
 from tp_mtlasso.utils import compat
+from tp_mtlasso.utils.process import quietly
+from tp_mtlasso.utils.trees import tensors
 
 _LAYER_COUNTS = (
     "num_hidden_layers",
@@ -89,6 +93,13 @@ def plain_attention(model: nn.Module) -> Iterator[tuple[object, str, object]]:
             yield config, compat.ATTENTION_KERNEL, "eager"
 
 
+def exportable_experts(model: nn.Module) -> Iterator[tuple[object, str, object]]:
+    """The settings that put a kernel which ONNX has in the place of a grouped product."""
+    for config in configs_of(model):
+        if getattr(config, compat.EXPERTS_KERNEL, None) is not None:
+            yield config, compat.EXPERTS_KERNEL, "batched_mm"
+
+
 def own_configs(model: nn.Module) -> None:
     """Give the model copies to change, since other models may have been built from the same."""
     old = configs_of(model)
@@ -139,6 +150,8 @@ def _counters(model: nn.Module, name: str) -> list[tuple[Any, list[str]]]:
     """The configurations and modules above a list that state its length, and under which keys."""
     above, length = ancestors(model, name), len(list(model.get_submodule(name).children()))
     configs = {id(c): c for m in above if hasattr(c := vars(m).get("config"), "to_dict")}
+    if "decoder" not in name and any(hasattr(c, "num_decoder_layers") for c in configs.values()):
+        return []  # T5 sizes its decoder's cache by its encoder's count, which so has to stay
     found = []
     for owner in (*configs.values(), *above) if configs else ():
         keys = [key for key in _LAYER_COUNTS if type(getattr(owner, key, None)) is int]
@@ -153,10 +166,39 @@ def _is_per_layer(key: str, value: Any, count: int) -> bool:
 
 
 def _renumber_slots(layers: nn.ModuleList) -> None:
-    """With no gaps, since the first slot tells how many tokens have been seen."""
-    users = ([m for m in layer.modules() if type(vars(m).get(_SLOT)) is int] for layer in layers)
-    # A layer that has lost its attention may still have a number of its own.
-    attending = (own for own in users if any(m not in layers for m in own))
-    for slot, own in enumerate(attending):
-        for module in own:
-            setattr(module, _SLOT, slot)
+    """With no gaps, since the first slot tells how many tokens have been seen.
+
+    Self-attention and cross-attention each have slots of their own.
+    """
+    slots: Counter[str] = Counter()
+    for layer in layers:
+        for name, module in layer.named_modules():
+            if type(vars(module).get(_SLOT)) is int:
+                setattr(module, _SLOT, slots[name])
+                slots[name] += 1
+
+
+def cache_is_sound(model: Any, example: Any) -> bool:
+    """Whether `generate` gives the same scores with its cache as without, if it can run at all."""
+    model, ids = pretrained_in(model), tensors(example)[0][:1, :8]
+    if model is None or not model.can_generate() or ids.is_floating_point() or ids.dim() != 2:
+        return True
+    options = {"min_new_tokens": 3, "max_new_tokens": 3, "do_sample": False, "num_beams": 1}
+    options |= {"output_logits": True, "return_dict_in_generate": True}
+    try:
+        with quietly():
+            runs = [
+                model.generate(ids.to(model.device), use_cache=on, **options)
+                for on in (True, False)
+            ]
+    except Exception:
+        return False
+    cached, plain = (torch.stack(run.logits) for run in runs)
+    return bool((cached - plain).norm() <= 0.01 * plain.norm())
+
+
+def special_tokens(model: nn.Module) -> list[int]:
+    values = (
+        v for c in configs_of(model) for k, v in vars(c).items() if re.search("token_i(d|ndex)$", k)
+    )
+    return [value for value in values if type(value) is int]

@@ -6,11 +6,12 @@ from typing import Any
 from torch import nn
 
 from tp_mtlasso.errors import ModelError
-from tp_mtlasso.libraries.transformers import close_gaps
+from tp_mtlasso.libraries.transformers import cache_is_sound, close_gaps
 from tp_mtlasso.model.calling import Runner, failing, result_or_error, rounding_tolerance
 from tp_mtlasso.model.checks import checked_run
 from tp_mtlasso.model.distance import output_error
 from tp_mtlasso.model.state import tentatively
+from tp_mtlasso.model.teacher import Teacher
 from tp_mtlasso.replacement.attention import avoid_nested_tensors
 from tp_mtlasso.replacement.unpacked import Unpacked, pack
 from tp_mtlasso.utils import compat
@@ -58,6 +59,20 @@ def check_packing(run: Runner, example: Any) -> None:
             f"A recurrent layer or a stack of experts does not take its new widths ({apart}). Set "
             "`round_to`, or put it in `ignored_layers`."
         )
+
+
+def check_generation(run: Runner, teacher: Teacher, example: Any) -> None:
+    """Raise if removing blocks has broken a cache, which no plain forward pass would show."""
+    with tentatively(run.model):
+        settle(run.model)
+        if cache_is_sound(run.model, example):
+            return
+    with teacher.active() as dense:
+        if cache_is_sound(dense.model, example):
+            raise ModelError(
+                "Without the blocks that were chosen, `generate` fails or goes wrong with its "
+                "cache. Put the attention in `ignored_layers`, or leave `prune_blocks` out."
+            )
 
 
 def settle(model: nn.Module) -> None:

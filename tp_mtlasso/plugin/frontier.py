@@ -40,7 +40,7 @@ class Frontier:
         if not results:
             raise InfeasibleError("Nothing in this model can be cut; `step` reports the reasons.")
         self._model, self._results, self._apply = model, results, apply
-        self._fingerprint = fingerprint(named_state(model))
+        self._state = _state_of(model)
 
     def __len__(self) -> int:
         return len(self._results)
@@ -54,7 +54,7 @@ class Frontier:
     def apply(self, number: int) -> PruningReport:
         """Make that candidate the model, as the pruner's `step` would, with no further search."""
         check_integer("number", number, -len(self), len(self) - 1)
-        if fingerprint(named_state(self._model)) != self._fingerprint:
+        if _state_of(self._model) != self._state:
             raise ArgumentError(
                 "The model has changed since this frontier was made, and `apply` would undo that. "
                 "Call `frontier()` again, on the dense model."
@@ -97,3 +97,11 @@ class Frontier:
             for name, row in rows.items()
         ]
         return Table(("candidate", *(title for title, _ in shown.values())), cells)
+
+
+def _state_of(model: nn.Module) -> object:
+    """The values, and which submodules, hooks and attributes there are."""
+    tables = (
+        t for m in model.modules() for t in (vars(m), *vars(m).values()) if isinstance(t, dict)
+    )
+    return fingerprint(named_state(model)), [set(table) for table in tables]

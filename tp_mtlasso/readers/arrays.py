@@ -59,6 +59,8 @@ def _chosen(
     if column is not None:
         return [column_named(column, names, path)]
     if taken := [name for name in names if name in arguments and name != "labels"]:
+        if masks := [name for name in names if "mask" in name and name not in taken]:
+            raise DataError(f"{path} holds {masks[0]!r}, which the model does not take. Rename it.")
         return taken
     if len(names) == 1:
         return names

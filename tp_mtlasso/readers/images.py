@@ -1,5 +1,6 @@
 """The pictures in a folder, at any depth, as a viewer shows them."""
 
+import glob
 import random
 import warnings
 from collections.abc import Iterator
@@ -21,13 +22,10 @@ def read_images(folder: Path, count: int, seed: int) -> Iterator[Any]:
         raise DataError(f"{folder} is no folder. This model takes a folder of images, or arrays.")
     pillow = optional("PIL.Image", "images")
     suffixes = {s for s, kind in pillow.registered_extensions().items() if kind in _FORMATS}
-    paths = [
-        path
-        for path in sorted(folder.rglob("*"), key=lambda path: path.as_posix().lower())
-        if path.suffix.lower() in suffixes
-        and path.is_file()
-        and not any(part.startswith((".", "__MACOSX")) for part in path.relative_to(folder).parts)
-    ]
+    # `glob` leaves hidden files out, and follows links to folders.
+    names = glob.glob("**/*", root_dir=folder, recursive=True)  # noqa: PTH207
+    found = (folder / name for name in sorted(names, key=str.lower))
+    paths = [path for path in found if path.suffix.lower() in suffixes and path.is_file()]
     # By name alone, so that another file coming or going does not reshuffle the rest.
     paths.sort(key=lambda path: random.Random(f"{seed} {path.stem.lower()}").random())
     return islice(_readable(paths, pillow), count)
@@ -45,6 +43,8 @@ def _as_shown(path: Path, pillow: Any) -> Any:
     """Upright, in RGB, and on white where it is transparent."""
     with pillow.open(path) as stored:
         image = optional("PIL.ImageOps", "images").exif_transpose(stored)
+    if image.mode in ("I", "F"):
+        raise OSError("its pixels have 32 bits, and no fixed range")
     if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
         image = pillow.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     white = pillow.new("RGBA", image.size, "white")

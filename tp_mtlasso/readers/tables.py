@@ -2,9 +2,12 @@
 
 import csv
 import json
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator
-from itertools import chain, islice
+from dataclasses import dataclass
+from itertools import chain, dropwhile, islice
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +20,13 @@ _SEPARATORS = "\t;,|"
 _ROWS_TO_GO_BY = 200
 _MOST_TITLES = 5
 _LONGEST_HEADING = 3  # in words
+
+
+@dataclass(frozen=True)
+class _Layout:
+    separator: str
+    width: int
+    rows: int  # of the first ones, that have this width
 
 
 def rows_in(path: Path) -> Iterator[Row]:
@@ -61,35 +71,52 @@ def _json_lines(path: Path) -> Iterator[Row]:
         except ValueError as error:
             raise DataError(f"Line {number} of {path} is not JSON ({error}).") from error
         if value:
-            yield value if isinstance(value, dict) else {"text": value}
+            yield _flat(value if isinstance(value, dict) else {"text": value})
 
 
 def _parquet(path: Path) -> Iterator[Row]:
     for batch in optional("pyarrow.parquet", "parquet").ParquetFile(path).iter_batches(1024):
-        yield from batch.to_pylist()
+        yield from map(_flat, batch.to_pylist())
+
+
+def _flat(row: Row) -> Row:
+    """Nested keys are joined with dots, and the turns of a chat become one text."""
+    flat: Row = {}
+    for key, value in row.items():
+        if isinstance(value, dict):
+            flat |= {f"{key}.{inner}": cell for inner, cell in _flat(value).items()}
+        elif isinstance(value, list):
+            turns = (turn.get("content") if isinstance(turn, dict) else turn for turn in value)
+            flat[key] = "\n".join(turn for turn in turns if isinstance(turn, str))
+        else:
+            flat[key] = value
+    return flat
 
 
 def _separated(path: Path) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), 1 << 24))  # a cell may hold a whole document
-    separator, width = _shape(path)
-    rows = _cells(path, separator)
-    first = list(islice(rows, _MOST_TITLES + 1))
-    # Titles fill one cell, or too few. So does the header of one column, which is the shortest.
-    filled = [len(row) >= width and sum(map(bool, row)) > 1 for row in first]
-    if width == 1:
-        filled = [_is_header(row) and len(row[0].split()) == 1 for row in first]
-    header, *data = first[filled.index(True) if any(filled) else 0 :] or [[]]
-    names = [name or str(place) for place, name in enumerate(header, 1)]
-    if not _is_header(header):
-        names, data = [str(place) for place in range(1, len(header) + 1)], [header, *data]
+    plain = _Layout("\t" if path.suffix.lower() == ".tsv" else ",", 1, 0)
+    layouts = filter(None, (_layout(path, separator) for separator in _SEPARATORS))
+    layout = max(layouts, key=attrgetter("rows"), default=plain)
+    rows = _cells(path, layout.separator)
+    first = list(islice(rows, _ROWS_TO_GO_BY))
+    if (top := _header_place(first, layout.width)) is None:
+        header = [str(place) for place in range(1, layout.width + 1)]
+        data = list(dropwhile(lambda row: sum(map(bool, row)) < min(layout.width, 2), first))
+    else:
+        header, *data = first[top:]
+    names = [
+        n if header.count(n) == 1 and n else f"{n} ({i})".strip() for i, n in enumerate(header, 1)
+    ]
+    start = int(header[0] == "")  # a data frame's index
     for row in chain(data, rows):
         if any(row[len(names) :]):
             raise DataError(
                 f"A row of {path} has more cells than the first, at {row[len(names) - 1][:40]!r}. "
-                f"Put quotes around cells that hold {separator!r}."
+                f"Put quotes around cells that hold {layout.separator!r}."
             )
-        if row != header or names != header:  # files that were joined repeat their header
-            yield dict(zip(names, row, strict=False))
+        if top is None or row != header:  # files that were joined repeat their header
+            yield dict(zip(names[start:], row[start:], strict=False))
 
 
 def _cells(path: Path, separator: str) -> Iterator[list[str]]:
@@ -97,7 +124,9 @@ def _cells(path: Path, separator: str) -> Iterator[list[str]]:
     quoting: Any = (
         csv.QUOTE_NONE if separator == "\t" and not _is_quoted(path) else csv.QUOTE_MINIMAL
     )
-    rows = csv.reader(_lines(path), delimiter=separator, quoting=quoting, skipinitialspace=True)
+    rows = csv.reader(
+        _lines(path), delimiter=separator, quoting=quoting, skipinitialspace=True, strict=True
+    )
     return ([cell.strip() for cell in row] for row in rows if any(map(str.strip, row)))
 
 
@@ -110,23 +139,38 @@ def _is_quoted(path: Path) -> bool:
     return True
 
 
-def _shape(path: Path) -> tuple[str, int]:
-    """The separator that gives most rows the same number of cells, and that number."""
-    for separator in _SEPARATORS:
-        rows = csv.reader(_lines(path), delimiter=separator, skipinitialspace=True)
-        counts = [len(row) for row in islice(rows, _ROWS_TO_GO_BY) if any(row)]
-        for width, count in Counter(counts).most_common(1):
-            if (
-                width > 1
-                and count >= 0.8 * (len(counts) - _MOST_TITLES)
-                and width in counts[: _MOST_TITLES + 1]
-            ):
-                return separator, width
-    return "\t" if path.suffix.lower() == ".tsv" else ",", 1
+def _layout(path: Path, separator: str) -> _Layout | None:
+    """If the separator makes a table: rows of one width, with a header or a column of numbers."""
+    cells = csv.reader(_lines(path), delimiter=separator, skipinitialspace=True)
+    rows = [[cell.strip() for cell in row] for row in islice(cells, _ROWS_TO_GO_BY) if any(row)]
+    for width, count in Counter(map(len, rows)).most_common(1):
+        is_table = separator == "\t" or _header_place(rows, width) is not None or _has_numbers(rows)
+        if width > 1 and is_table and count >= 0.8 * (len(rows) - _MOST_TITLES):
+            return _Layout(separator, width, count)
+    return None
 
 
-def _is_header(row: list[str]) -> bool:
-    return all(number_in(cell) is None and len(cell.split()) <= _LONGEST_HEADING for cell in row)
+def _has_numbers(rows: list[list[str]]) -> bool:
+    """Whether the last rows have a column of them."""
+    columns = zip(*rows[1:][-3:], strict=False)
+    return any(all(number_in(cell) is not None for cell in column) for column in columns)
+
+
+def _header_place(rows: list[list[str]], width: int) -> int | None:
+    """Titles above it fill one cell, or hold a number."""
+    longest = math.inf if _has_numbers(rows) else _LONGEST_HEADING if width > 1 else 1
+    for place, row in enumerate(rows[: _MOST_TITLES + 1]):
+        filled = list(filter(None, row))
+        if len(row) < width or len(filled) < min(width, 2):
+            continue
+        words = all(number_in(cell) is None and len(cell.split()) <= longest for cell in filled)
+        if words or (
+            width > 2 and filled == [str(n) for n in range(len(filled))]
+        ):  # as pandas has it
+            return place
+        if not _has_numbers(rows) and width > 1:
+            return None  # it is data, and a short row further down is too
+    return None
 
 
 _READERS: dict[str, Callable[[Path], Iterator[Row]]] = {

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from tp_mtlasso.config import Augment
 from tp_mtlasso.errors import ArgumentError
+from tp_mtlasso.libraries.transformers import special_tokens
 from tp_mtlasso.model.calling import Runner
 from tp_mtlasso.model.state import tentatively
 from tp_mtlasso.utils.noise import Noise
@@ -28,8 +30,11 @@ def default_augmentation(run: Runner, batches: list[Any]) -> Callable[[Any], Any
     """For inputs that are clearly images or text. It draws from torch's random state."""
     first, *others = tensors(batches[0])
     if not first.is_floating_point():
-        words = _vocabulary(run, batches[0]) if first.dim() == 2 else 0
-        return partial(_reworded, words, _markers(batches)) if words >= _LEAST_WORDS else None
+        place, words = _vocabulary(run, batches[0])
+        if words < _LEAST_WORDS:
+            return None
+        markers = _markers([tensors(batch)[place] for batch in batches], special_tokens(run.model))
+        return partial(_reworded, place, words, markers)
     is_image = first.dim() == 4 and first.shape[1] in _IMAGE_CHANNELS
     return _moved if is_image and min(first.shape[2:]) >= _LEAST_SIDE and not others else None
 
@@ -63,36 +68,38 @@ def _moved(batch: Any) -> Any:
     return with_tensors(batch, [torch.empty_like(images).copy_(moved)])
 
 
-def _vocabulary(run: Runner, batch: Any) -> int:
-    """The size of the table in which the first input is looked up, or zero."""
-    ids, sizes = tensors(batch)[0], [0]
+def _vocabulary(run: Runner, batch: Any) -> tuple[int, int]:
+    """Which of the batch's tensors is looked up in the largest table, and that table's size."""
+    found = [(0, 0)]
 
     def note(table: nn.Embedding, args: Any) -> None:
-        if args and args[0].cpu().equal(ids):
-            sizes.append(table.num_embeddings)
+        for place, ids in enumerate(tensors(batch)):
+            if args and ids.dim() == 2 and args[0].cpu().equal(ids):
+                found.append((place, table.num_embeddings))
 
     with tentatively(run.model):
         for module in run.model.modules():
             if isinstance(module, nn.Embedding):
                 module.register_forward_pre_hook(note)
         run(batch)
-    return sizes[-1]
+    return max(found, key=itemgetter(1))
 
 
-def _markers(batches: list[Any]) -> Tensor:
-    """The tokens that mark a start, an end or padding: those that often stand first or last."""
-    ends = torch.cat([tensors(batch)[0][:, [0, -1]] for batch in batches])
-    inside = torch.cat([row.unique() for batch in batches for row in tensors(batch)[0]])
+def _markers(texts: list[Tensor], stated: list[int]) -> Tensor:
+    """The tokens that mark a start, an end or padding: often first or last, or in every text."""
+    ends = torch.cat([ids[:, [0, -1]] for ids in texts])
+    inside = torch.cat([row.unique() for ids in texts for row in ids])
     (at_ends, often), (anywhere, rows) = (t.unique(return_counts=True) for t in (ends, inside))
-    return torch.cat([at_ends[often > len(ends) / 4], anywhere[rows == len(ends)]])
+    found = at_ends[often > len(ends) / 4], anywhere[rows == len(ends)], ends.new_tensor(stated)
+    return torch.cat(found)
 
 
-def _reworded(words: int, markers: Tensor, batch: Any) -> Any:
+def _reworded(place: int, words: int, markers: Tensor, batch: Any) -> Any:
     """Each text with a stretch of another, and a few tokens drawn from the whole vocabulary."""
-    ids, *others = tensors(batch)
+    ids = (inputs := tensors(batch))[place]
     start, length = torch.rand(2, len(ids), 1, device="cpu")
-    places, free = torch.linspace(0, 1, ids.shape[1], device="cpu"), ~torch.isin(ids, markers)
-    pasted = (places >= start) & (places < start + length / 2) & free & free.roll(1, 0)
-    strange = free & (torch.rand(ids.shape, device="cpu") < _STRANGE_WORDS)
-    ids = torch.randint_like(ids, words).where(strange, ids.roll(1, 0).where(pasted, ids))
-    return with_tensors(batch, [ids, *others])
+    along, drawn = torch.linspace(0, 1, ids.shape[1], device="cpu"), torch.randint_like(ids, words)
+    changed = ids.roll(1, 0).where((along >= start) & (along < start + length / 2), ids)
+    changed = drawn.where(torch.rand(ids.shape, device="cpu") < _STRANGE_WORDS, changed)
+    inputs[place] = ids.where(torch.isin(ids, markers) | torch.isin(changed, markers), changed)
+    return with_tensors(batch, inputs)

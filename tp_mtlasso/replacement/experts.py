@@ -11,6 +11,11 @@ from tp_mtlasso.replacement.unpacked import Unpacked, linear, packed_from
 _STACKED = ("gate_up_proj", "down_proj")
 
 
+def is_stack_of_experts(module: nn.Module) -> bool:
+    stacked = any(parameter.dim() == 3 for parameter in module.parameters(recurse=False))
+    return stacked and "Experts" in type(module).__name__
+
+
 class Experts(Unpacked):
     multiple = 8  # a grouped product takes rows of 16 bytes
 

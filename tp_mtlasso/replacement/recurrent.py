@@ -61,7 +61,7 @@ class Unrolled(Unpacked):
 
     @classmethod
     def takes(cls, module: nn.Module) -> bool:
-        return type(module) in (nn.LSTM, nn.GRU) and not module.proj_size
+        return type(module).forward in (nn.LSTM.forward, nn.GRU.forward) and not module.proj_size
 
     @property
     def hidden_size(self) -> int:

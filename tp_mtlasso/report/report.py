@@ -128,7 +128,8 @@ class PruningReport:
             )
         if self.blocks:
             notes.append(f"Removed {len(self.blocks)} block(s): {', '.join(self.blocks)}.")
-        if self.ranks:
+            notes.append("Unless `update_config` returns True, keep the model with `save`.")
+        if self.ranks and not self.blocks:
             notes.append("Keep it with `save`: no config or pruning history describes its factors.")
         if self.cap_bound:
             notes.append(

@@ -17,9 +17,12 @@ class Survey:
     blocks: int
     skipped: dict[str, str]
     out_of_reach: dict[str, float]
+    by_widths: float  # the share of the MACs that is in reach with no factors and no blocks
 
     @classmethod
     def of(cls, student: Student) -> "Survey":
+        macs = student.sizes.macs
+        narrowed = macs.items(macs.full)[macs.inputs.any(1) | macs.outputs.any(1)]
         return cls(
             round(student.sizes.parameters.total),
             round(student.sizes.macs.total),
@@ -28,6 +31,7 @@ class Survey:
             len(student.blocks),
             student.whole | student.skipped,
             out_of_reach(student),
+            float(narrowed.sum() / max(macs.total, 1)),
         )
 
     @property
@@ -39,8 +43,9 @@ class Survey:
         widths = Table(("layer", "width"), [(name, f"{n:,}") for name, n in self.widths.items()])
         summary = (
             f"{self.parameters:,} parameters and {self.macs:,} MACs, of which {self.reachable:.0%} "
-            f"can be pruned: {len(self.widths)} width(s) can be cut, {self.factorable} layer(s) "
-            f"factorised and {self.blocks} block(s) removed."
+            f"can be pruned: {len(self.widths)} width(s) can be cut, which reach "
+            f"{self.by_widths:.0%}, {self.factorable} layer(s) factorised "
+            f"and {self.blocks} block(s) removed."
         )
         shares = [f"{share:.1%} of the MACs: {why}." for why, share in self.out_of_reach.items()]
         return "\n".join([widths.text(), "", *skipped_lines(self.skipped), *shares, summary])

@@ -23,6 +23,11 @@ def cheapest_within(search: Search, drop: float) -> Candidate:
         found = bisection.run(_CALLS, recovering=False)
     warnings = ["`evaluate` returned NaN for some slim models, which counted as failing."]
     warnings = warnings if bisection.saw_nan else []
+    if found is not None and not bisection.saw_failure:
+        warnings.append(
+            "`evaluate` passed even the narrowest model that was tried. Check `higher_is_better`, "
+            "and that it compares with a copy of the dense model, not with the one being pruned."
+        )
     if found is None:
         found = replace(reconstructor.unchanged(), score=reconstructor.dense_score)
         warnings.append(
@@ -40,7 +45,7 @@ class _Bisection:
         self._macs = search.reconstructor.student.sizes.macs
         self._path = search.cheapest(search.settled(), self._macs)
         self._passing = 0 if self._share(0) == 1 else -1  # ratios may have cut something already
-        self.saw_nan = False
+        self.saw_nan = self.saw_failure = False
 
     def run(self, calls: int, *, recovering: bool) -> Candidate | None:
         """The cheapest candidate that passes, of those beyond any that passed before."""
@@ -56,7 +61,7 @@ class _Bisection:
             if self._passes(candidate := self._scored(position, recovering)):
                 self._passing, found = position, candidate
             else:
-                failing = position
+                failing, self.saw_failure = position, True
             del candidate  # which holds a copy of the weights
         return found
 

@@ -93,8 +93,8 @@ class SpeedSearch:
             f"{math.floor(100 / share) / 100:g}. Even the narrowest model, with widths in steps of "
             f"{self._limits.round_to}, has {macs:.0%} of the MACs and takes {share:.0%} of the "
             "time: what is left cannot be cut, or is the fixed cost of each layer. Ask for less, "
-            "time a larger `example_inputs`, relax `ignored_layers` or `max_pruning_ratio`, or "
-            "allow `prune_blocks`, `prune_num_heads` or `factorize`."
+            "time a larger batch, or relax `ignored_layers` or `max_pruning_ratio`."
+            + " `prune_blocks=True` may help." * (not student.blocks)
             + "".join(f" {name!r} is skipped: {why}." for name, why in reasons)
         )
 

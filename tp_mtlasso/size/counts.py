@@ -110,9 +110,12 @@ def _macs(trace: Trace, samples: int, table: _Table) -> Iterator[_Item]:
     """Of all products with weights, for one sample. Norms and attention scores do not count."""
     for module, macs in trace.macs.items():
         yield from _kernel(macs / samples, module, table, "first_macs")
+    counted = {parameter for module in trace.packed_macs for parameter in module.parameters()}
+    for module, macs in trace.packed_macs.items():
+        yield _Item(macs / samples, module, inputs=False, outputs=False)
     for node in trace.nodes():
-        if macs := _functional_macs(node):
-            yield _Item(macs / samples, _weight_in(node.grad_fn), inputs=False, outputs=False)
+        if (macs := _functional_macs(node)) and (weight := _weight_in(node.grad_fn)) not in counted:
+            yield _Item(macs / samples, weight, inputs=False, outputs=False)
 
 
 def _parameters(model: nn.Module, table: _Table) -> Iterator[_Item]:

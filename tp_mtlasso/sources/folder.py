@@ -1,12 +1,13 @@
 """The folder that the command writes, and opening a model by whatever names it."""
 
 import json
+import warnings
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from tp_mtlasso.errors import ArgumentError, FileError, first_line
+from tp_mtlasso.errors import ArgumentError, FileError, MTLassoWarning, first_line
 from tp_mtlasso.export.checkpoint.saving import load_untried, save
 from tp_mtlasso.sources.factory import FactorySource
 from tp_mtlasso.sources.source import SLIM_WEIGHTS, Source, load_weights
@@ -75,6 +76,9 @@ def open_source(
         source = FactorySource(name, image_size)
         if weights is not None:
             load_weights(source.model, weights)
+        else:
+            message = f"With no --weights, the weights are those that {name}() gives the model."
+            warnings.warn(message, MTLassoWarning, stacklevel=2)
     elif weights is not None:
         raise ArgumentError("--weights is for module:factory and timm:NAME.")
     elif Path(name, MANIFEST).exists():

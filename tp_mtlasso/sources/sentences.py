@@ -41,13 +41,23 @@ class Pooling:
         found = {file: fetched(name, file) for file in (*_SETTINGS, pooling)}
         self._files = {file: path.read_bytes() for file, path in found.items() if path}
         self._stages, config = stages, json.loads(self._files.get(pooling, "{}"))
-        flags = [key.removeprefix("pooling_mode_") for key, on in config.items() if on is True]
+        flags = [
+            k.removeprefix("pooling_mode_")
+            for k, on in config.items()
+            if on is True and "mode" in k
+        ]
         self._modes = [
             m for m, flag in _MODES.items() if flag in flags or config.get("pooling_mode") == m
         ]
         others = stages.keys() - {"Transformer", "Pooling", "Normalize"}
         outside = any(Path(path).name != path or path == ".." for path in stages.values())
-        if others or outside or stages.get("Transformer") or len(self._modes) != 1:
+        if (
+            others
+            or outside
+            or stages.get("Transformer")
+            or len(self._modes) != 1
+            or len(flags) > 1
+        ):
             raise ModelError(
                 f"{name} has the stages {list(stages)}. The command takes an encoder with one of "
                 f"the poolings {list(_MODES)}; prune others from Python."

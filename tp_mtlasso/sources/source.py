@@ -16,6 +16,7 @@ from tp_mtlasso.errors import ArgumentError, DataError, FileError
 from tp_mtlasso.readers.arrays import holds_arrays, read_arrays, read_numbers
 from tp_mtlasso.readers.images import read_images
 from tp_mtlasso.utils.extras import optional
+from tp_mtlasso.utils.trees import tensors
 
 SLIM_WEIGHTS = "slim.safetensors"
 FEWEST_SAMPLES = 8
@@ -54,6 +55,10 @@ class Source(ABC):
         else:
             arrays = read_numbers(path, request.samples or _ROWS, seed)
         return list(Stack(arrays).singles())
+
+    def shown(self, sample: Any) -> str:
+        """For the user to see that the data was read as they meant."""
+        return ", ".join(str(list(tensor.shape[1:])) for tensor in tensors(sample))
 
     def example(self) -> Any:
         """An input that is made up, to show the model's structure."""

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from tp_mtlasso.errors import FileError, MissingPackageError, MTLassoError, first_line
+from tp_mtlasso.errors import FileError, MissingPackageError, ModelError, MTLassoError, first_line
 from tp_mtlasso.export.pretrained import update_config
 from tp_mtlasso.readers.arrays import holds_arrays
 from tp_mtlasso.readers.texts import read_texts
@@ -45,13 +45,15 @@ class TransformersSource(Source):
             raise FileError(
                 f"Cannot load the model {name} ({first_line(error)}).{remedy}"
             ) from error
-        modules = fetched(name, "modules.json")
-        self._pooling = modules and Pooling(name, modules)
         self.model = self._pooling.around(self._core) if self._pooling else self._core
 
     def _load(self, name: str, weights: bool) -> None:
         hf, options = self._hf, self._options
         config = hf.AutoConfig.from_pretrained(name, **options)
+        if {"text_config", "vision_config"} <= config.sub_configs.keys():
+            raise ModelError(f"{name} takes both text and images. Prune it from Python.")
+        modules = fetched(name, "modules.json")
+        self._pooling = Pooling(name, modules) if modules else None
         self._dense_config, kind = copy.deepcopy(config), self._class_for(config)
         if weights:
             self._core, found = kind.from_pretrained(
@@ -127,6 +129,11 @@ class TransformersSource(Source):
         if self._core.config.is_encoder_decoder:  # the decoder reads the same text
             inputs |= {f"decoder_{key}": value for key, value in inputs.items()}
         return inputs
+
+    def shown(self, sample: Any) -> str:
+        if self._tokenizer is None or not isinstance(sample, dict) or "input_ids" not in sample:
+            return super().shown(sample)
+        return ascii(self._tokenizer.decode(sample["input_ids"][0], skip_special_tokens=True)[:70])
 
     def example(self) -> Any:
         if self._core.main_input_name != "input_ids":

@@ -20,6 +20,7 @@ ChannelNorm = _NormBase  # either of those
 Convolution = _ConvNd
 OutputOperation = tp.ops._OutputOp
 ATTENTION_KERNEL = "_attn_implementation_internal"  # of a transformers configuration
+EXPERTS_KERNEL = "_experts_implementation_internal"
 
 
 class DispatchMode(TorchDispatchMode):
@@ -53,6 +54,11 @@ def share_history(graph: tp.DependencyGraph, history: list[Any]) -> None:
 def output_shapes(grad_fn: Any) -> list[tuple[int, ...]]:
     """The shapes of the results of the operation that `grad_fn` differentiates."""
     return [tuple(metadata.shape) for metadata in grad_fn._input_metadata]
+
+
+def sequence_number(grad_fn: Any) -> int:
+    """It rises with each operation that a thread runs."""
+    return int(grad_fn._sequence_nr())
 
 
 def saved(grad_fn: Any, name: str) -> Any:

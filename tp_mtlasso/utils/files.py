@@ -64,8 +64,11 @@ def _publish(draft: Path, target: Path) -> None:
 
 
 @contextmanager
-def writing_folder(path: Path, *, replace: bool) -> Iterator[Path]:
-    """Give a draft folder, which becomes `path` if the block succeeds, and is gone if not."""
+def writing_folder(path: Path, *, replace: bool, keep_others: bool = False) -> Iterator[Path]:
+    """Give a draft folder, which becomes `path` if the block succeeds, and is gone if not.
+
+    With `keep_others`, a folder that is replaced loses only the files that the draft has too.
+    """
     target = Path(os.path.realpath(path))
 
     def check_free() -> None:
@@ -80,6 +83,9 @@ def writing_folder(path: Path, *, replace: bool) -> Iterator[Path]:
         draft.mkdir(parents=True)
         yield draft
         check_free()  # the work may have taken hours
+        if target.exists() and keep_others and any(target.iterdir()):
+            shutil.copytree(draft, target, copy_function=os.replace, dirs_exist_ok=True)
+            return
         if target.exists():
             target.rename(old)
         draft.rename(target)

@@ -39,13 +39,13 @@ class Difference:
     def distance(self) -> Distance:
         return self._main.distance()
 
-    def faults(self, tolerance: float) -> Iterator[str]:
+    def faults(self, tolerance: float, *, signal: bool = True) -> Iterator[str]:
         main = self.distance
         if math.isnan(main.error):
             yield "The output error is NaN: the file or the reference returns NaN or infinity."
         elif main.error > tolerance:
             yield f"The output error, {main.error:.3g}, is above the tolerance of {tolerance:g}."
-        elif not main.held <= tolerance:
+        elif signal and not main.held <= tolerance:
             yield (
                 f"The signal error, {main.signal_error:.3g}, is above {SIGNAL_SLACK:g} times the "
                 "tolerance: the outputs are near in size, but vary differently among the samples."

@@ -151,7 +151,9 @@ def _try_out(path: Path, signature: Signature, example: Any, axes: Axes) -> None
             found = runtime.run(signature.inputs(batch), like=expected)
             difference = Difference(signature.run, batch)
             difference.add(found, expected, batch)
-            if any(difference.faults(_rounding(signature.model))):
+            # Copies of one sample differ by rounding alone, which is no signal to be held to.
+            varies = len(torch.atleast_1d(tensors(batch)[0]).unique(dim=0)) > 1
+            if any(difference.faults(_rounding(signature.model), signal=varies)):
                 error = difference.distance.held
                 warnings.warn(
                     f"{path.name} differs from the model by {error:.2g} at sizes "

@@ -17,7 +17,8 @@ from tp_mtlasso.errors import ModelError, first_line
 from tp_mtlasso.export.onnx.axes import Axes
 from tp_mtlasso.export.onnx.initializers import REMOVALS
 from tp_mtlasso.export.onnx.runtime import named_outputs
-from tp_mtlasso.model.calling import call
+from tp_mtlasso.libraries.transformers import exportable_experts
+from tp_mtlasso.model.calling import call, switched
 from tp_mtlasso.replacement.stand_ins import Removals
 from tp_mtlasso.utils.process import Muted, quietly
 from tp_mtlasso.utils.trees import tensors, with_tensors
@@ -47,7 +48,8 @@ def trace(signature: Signature, example: Any, output: Any, axes: Axes) -> ir.Mod
     flat = [t.clone(memory_format=torch.contiguous_format) for t in tensors(example)]
     try:
         # The lock in `quietly` keeps two exports apart. One that fails prints its whole graph.
-        with quietly(), redirect_stderr(cast(Any, Muted(sys.stderr))):
+        experts = switched(exportable_experts(signature.model))
+        with quietly(), redirect_stderr(cast(Any, Muted(sys.stderr))), experts:
             program = torch.onnx.export(
                 _Flat(signature, example),
                 (flat,),
