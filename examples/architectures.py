@@ -121,10 +121,8 @@ STOCK: dict[str, tuple[Callable[[], nn.Module], Callable[[int], Any]]] = {
 }
 
 
-def reach(model: nn.Module, batch: Any) -> tuple[Survey, Survey]:
-    """With the default keywords, and with heads and residual widths too."""
-    wide = Scope(num_heads={}, prune_hidden_size=True)
-    return survey(model, batch, Scope()), survey(model, batch, wide)
+def reach(model: nn.Module, batch: Any) -> Survey:
+    return survey(model, batch, Scope(num_heads={}, prune_hidden_size=True))
 
 
 def skipped_rows(structure: Survey) -> list[tuple[int, str, str]]:
@@ -149,10 +147,10 @@ def main() -> None:
     for name in names:
         torch.manual_seed(0)
         build, inputs = STOCK[name]
-        plain, wide = reach(build(), inputs(1))
-        row = f"{plain.parameters / 1e6:.1f} M | {plain.reachable:.0%} | {wide.reachable:.0%}"
+        found = reach(build(), inputs(1))
+        row = f"{found.parameters / 1e6:.1f} M | {found.by_channels:.0%} | {found.by_widths:.0%}"
         print(f"| {name} | {row} |", flush=True)
-        skipped += [f"| {name} | {n} | `{x}` | {why} |" for n, x, why in skipped_rows(wide)]
+        skipped += [f"| {name} | {n} | `{x}` | {why} |" for n, x, why in skipped_rows(found)]
     print("", *skipped, sep="\n")
 
 

@@ -44,6 +44,7 @@ def examples(count):
         database=None,
         deadline=None,
         suppress_health_check=list(HealthCheck),
+        phases=[Phase.generate],  # shrinking a failure would take many minutes
     )
 
 
@@ -161,7 +162,7 @@ def test_a_gate_that_is_shut_on_the_example_is_not_rescaled_on_both_sides():
 @pytest.mark.filterwarnings("ignore::tp_mtlasso.MTLassoWarning")
 def test_pruning_and_rebalancing_hold_on_two_thousand_architectures(part, tmp_path):
     @seed(part)
-    @settings(examples(100), derandomize=False, phases=[Phase.generate])
+    @settings(examples(100), derandomize=False)
     @given(stacks() if part % 2 else architectures(), TARGETS)
     def check(architecture, target):
         if part % 2:

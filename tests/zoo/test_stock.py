@@ -28,7 +28,7 @@ def test_a_stock_model_shrinks_trains_and_deploys(build, inputs, tmp_path):
 
 def test_the_share_in_reach_leaves_out_a_layer_between_two_fixed_widths():
     model = torch.nn.Sequential(mlp(), torch.nn.Softmax(1), torch.nn.Linear(3, 6))
-    assert reach(model, vectors(2))[0].reachable == pytest.approx(72 / 90)
+    assert reach(model, vectors(2)).reachable == pytest.approx(72 / 90)
 
 
 def test_the_passes_needed_to_find_the_structure_do_not_grow_with_depth():

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from tp_mtlasso.reconstruction.student import Student
 from tp_mtlasso.report.reach import out_of_reach
 from tp_mtlasso.report.report import skipped_lines
@@ -18,11 +20,13 @@ class Survey:
     skipped: dict[str, str]
     out_of_reach: dict[str, float]
     by_widths: float  # the share of the MACs that is in reach with no factors and no blocks
+    by_channels: float  # and with no heads and no residual widths either
 
     @classmethod
     def of(cls, student: Student) -> "Survey":
         macs = student.sizes.macs
-        narrowed = macs.items(macs.full)[macs.inputs.any(1) | macs.outputs.any(1)]
+        shares, touched = macs.items(macs.full) / max(macs.total, 1), macs.inputs + macs.outputs > 0
+        plain = np.array([not (layer.heads or layer.stream) for layer in student.layers], bool)
         return cls(
             round(student.sizes.parameters.total),
             round(student.sizes.macs.total),
@@ -31,7 +35,8 @@ class Survey:
             len(student.blocks),
             student.whole | student.skipped,
             out_of_reach(student),
-            float(narrowed.sum() / max(macs.total, 1)),
+            float(shares @ touched.any(1)),
+            float(shares @ touched[:, plain].any(1)),
         )
 
     @property

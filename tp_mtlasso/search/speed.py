@@ -15,7 +15,8 @@ from tp_mtlasso.timing.clocks import clock_for
 from tp_mtlasso.timing.latency import fitted, multiple_of, probes
 
 _NEAR_ENOUGH = 0.965  # of the time that is allowed
-_ROUNDS = 4  # after these, the first shape that is fast enough ends the search
+_REFITS = 2  # after these the path stays, since a new one would chase the fit's next error
+_ROUNDS = 6  # after these, the first shape that is fast enough ends the search
 _SHOWN = 3
 
 
@@ -50,7 +51,7 @@ class SpeedSearch:
         return Search.start(self._reconstructor, self.allowed)
 
     def latency(self) -> Size:
-        return fitted(self._student.sizes, self.clock.shares, self.clock.noise)
+        return fitted(self._student.sizes, self.clock)
 
     def timed(self, search: Search, widths: Widths) -> Candidate:
         return replace(search.candidate(widths), speedup=1 / self.clock.share(widths))
@@ -60,18 +61,19 @@ class SpeedSearch:
     ) -> Widths:
         """Of the shapes that were measured to take at most `share`, the one that loses least."""
         passing: list[Widths] = []
-        aim = share * (1 + _NEAR_ENOUGH) / 2
-        for attempt in range(3 * _ROUNDS):
-            latency = self.latency()
-            path = route(options, latency)
-            widths = path.filling(partial(_within, latency, max(aim, latency(path[len(path) - 1]))))
+        aim = wanted = share * (1 + _NEAR_ENOUGH) / 2
+        for attempt in range(2 * _ROUNDS):
+            if attempt < _REFITS:
+                path, aim = route(options, latency := self.latency()), wanted
+                low, high = latency(path[len(path) - 1]), latency.total
+            widths = path.filling(partial(_within, latency, max(aim, low)))
             if (measured := self.clock.share(widths)) <= share:
                 passing.append(widths)
             if passing and (attempt + 1 >= _ROUNDS or _NEAR_ENOUGH * share <= measured <= share):
                 break
-            # What the new fit still misses here, it will miss nearby too.
-            aim = share * (1 + _NEAR_ENOUGH) / 2 + self.latency()(widths) - measured
-            aim -= 0.0 if passing else 0.002 * share * (2**attempt - 1)
+            low, high = (max(aim, low), high) if measured <= share else (low, latency(widths))
+            aim = latency(widths) + wanted - measured  # what the fit misses here, it misses nearby
+            aim = aim if low < aim < high else (low + high) / 2
         return min(passing or [self._fastest(options)], key=search.predicted)
 
     def _fastest(self, options: list[Widths]) -> Widths:

@@ -25,7 +25,7 @@ from tp_mtlasso.utils.arguments import as_number
 from tp_mtlasso.utils.trees import tensors
 
 _ROUNDS = 15
-_SECONDS = 0.6  # of taking turns at least, so that both models see a quiet moment
+_SECONDS = 1.5  # of taking turns at least, so that both models see a quiet moment
 
 
 class Clock(ABC):
@@ -33,6 +33,7 @@ class Clock(ABC):
 
     probes: int  # the measurements that a search may spend on learning what each layer costs
     noise: float  # of a measurement, as a share of the dense model's time
+    unevenness: float  # how far a layer's rate may be from the others', as a share of those
     multiple: int | None = None  # of channels that its kernels work in, if that is known
 
     def __init__(self, student: Student, processes: Processes) -> None:
@@ -55,7 +56,7 @@ class Clock(ABC):
 class FunctionClock(Clock):
     """The user's `latency_fn`."""
 
-    probes, noise = 48, 0.003
+    probes, noise, unevenness = 48, 0.003, 1.0
 
     def __init__(self, student: Student, processes: Processes, latency_fn: LatencyFn) -> None:
         super().__init__(student, processes)
@@ -76,7 +77,7 @@ class FunctionClock(Clock):
 class OnnxClock(Clock):
     """ONNX Runtime on one thread, since the times of several swing with the machine's load."""
 
-    probes, noise = 6, 0.01
+    probes, noise, unevenness = 6, 0.02, 0.25
 
     def __init__(self, student: Student, processes: Processes) -> None:
         super().__init__(student, processes)

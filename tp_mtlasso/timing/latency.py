@@ -5,7 +5,7 @@ each of these is fitted first, and then each layer's own, as far as the measurem
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -22,8 +22,9 @@ _LEAST_RATE = 0.05  # of the usual one
 _MULTIPLES = (64, 32, 16, 8, 4, 2)
 
 
-def fitted(sizes: Sizes, shares: Mapping[tuple[int, ...], float], noise: float) -> Size:
-    """The share of the dense model's time, from the `shares` measured at some widths."""
+def fitted(sizes: Sizes, clock: Clock) -> Size:
+    """The share of the dense model's time, from all that `clock` has measured."""
+    shares, noise = clock.shares, clock.noise / clock.unevenness
     constant = replace(
         sizes.calls,
         amounts=np.ones(1),
@@ -39,7 +40,7 @@ def fitted(sizes: Sizes, shares: Mapping[tuple[int, ...], float], noise: float) 
         np.vstack([items @ kinds, _TRUST * np.eye(len(parts))]), np.append(times, _TRUST * _USUAL)
     )
     rates = kinds @ np.maximum(pooled, _LEAST_RATE * _USUAL)
-    # A Gaussian process, in which each item's rate is uncertain by as much as it is large.
+    # A Gaussian process, in which each item's rate is uncertain in proportion to its size.
     scaled = items * rates
     kernel = scaled @ scaled.T + noise**2 * np.eye(len(times))
     rates *= np.maximum(1 + scaled.T @ np.linalg.solve(kernel, times - scaled.sum(1)), _LEAST_RATE)
