@@ -30,6 +30,7 @@ SAVED = {
     "chat.jsonl": "\n".join(
         json.dumps({"id": f"a{n}", "messages": [{"content": t}]}) for n, t in enumerate(TEXTS)
     ),
+    "grouped.csv": "key,words,\n" + TABLE.to_csv(index=False).replace("is the", "is\xa0the"),
     "a.tsv": TABLE.to_csv(index=False, sep="\t"),
     "bare.tsv": "".join(f"{text}\t1\n" for text in TEXTS),
 }

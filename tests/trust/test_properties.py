@@ -48,6 +48,18 @@ def examples(count):
     )
 
 
+def check_report(report, model, dense, aside, target):
+    error = error_between(model, dense, aside)
+    assert report.output_error == pytest.approx(error, rel=1e-3, abs=1e-5)
+    assert error <= target.get("tolerance", np.inf)
+    assert report.cost_before == pytest.approx(cost_of(dense))
+    assert report.cost_after == pytest.approx(cost_of(model))
+    assert max(report.cost_after, report.cost_balanced) <= report.cost_before * (1 + 1e-6)
+    sizes = [sum(p.numel() for p in network.parameters()) for network in (dense, model)]
+    assert [report.params_before, report.params_after] == sizes
+    assert sizes[1] <= target.get("target_params", 1) * sizes[0] + 1e-6
+
+
 def check_pruning(architecture, target):
     dense, model = architecture.build(), architecture.build()
     x, aside = architecture.data(48), architecture.data(16, seed=1)
@@ -57,17 +69,9 @@ def check_pruning(architecture, target):
         assert target.keys() & {"target_macs", "target_params", "global_pruning"}
         assert are_equal(model, dense)
         return
-    error = error_between(model, dense, aside)
-    assert report.output_error == pytest.approx(error, rel=1e-3, abs=1e-5)
-    assert error <= target.get("tolerance", np.inf)
-    assert report.cost_before == pytest.approx(cost_of(dense))
-    assert report.cost_after == pytest.approx(cost_of(model))
-    assert max(report.cost_after, report.cost_balanced) <= report.cost_before * (1 + 1e-6)
+    check_report(report, model, dense, aside, target)
     assert (report.macs_before, report.macs_after) == (macs_of(dense, x[:1]), macs_of(model, x[:1]))
     assert report.macs_after <= target.get("target_macs", 1) * report.macs_before + 1e-6
-    sizes = [sum(p.numel() for p in network.parameters()) for network in (dense, model)]
-    assert [report.params_before, report.params_after] == sizes
-    assert sizes[1] <= target.get("target_params", 1) * sizes[0] + 1e-6
     for layer in report.layers:
         if any(layer.name.startswith(f"{block}.") for block in report.blocks):
             assert layer.name not in dict(model.named_modules())
@@ -100,15 +104,8 @@ def check_stack(stack, target, folder):
         assert target.keys() & {"target_macs", "target_params", "global_pruning"}
         assert are_equal(model, dense)
         return
-    error = error_between(model, dense, aside)
-    assert report.output_error == pytest.approx(error, rel=1e-3, abs=1e-5)
-    assert error <= target.get("tolerance", np.inf)
-    assert report.cost_after == pytest.approx(cost_of(model))
-    assert report.cost_after <= cost_of(dense) * (1 + 1e-6)
-    sizes = [sum(p.numel() for p in network.parameters()) for network in (dense, model)]
-    assert [report.params_before, report.params_after] == sizes
-    assert sizes[1] <= target.get("target_params", 1) * sizes[0] + 1e-6
-    assert sizes[1] < sizes[0] or target.get("pruning_ratio", 0) < 0.5
+    check_report(report, model, dense, aside, target)
+    assert report.params_after < report.params_before or target.get("pruning_ratio", 0) < 0.5
     assert are_equal(mtl.load(dense, mtl.save(pruner, folder / "slim"), x), model)
     model.train()(x).sum().backward()
     assert all(p.grad.isfinite().all() for p in model.parameters())

@@ -167,7 +167,8 @@ def _header_place(rows: list[list[str]], width: int) -> int | None:
         if words or (
             width > 2 and filled == [str(n) for n in range(len(filled))]
         ):  # as pandas has it
-            return place
+            below = _header_place(rows[place + 1 :], width) if longest == math.inf else None
+            return place + 1 if below == 0 else place  # a row of group headings may stand above
         if not _has_numbers(rows) and width > 1:
             return None  # it is data, and a short row further down is too
     return None

@@ -22,7 +22,7 @@ def read_texts(path: Path, count: int, seed: int, column: str | None) -> list[st
     names = list({name: None for row in first for name in row})
     name = _only_prose(first, names, path) if column is None else column_named(column, names, path)
     texts = (cell.strip() for row in chain(first, rows) if isinstance(cell := row.get(name), str))
-    return sample_of(filter(None, texts), count, seed)
+    return [text.replace("\xa0", " ") for text in sample_of(filter(None, texts), count, seed)]
 
 
 def column_named(column: str, names: list[str], path: Path) -> str:
