@@ -100,7 +100,7 @@ class Flow:
 
     def _between(self, first: Any, last: Any) -> int:
         """Less what was computed before `first`, as an encoder is before the decoder's layers."""
-        nodes = self._ancestors[last] & ~self._ancestors[first] & ~self._earlier[first]
+        nodes: int = self._ancestors[last] & ~self._ancestors[first] & ~self._earlier[first]
         unread = sum(bit for leaf, bit in self._sources.items() if not self._readers[leaf] & nodes)
         return nodes & ~(unread & ~self._bits.get(last, 0))
 

@@ -90,7 +90,7 @@ class Search:
 
         `realise` makes a candidate on a route, if the widths that fit are only a first guess.
         """
-        plain, found, faults = self._whole(options), list[Candidate](), []
+        plain, found, faults = self._whole(options), list[Candidate](), list[Exception]()
         routes = [(self.cheapest, options), (self.cheapest, plain), (self.even, plain)]
         guesses: list[Widths] = []
         for route, own in routes:

@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
-from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -64,7 +63,7 @@ class Size:
 
     def items(self, widths: Widths) -> Floats:
         inputs, outputs = self._shares(widths)
-        return cast(Floats, self._counted(widths) * inputs * outputs)
+        return self._counted(widths) * inputs * outputs
 
     def slopes(self, widths: Widths) -> Floats:
         """What one neuron of each hidden layer adds."""
@@ -79,7 +78,9 @@ class Size:
     def at_ranks(self, widths: Widths, ranks: Widths) -> Floats:
         """The size of each layer that may be factorised, at each rank in its row."""
         _, whole, split, each = self._by_layer(widths)[..., None]
-        return np.where(ranks < self._break_even(widths)[:, None], split + ranks * each, whole)
+        gains = ranks < self._break_even(widths)[:, None]
+        sizes: Floats = np.where(gains, split + ranks * each, whole)
+        return sizes
 
     def _shares(self, widths: Widths) -> tuple[Floats, Floats]:
         dropped = (self.full - widths)[self.hidden]
