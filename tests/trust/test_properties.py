@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import tp_mtlasso as mtl
 from tests.trust.architectures import Architecture, Block, architectures
-from tests.trust.kinds import stacks
+from tests.trust.kinds import Stack, stacks
 from tests.trust.witness import are_equal, cost_of, error_between, macs_of, prune
 
 TARGETS = st.sampled_from(
@@ -152,6 +152,58 @@ def test_a_gate_that_is_shut_on_the_example_is_not_rescaled_on_both_sides():
         Block("gate", 0, 1, 3, "relu", bias=False, norm=False),
     )
     check_rebalancing(Architecture(blocks, 0, False, 1, double=True, seed=25304))
+
+
+WITH_BLOCKS = {"tolerance": 0.6, "prune_blocks": True}
+WITH_EVERYTHING = {"target_params": 0.3, "prune_blocks": True, "factorize": True, "recover": 8}
+
+
+def test_an_activation_in_place_after_a_removed_block_leaves_the_input_alone():
+    block = Block("residual", 0, 1, 9, "relu_", bias=True, norm=False)
+    check_pruning(Architecture((block, block), 0, True, 1, double=False, seed=7195), WITH_BLOCKS)
+
+
+def test_a_removed_branch_leaves_no_layer_behind_that_only_it_read():
+    blocks = (
+        Block("shared", 1, 1, 12, "relu", bias=False, norm=False),
+        Block("add", 0, 2, 6, "relu6", bias=True, norm=False),
+        Block("residual", 2, 1, 6, "identity", bias=True, norm=True),
+        Block("chain", 0, 1, 1, "relu_", bias=False, norm=True),
+    )
+    check_pruning(Architecture(blocks, 0, False, 3, double=True, seed=393), WITH_EVERYTHING)
+
+
+def test_one_output_that_is_near_zero_does_not_stop_rebalancing():
+    chain = Block("chain", 0, 2, 4, "leaky", bias=False, norm=True)
+    first = Block("cat", 1, 2, 1, "relu", bias=False, norm=False)
+    last = Block("shared", 0, 0, 6, "relu6", bias=True, norm=False)
+    check_rebalancing(Architecture((first, chain, chain, last), 3, True, 1, False, seed=3502))
+
+
+HARD_STACKS = {
+    "an expert that the dense model never uses": (
+        Stack((("group norm", 2, True), ("lstm", 1, False), ("experts", 1, True)), 12, 2739),
+        {"pruning_ratio": 0.9},
+    ),
+    "an expert that the slim model never uses": (
+        Stack((("ghost", 2, True), ("biased attention", 2, True), ("experts", 2, True)), 8, 8197),
+        {"tolerance": 0.3, "factorize": True, "recover": 8},
+    ),
+    "outputs that are viewed as wide as the inputs": (
+        Stack((("shuffle", 2, False), ("experts", 1, False)), 8, 1809),
+        WITH_EVERYTHING,
+    ),
+    "a sum inside a module that has no skip connection": (
+        Stack((("ghost", 2, False), ("rms norm", 1, True), ("ghost", 2, False)), 12, 12780),
+        WITH_BLOCKS,
+    ),
+}
+
+
+@pytest.mark.filterwarnings("ignore::tp_mtlasso.MTLassoWarning")
+@pytest.mark.parametrize("name", HARD_STACKS)
+def test_it_holds_with(name, tmp_path):
+    check_stack(*HARD_STACKS[name], tmp_path)
 
 
 @pytest.mark.slow

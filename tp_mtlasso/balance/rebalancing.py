@@ -18,7 +18,7 @@ from tp_mtlasso.graph.trials import Trials
 from tp_mtlasso.model.calling import ForwardFn, Runner, result_or_error, rounding_tolerance
 from tp_mtlasso.model.checks import check_model, checked_run
 from tp_mtlasso.model.cost import Decayed, decayed_set
-from tp_mtlasso.model.distance import output_error
+from tp_mtlasso.model.distance import OutputError
 from tp_mtlasso.model.state import tentatively
 from tp_mtlasso.model.transaction import transaction
 from tp_mtlasso.utils.arguments import check_functions
@@ -50,9 +50,13 @@ def rebalance(
         layers = homogeneous_layers(run, example, decayed)
         for message in unseen_readers(Trace(run, example, TraceOptions()), layers):
             warnings.warn(message, MTLassoWarning, stacklevel=2)
-        before = run(example)
+        # One sample's one output may be near zero by chance, and would then magnify the rounding.
+        probes = [example, _with_noise(example, 1, 0)]
+        before, apart = list(map(run, probes)), OutputError()
         balance(layers, decayed_set(model, decayed), edit.frozen)
-        if not (error := output_error(run, example, before)) <= rounding_tolerance(model):
+        for probe, expected in zip(probes, before, strict=True):
+            apart.add(run(probe), expected)
+        if not (error := apart.distance().error) <= rounding_tolerance(model):
             raise ModelError(
                 f"Rebalancing would change the outputs by {error:.2g}, so it was undone. The "
                 "weights may span more orders of magnitude than their dtype can hold."

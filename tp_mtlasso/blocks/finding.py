@@ -78,16 +78,23 @@ def _candidates(flow: Flow) -> Iterable[Block]:
     for module, call in flow.calls.items():  # the innermost first
         own = frozenset[Tensor](module.parameters())
         pairs = zip(branches, weights, strict=True)
-        sums = sum(bool(call.nodes & flow.bit(total)) and used <= own for total, used in pairs)
-        is_layer = flow.names[module].rpartition(".")[2].isdigit() and sums <= _MOST_SUMS
+        sums = [used for total, used in pairs if call.nodes & flow.bit(total) and used <= own]
+        is_layer = flow.names[module].rpartition(".")[2].isdigit() and len(sums) <= _MOST_SUMS
         is_layer &= not isinstance(module, nn.Sequential)
+        # A matrix outside the branches would part the channels that enter from those that leave.
+        is_layer = is_layer and not _matrices(flow.parameters(call.nodes) & own).difference(*sums)
         if sums and call.stand_in and flow.names[module] and (own in weights or is_layer):
             found.setdefault(own, Block(flow.names[module], {module: call.stand_in}))
     for nodes, own in zip(branches.values(), weights, strict=True):
         is_long = any(nodes & flow.bit(total) for total in branches)  # it goes around other blocks
-        if own not in found and not is_long and (block := _branch(flow, nodes)) is not None:
+        block = None if own in found or is_long else _branch(flow, nodes)
+        if block and _matrices(own) <= block.parts:  # or else some would stay, and go unread
             found[own] = block
     return found.values()
+
+
+def _matrices(parameters: Iterable[Tensor]) -> set[Tensor]:
+    return {parameter for parameter in parameters if parameter.dim() > 1}
 
 
 def _branch(flow: Flow, nodes: int) -> Block | None:
@@ -129,7 +136,7 @@ def _can_go(run: Runner, probe: Any, blocks: list[Block]) -> bool:
     """Whether the model without them computes what it does with their results set aside."""
 
     def set_aside(new: StandIn, _: nn.Module, args: Any, kwargs: Any, y: Any) -> Any:
-        first = torch.zeros_like(tensors(y)[0]) if new.zeros else only_input(args, kwargs)
+        first = torch.zeros_like(tensors(y)[0]) if new.zeros else only_input(args, kwargs).clone()
         return first if isinstance(y, Tensor) else (first, *y[1:])
 
     with tentatively(run.model):

@@ -6,7 +6,7 @@ A set of nodes is an integer, with one bit for each.
 import operator
 from collections import defaultdict
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from graphlib import TopologicalSorter
 from itertools import accumulate
 from typing import Any
@@ -109,6 +109,7 @@ def _watched(run: Runner, probe: Any) -> tuple[dict[nn.Module, list[Any]], list[
     """Each module's calls, and the nodes of the model's outputs."""
     calls: dict[nn.Module, list[Any]] = defaultdict(list)
     entered: dict[nn.Module, Any] = {}
+    results: list[tuple[list[Any], Tensor, int]] = []
 
     def enter(module: nn.Module, args: Any, kwargs: Any) -> None:
         x = only_input(args, kwargs) if args or kwargs else None
@@ -122,7 +123,8 @@ def _watched(run: Runner, probe: Any) -> tuple[dict[nn.Module, list[Any]], list[
             return
         nones = len(others) if type(output) is tuple else None
         passing = StandIn(nones=nones, plain=len(args) == 1 and not kwargs)
-        calls[module].append((entered[module], y.grad_fn, passing, (x.shape, y.shape)))
+        calls[module].append([entered[module], y.grad_fn, passing, (x.shape, y.shape)])
+        results.append((calls[module][-1], y, compat.version(y)))
 
     def follow_input(_: nn.Module, args: Any) -> Any:
         """The first block's skip connection may be the input itself."""
@@ -137,4 +139,8 @@ def _watched(run: Runner, probe: Any) -> tuple[dict[nn.Module, list[Any]], list[
         for module in run.model.modules():
             module.register_forward_pre_hook(enter, with_kwargs=True)
             module.register_forward_hook(leave, with_kwargs=True)
-        return calls, [y.grad_fn for y in tensors(run(probe))]
+        ends = [y.grad_fn for y in tensors(run(probe))]
+    for call, y, version in results:
+        if compat.version(y) != version:  # through `nn.Identity`, that write would reach the input
+            call[2] = replace(call[2], plain=False)
+    return calls, ends

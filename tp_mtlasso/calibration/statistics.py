@@ -20,9 +20,12 @@ from tp_mtlasso.errors import DataError, ModelError
 from tp_mtlasso.graph.sites import Site
 from tp_mtlasso.model.checks import is_finite
 from tp_mtlasso.model.teacher import Teacher
+from tp_mtlasso.regression.forms import GramForm
 from tp_mtlasso.regression.least_squares import Regression
 from tp_mtlasso.regression.moments import Accumulator, Moments, Rows
 from tp_mtlasso.sequential.streams import Stream
+
+_FAINT = 1e-12
 
 
 @contextmanager
@@ -125,7 +128,9 @@ class Collector:
             if keeping and part.slack is not None:
                 rectified.append(part)
         held_out, rectified = map(processes.chain, (held_out, rectified))
-        if (moments := accumulator.moments(processes)) is None:
+        if (moments := accumulator.moments(processes)) is None and request.sampling.site.routed:
+            moments = _unreached(request)
+        if moments is None:
             raise DataError(
                 f"No calibration sample reaches {name!r}. Pass data that does, or put the layer "
                 "before it in `ignored_layers`."
@@ -155,3 +160,14 @@ class Collector:
                 influence = request.influence.of_batch(number, samples, dense.positions.numel())
                 parts.append(rows_of(slim, dense, influence, less_bias=request.less_bias))
         return parts
+
+
+def _unreached(request: _Request) -> Moments:
+    """For an expert that no token is routed to: faint noise, under which its weights stay."""
+    site = request.sampling.site
+    weights, bias = site.adapter.matrix(site.module), site.adapter.bias(site.module)
+    gram = torch.diag_embed(torch.full_like(weights[..., 0], _FAINT))
+    mean = torch.zeros_like(weights[:, :1])
+    if bias is not None and not request.less_bias:
+        mean += bias.view_as(mean)
+    return Moments(GramForm(gram, _FAINT * weights), torch.zeros_like(gram[:, :1]), mean, 1)

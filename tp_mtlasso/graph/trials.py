@@ -247,7 +247,9 @@ def _irregular_halves(layers: list[HiddenLayer]) -> dict[HiddenLayer, Tensor]:
     earlier: Counter[int] = Counter()
     halves = {}
     for layer in layers:
-        count = (layer.width - 1) // 2 + earlier[layer.width].bit_count() % 2
+        choices, place = max(layer.width // 2, 2), earlier[layer.width]
+        digit_sum = sum(place // choices**power for power in range(place.bit_length()))
+        count = (layer.width - 1) // 2 - (choices - 1) // 2 + digit_sum % choices
         earlier[layer.width] += 1
         middle = 1 + torch.randperm(layer.width - 2, generator=generator, device="cpu")[:count]
         halves[layer] = torch.cat([middle.new_zeros(1), middle.sort().values])

@@ -23,11 +23,11 @@ class StandIn:
 
     zeros: bool = False
     nones: int | None = None  # after that in a tuple, if it returned one
-    plain: bool = False  # whether it took one tensor and nothing else
+    plain: bool = False  # whether it took one tensor, and its result was never overwritten
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         x: Tensor = args[0] if args else next(iter(kwargs.values()))
-        y = torch.zeros_like(x) if self.zeros else x
+        y = torch.zeros_like(x) if self.zeros else x.clone()
         return y if self.nones is None else (y, *[None] * self.nones)
 
     def module_for(self, old: nn.Module) -> nn.Module:

@@ -60,7 +60,8 @@ def measure_sensitivity(
         return found
     seen: dict[HiddenLayer, _Consumers] = defaultdict(list)
     scales = Scaling([*(layers if curves else ()), *factorable], sweep, validation)
-    rough = {s for s in sites if not any(layer.chooses_early for layer, _ in inputs[s.module])}
+    deciding = {m for m, read in inputs.items() if any(layer.chooses_early for layer, _ in read)}
+    rough = {site for site in sites if site.module not in deciding and not site.routed}
     with collecting(calibration.weighted, sites, None, rough=rough) as collector:
         for site in calibration.progress(sites, "Measuring sensitivity"):
             regression = pose(collector, site, student.frozen)
