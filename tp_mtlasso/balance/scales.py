@@ -6,6 +6,9 @@ Multiplying neuron k's in-weights by √tₖ, and dividing its out-weights by th
 
 where aₗ and bₗ are the squared in- and out-weights that layer l shares with no other, and Mₗₘ are
 the squared weights that lead from layer l into layer m. That is convex in log t.
+
+Balancing one layer at a time evens out its neurons quickly, but carries a surplus along the network
+by only one layer in each sweep. So a Newton step in one scale for each layer follows every sweep.
 """
 
 from __future__ import annotations
@@ -13,11 +16,13 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 from torch import Tensor
 
 _TOLERANCE = 1e-7  # on log(‖v‖²/‖w‖²)
 _MAX_SWEEPS = 2000
+_JITTER = 1e-12
 
 
 @dataclass(eq=False)
@@ -52,26 +57,47 @@ def squared_norms(layer: Energies, scales: Scales) -> tuple[Tensor, Tensor]:
 def balancing_factors(layers: list[Energies]) -> list[tuple[Tensor, Tensor]]:
     """For each layer, what to multiply its in-weights and its out-weights by."""
     scales = unit_scales(layers)
-    # Along one layer's scales the cost is a symmetric bowl, so any step under twice the exact one
-    # lowers it. This length is the best for a chain, where exact steps need depth² sweeps.
-    depth = 1 + sum(bool(layer.before) for layer in layers)
-    overshoot = min(2 / (1 + math.sin(math.pi / (depth + 1))), 1.8)
     for _ in range(_MAX_SWEEPS):
-        if max((_relax(layer, scales, overshoot) for layer in layers), default=0) < _TOLERANCE:
+        if max((_relax(layer, scales) for layer in layers), default=0) < _TOLERANCE:
             break
+        _level([layer for layer in layers if layer.before or layer.after], scales)
     return [(scales[layer][0].sqrt(), scales[layer][1].sqrt()) for layer in layers]
 
 
-def _relax(layer: Energies, scales: Scales, overshoot: float) -> float:
+def _relax(layer: Energies, scales: Scales) -> float:
     """Move one layer towards balance, and return how far from it the layer was."""
     inward, outward = squared_norms(layer, scales)
     idle = (outward == 0) | ((inward == 0) & layer.complete)
     imbalance = torch.where((inward > 0) & (outward > 0), outward.log() - inward.log(), 0)
-    if any(other is layer for other, _ in layer.after):
-        overshoot = 0.5  # a residual stream feeds itself, so its neurons are not independent
-    elif not layer.before and not layer.after:
-        overshoot = 1.0
-    step = torch.exp(overshoot * imbalance / 2)
+    # A residual stream feeds itself, so its neurons are not independent.
+    length = 0.5 if any(other is layer for other, _ in layer.after) else 1.0
+    step = torch.exp(length * imbalance / 2)
     up, down = scales[layer]
     scales[layer] = torch.where(idle, 0, up * step), torch.where(idle, 0, down / step)
     return math.inf if (idle & (up > 0)).any() else float(imbalance.abs().max())
+
+
+def _level(layers: list[Energies], scales: Scales) -> None:
+    """Scale each layer as a whole, but for the neurons that have no balance."""
+    if not layers:
+        return
+    place = {layer: i for i, layer in enumerate(layers)}
+    slope, curvature, moving = np.zeros(len(place)), np.zeros((len(place), len(place))), {}
+    for layer, i in place.items():
+        inward, outward = squared_norms(layer, scales)
+        moving[layer] = (inward > 0) & (outward > 0)
+        slope[i] = float((inward - outward)[moving[layer]].sum())
+        curvature[i, i] = float((inward + outward)[moving[layer]].sum()) or 1.0
+    unit = curvature.diagonal() ** -0.5
+    for layer, i in place.items():
+        for later, squares in layer.after:
+            down, up = scales[layer][1] * moving[layer], scales[later][0] * moving[later]
+            curvature[i, place[later]] -= (shared := float(down @ squares @ up))
+            curvature[place[later], i] -= shared
+    curvature = curvature * unit * unit[:, None] + _JITTER * np.eye(len(place))
+    steps = -unit * np.linalg.solve(curvature, unit * slope)
+    # For a sum of exponentials, a step that is damped like this always descends.
+    reach = 2 * np.abs(steps).max()
+    for layer, step in zip(layers, steps * math.log1p(reach) / (reach or 1), strict=True):
+        factors = torch.exp(moving[layer].double() * step)
+        scales[layer] = scales[layer][0] * factors, scales[layer][1] / factors

@@ -29,6 +29,7 @@ from tp_mtlasso.model.task import Head, Task
 from tp_mtlasso.utils.trees import tensors
 
 _ENOUGH_SAMPLES = 2048
+_ENOUGH_IMAGES = 64  # each has many positions, and those of the others are much alike
 _ENOUGH_TOKENS = 1024  # for a model that scores each, since then all of them send a signal back
 _FLOOR = 0.1  # of the mean, since one direction gives only a rough estimate at each position
 _CHANNEL_FLOOR = 0.01  # a channel that is idle here may not be elsewhere
@@ -189,8 +190,9 @@ def _send_back(
                 raise
             except RuntimeError:  # an activation was overwritten, or an operation has no derivative
                 return math.nan
+    if any(x.dim() > 3 for x in tensors(batch)[:1]):
+        return samples / _ENOUGH_IMAGES
     scored = len(next(iter(compared.values())))
-    scored = samples if any(x.dim() > 3 for x in tensors(batch)[:1]) else scored  # not pixels
     return scored / (_ENOUGH_TOKENS if scored > samples else _ENOUGH_SAMPLES)
 
 

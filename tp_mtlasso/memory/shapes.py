@@ -6,7 +6,7 @@ from tp_mtlasso.regression.least_squares import MOST_COLUMNS
 
 HELD_OUT_ROWS = 4096
 # Positions are sampled beyond this: the fit's excess error is about features over rows.
-_ROWS_PER_FEATURE, _LEAST_ROWS = 48, 24576
+_ROWS_PER_FEATURE, _LEAST_ROWS = 24, 12288
 _KEPT_NUMBERS = 1 << 25
 
 

@@ -31,17 +31,20 @@ def find_pairs(
 
     Any other has been fitted to make up for just those errors that new in-weights would change.
     """
+    layers = student.layers if calibration.samples.validated else []
+    plain = {
+        layer: pair
+        for layer in layers
+        if (pair := _as_pair(layer, calibration, student.frozen)) is not None
+        and pair[1].module in losing_inputs
+        and not any(site.module in replaced for site in pair)
+    }
     pairs: list[tuple[Site, Site]] = []
     unpaired = {site.module for site in refitted}
-    for layer in reversed(student.layers if calibration.samples.validated else []):
-        pair = _as_pair(layer, calibration, student.frozen)
-        if pair is None or pair[1].module not in losing_inputs:
-            continue
-        first, second = (site.module for site in pair)
-        if first in replaced or second in replaced:
-            continue
+    for layer in reversed(_just_relu(plain, calibration.run, calibration.samples.probe)):
+        first, second = (site.module for site in plain[layer])
         if not downstream(student.trace, [second]) & (unpaired - {second}):
-            pairs.insert(0, pair)
+            pairs.insert(0, plain[layer])
             unpaired -= {first, second}
     return pairs
 
@@ -93,10 +96,7 @@ def _as_pair(
         return None
     shape = calibration.memory.shape(first)
     suits = shape.keeps_rows and shape.features <= min(MOST_COLUMNS, shape.rows / 2)
-    if not all(calibration.processes.gather(suits)):
-        return None
-    just_relu = _is_just_relu(layer, calibration.run, calibration.samples.probe)
-    return (first, second) if just_relu else None
+    return (first, second) if all(calibration.processes.gather(suits)) else None
 
 
 def _is_plain(site: Site, frozen: Collection[Tensor]) -> bool:
@@ -107,18 +107,20 @@ def _is_plain(site: Site, frozen: Collection[Tensor]) -> bool:
     return free and alone and adapter.channel_axis(site.module) == -1
 
 
-def _is_just_relu(layer: HiddenLayer, run: Runner, probe: Any) -> bool:
-    """Whether the consumer reads the producer's outputs through a ReLU and nothing else."""
-    seen: list[Tensor] = []
-
-    def note(_: nn.Module, args: Any, kwargs: Any) -> None:
-        seen.append(only_input(args, kwargs).clone())
-
+def _just_relu(layers: Collection[HiddenLayer], run: Runner, probe: Any) -> list[HiddenLayer]:
+    """Those whose consumer reads the producer's outputs through a ReLU and nothing else."""
+    seen: dict[HiddenLayer, list[Tensor]] = {layer: [] for layer in layers}
     with tentatively(run.model):
-        layer.ports[0].module.register_forward_hook(lambda _, __, y: seen.append(y.relu()))
-        layer.ports[1].module.register_forward_pre_hook(note, with_kwargs=True)
-        run(probe)
-    return len(seen) == 2 and torch.equal(*seen)
+        for layer, own in seen.items():
+            made, read = (port.module for port in layer.ports)
+            made.register_forward_hook(lambda _, __, y, own=own: own.append(y.relu()))
+            read.register_forward_pre_hook(
+                lambda _, *inputs, own=own: own.append(only_input(*inputs).clone()),
+                with_kwargs=True,
+            )
+        if layers:
+            run(probe)
+    return [layer for layer, own in seen.items() if len(own) == 2 and torch.equal(*own)]
 
 
 def _read(first: Site, second: Site, inputs: Tensor, neurons: Tensor, outputs: Tensor) -> Pair:

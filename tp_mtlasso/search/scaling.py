@@ -67,7 +67,7 @@ class Scaling:
         owners = (site.module, site.norm)
         own = [t for m in owners if m is not None for t in (*m.parameters(), *m.buffers())]
         before = [tensor.data for tensor in own]
-        with tentatively(self._student.model):
+        with tentatively(nn.ModuleList(filter(None, owners))):
             write(site, refit, self._student.frozen)
             pairs = zip(own, before, strict=True)
             return [(t, t.data - old) for t, old in pairs if t.data_ptr() != old.data_ptr()]
