@@ -1,8 +1,9 @@
 """One step of pruning, from top to bottom."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -26,6 +27,7 @@ from tp_mtlasso.graph.factors import Factorable, find_factorable
 from tp_mtlasso.graph.layer import HiddenLayer, Supports
 from tp_mtlasso.graph.peers import tied, without_peers
 from tp_mtlasso.graph.structure import Scope, Structure, find_structure
+from tp_mtlasso.graph.tracing import saving_shapes
 from tp_mtlasso.libraries.torchvision import before_postprocessing, is_detector
 from tp_mtlasso.memory.activations import watched_run
 from tp_mtlasso.memory.limit import HeapTrimmer, default_limit
@@ -68,7 +70,8 @@ def prune(
 ) -> Result:
     """Make `model` the slim one that meets `target`. If anything fails, it stays as it was."""
     with atomically(model):
-        with _reconstructing(model, data, scope, settings) as reconstructor:
+        in_half = target.in_half and not (settings.recover or scope.factorize)
+        with _reconstructing(model, data, scope, settings, in_half=in_half) as reconstructor:
             best = target.search(reconstructor, limits)
             result = _committed(_finished(best, reconstructor), reconstructor)
         _deliver(model, scope)
@@ -99,7 +102,7 @@ def survey(model: nn.Module, example: Any, scope: Scope) -> Survey:
     """What could be cut, from one input. `model` stays as it is."""
     data = Data(example := read_example(example), [example], 0.0)
     run = Runner(model, before_postprocessing if is_detector(model) else None)
-    with tentatively(model), transaction(model) as edit:
+    with tentatively(model), transaction(model, partial(run, example)) as edit:
         unpack(run, example, scope.unpacking, scope.ignored)
         student, _, _ = prepare(
             edit, Teacher.of(run, "all"), data, scope, Settings(), counting=False
@@ -118,17 +121,21 @@ def _deliver(model: nn.Module, scope: Scope) -> None:
 
 @contextmanager
 def _reconstructing(
-    model: nn.Module, data: Data, scope: Scope, settings: Settings
+    model: nn.Module, data: Data, scope: Scope, settings: Settings, *, in_half: bool = False
 ) -> Iterator[Reconstructor]:
-    with transaction(model) as edit:
-        run = Runner(model, settings.forward_fn)
+    """With `in_half`, a large model's matrices may stay in half precision."""
+    run = Runner(model, settings.forward_fn)
+    with transaction(model, partial(run, data.example) if in_half else None) as edit:
         unpack(run, data.example, scope.unpacking, [*scope.ignored, *edit.frozen])
         teacher = Teacher.of(run, settings.decayed)
         student, calibration, validation = prepare(edit, teacher, data, scope, settings)
         check_recovery(student, calibration, settings)
         student.rebalance(student.layers)  # so that the neurons' scales have no say in the choice
-        teacher = teacher.rebalanced(settings.decayed)
-        yield Reconstructor(student, teacher, calibration, validation, settings)
+        balanced = teacher.rebalanced(settings.decayed)
+        if edit.half:  # that is not worth a copy of the weights
+            teacher.layer_weights.restore()
+            balanced = replace(balanced, layer_weights=teacher.layer_weights)
+        yield Reconstructor(student, balanced, calibration, validation, settings)
 
 
 def _finished(best: Candidate, reconstructor: Reconstructor, effort: float = 1.0) -> Candidate:
@@ -171,7 +178,8 @@ def prepare(
     model, run = edit.model, replace(teacher.run, model=edit.model)
     processes = Processes.current(settings.distributed, device_of(model))
     limit = _agreed_limit(model, settings, processes)
-    heap = HeapTrimmer(limit - data.nbytes)  # the copy of the data is there already
+    aim = min(limit, edit.half.nbytes or limit)
+    heap = HeapTrimmer(aim - data.nbytes)  # the copy of the data is there already
     samples = arrange(teacher.run, data.batches, data.validation, settings.seed, processes)
 
     task = Task.of(teacher.run, samples.fit[0], samples.padding, settings.task)
@@ -187,7 +195,8 @@ def prepare(
     overhead.check(limit, processes)
 
     short = shortened(run, samples.probe, route, samples.padding)
-    structure = find_structure(run, data.example, short, scope)
+    with saving_shapes() if edit.half else nullcontext():
+        structure = find_structure(run, data.example, short, scope)
     schedule = make_schedule(run, structure.sites.values(), samples, output)
     skipped = structure.skipped | _not_on_every_route(structure, schedule)
     if unmeasured:
@@ -200,7 +209,7 @@ def prepare(
         names, layers = [layer.name for layer in layers], stock_layers(model, layers)
         skipped |= {n: UNDESCRIBED for n in names if n not in {layer.name for layer in layers}}
     memory = MemoryPlan(
-        limit, heap, overhead, activations, samples, processes, schedule.stops, layers
+        limit, aim, heap, overhead, activations, samples, processes, schedule.stops, layers
     )
     left, factorable, whole = [*scope.ignored, *edit.frozen], list[Factorable](), dict[str, str]()
     if scope.factorize:

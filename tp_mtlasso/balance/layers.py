@@ -12,9 +12,16 @@ from tp_mtlasso.graph.layer import HiddenLayer, Port, Role
 
 
 def balance(
-    layers: Iterable[HiddenLayer], decayed: Collection[Tensor], frozen: Collection[Tensor]
+    layers: Iterable[HiddenLayer],
+    decayed: Collection[Tensor],
+    frozen: Collection[Tensor],
+    *,
+    exactly: bool = False,
 ) -> None:
-    """Rescale the homogeneous layers to the least cost, except those with frozen parameters."""
+    """Rescale the homogeneous layers to the least cost, except those with frozen parameters.
+
+    `exactly` scales by the nearest powers of two, which half precision does not round.
+    """
     free = [
         layer
         for layer in layers
@@ -24,7 +31,7 @@ def balance(
         )
     ]
     for layer, factors in zip(free, balancing_factors(_energies(free, decayed)), strict=True):
-        layer.rescale(*factors)
+        layer.rescale(*(f.log2().round().exp2() if exactly else f for f in factors))
 
 
 def neuron_norms(layer: HiddenLayer, decayed: Collection[Tensor]) -> tuple[Tensor, Tensor]:

@@ -20,9 +20,7 @@ def rows_of(
     """
     site, rows = slim.site, dense.rows.to(slim.x.device)
     features = site.adapter.features(site.module, slim.x, dense.positions, rows)
-    weights, targets = dense.weights, dense.outputs
-    if influence is not None and len(influence) == dense.positions.numel():
-        weights = weights * influence[dense.rows]
+    weights, targets = _weights(dense, influence), dense.outputs
 
     def grouped(values: Tensor) -> Tensor:
         return torch.unflatten(values, 1, (len(features), -1)).transpose(0, 1).to(features)
@@ -38,6 +36,19 @@ def rows_of(
     if less_bias and (bias := site.adapter.bias(site.module)) is not None:
         targets -= bias
     return Rows(features, grouped(targets), weights.to(features), slack)
+
+
+def channel_rows(call: SiteCall, inputs: SiteOutput, influence: Tensor | None) -> Rows:
+    """The channels of a site's input as features, and for want of targets the first again."""
+    groups = call.site.adapter.groups(call.site.module)
+    features = inputs.outputs.view(len(inputs.rows), groups, -1).transpose(0, 1)
+    return Rows(features, features[..., :1], _weights(inputs, influence).to(features))
+
+
+def _weights(output: SiteOutput, influence: Tensor | None) -> Tensor:
+    if influence is None or len(influence) != output.positions.numel():
+        return output.weights
+    return output.weights * influence[output.rows]
 
 
 def _inverse_gain(site: Site) -> Tensor | float:

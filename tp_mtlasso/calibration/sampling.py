@@ -1,7 +1,7 @@
 """Which positions each regression samples, and what a site gives there."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
 from typing import Any
@@ -46,10 +46,13 @@ class Sampling:
     exact: bool
     restoring: bool  # whether the targets are the site's inputs and not its outputs
     rough: bool = False  # whether it only has to tell what a cut would lose
+    pointwise: bool = False  # whether it reads the channels of the site's input, and nothing else
 
     @cached_property
     def shape(self) -> Shape:
-        return self.calibration.memory.shape(self.site, exact=self.exact, restoring=self.restoring)
+        shape = self.calibration.memory.shape(self.site, exact=self.exact, restoring=self.restoring)
+        channels = self.site.adapter.get_in_channels(self.site.module) // shape.groups
+        return replace(shape, features=channels) if self.pointwise else shape
 
     @cached_property
     def shares(self) -> dict[int, float]:
@@ -73,7 +76,7 @@ class Sampling:
     def output(self, number: int, seen: SiteCall, kept: Tensor | None = None) -> SiteOutput:
         """`kept` are the outputs that the slim site still has, if not all."""
         adapter, module = self.site.adapter, self.site.module
-        y = seen.x if self.restoring else seen.y
+        y = seen.x if self.restoring or self.pointwise else seen.y
         assert y is not None
         positions = adapter.positions(module, y)
         rows, weights = self._drawn(number, positions)

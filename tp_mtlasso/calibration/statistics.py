@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from torch import Tensor
 from tp_mtlasso.calibration.calibration import Calibration
 from tp_mtlasso.calibration.influence import Influence
 from tp_mtlasso.calibration.passes import Passes
-from tp_mtlasso.calibration.rows import rows_of
+from tp_mtlasso.calibration.rows import channel_rows, rows_of
 from tp_mtlasso.calibration.sampling import Sampling
 from tp_mtlasso.calibration.teacher_outputs import TeacherOutputs
 from tp_mtlasso.data.pieces import count_of
@@ -20,7 +20,7 @@ from tp_mtlasso.errors import DataError, ModelError
 from tp_mtlasso.graph.sites import Site
 from tp_mtlasso.model.checks import is_finite
 from tp_mtlasso.model.teacher import Teacher
-from tp_mtlasso.regression.forms import GramForm
+from tp_mtlasso.regression.forms import GramForm, take_rows
 from tp_mtlasso.regression.least_squares import Regression
 from tp_mtlasso.regression.moments import Accumulator, Moments, Rows
 from tp_mtlasso.sequential.streams import Stream
@@ -37,16 +37,20 @@ def collecting(
     exact: bool = False,
     restoring: Collection[Site] = (),
     rough: Collection[Site] = (),
+    pointwise: Collection[Site] = (),
     targets: Mapping[Site, Site] | None = None,
 ) -> Iterator[Collector]:
     """Without a `teacher`, each site's targets are its own outputs.
 
     `exact` takes every position, unweighted and in double precision. The sites in `restoring` are
-    those whose `restoration` will be asked for, and those in `rough` get few rows. `targets` gives
-    each site another, whose outputs it is fitted to.
+    those whose `restoration` will be asked for, likewise for `pointwise`, and those in `rough` get
+    few rows. `targets` gives each site another, whose outputs it is fitted to.
     """
     samplings = {
-        site: Sampling(calibration, site, exact, site in restoring, site in rough) for site in sites
+        site: Sampling(
+            calibration, site, exact, site in restoring, site in rough, site in pointwise
+        )
+        for site in sites
     }
     fitted_to = {s: targets[site] if targets else site for site, s in samplings.items()}
     student = Stream(
@@ -68,6 +72,7 @@ class _Request:
     influence: Influence
     less_bias: bool = False
     teacher_only: bool = False
+    columns: Tensor | None = None  # of the features, if not all
 
 
 @dataclass(frozen=True)
@@ -78,13 +83,34 @@ class Collector:
     passes: Passes
     samplings: Mapping[Site, Sampling]
 
-    def regression(self, site: Site, *, has_intercept: bool, less_bias: bool) -> Regression:
+    def regression(
+        self, site: Site, columns: Tensor | None = None, *, has_intercept: bool, less_bias: bool
+    ) -> Regression:
         """With `less_bias`, the site's bias stays as it is and is taken off the targets."""
-        request = _Request(self.samplings[site], self._influence(site), less_bias)
+        request = _Request(self.samplings[site], self._influence(site), less_bias, columns=columns)
         moments, held_out, rectified = self._gathered(request)
-        prior = site.adapter.matrix(site.module).to(moments.feature_mean)
+        prior = site.adapter.matrix(site.module)
+        prior = (prior if columns is None else take_rows(prior, columns)).to(moments.feature_mean)
         importance = self.importance(site).double().view(len(prior), 1, -1)
         return Regression(moments, prior, has_intercept, importance, held_out, rectified)
+
+    def pointwise(self, site: Site, *, has_intercept: bool, less_bias: bool) -> Regression:
+        """A dense convolution as a pointwise layer, which has its outputs once for each tap.
+
+        That is its regression if the taps are uncorrelated, in a Gram matrix of its channels alone.
+        """
+        moments, _, _ = self._gathered(_Request(self.samplings[site], self._influence(site)))
+        groups, _, inputs = moments.feature_mean.shape
+        by_tap = site.matrix().to(moments.feature_mean).unflatten(1, (-1, inputs))
+        prior, taps = by_tap.transpose(1, 2).flatten(2), by_tap.shape[1]
+        gram = moments.centred.as_gram().gram
+        moments = replace(
+            moments, centred=GramForm(gram, gram @ prior), target_mean=moments.feature_mean @ prior
+        )
+        importance = self.importance(site).double().view(groups, 1, -1).repeat(1, 1, taps)
+        bias = site.adapter.bias(site.module)
+        offset = 0.0 if bias is None or less_bias else bias.view(groups, 1, -1)
+        return Regression(moments, prior, has_intercept, importance, taps=taps, offset=offset)
 
     def restoration(self, sites: Sequence[Site], *, has_intercept: bool) -> Regression:
         """The regression of the input that `sites` share in the dense model on that in the slim."""
@@ -94,7 +120,7 @@ class Collector:
         moments, held_out, _ = self._gathered(_Request(sampling, influence))
         like = moments.feature_mean
         prior = torch.eye(sampling.shape.features, dtype=like.dtype, device=like.device)[None]
-        parts = [site.adapter.matrix(site.module).square() @ self._shares(site) for site in sites]
+        parts = [site.matrix().square() @ self._shares(site) for site in sites]
         importance = torch.stack(parts).double().sum(0)[:, None]
         return Regression(moments, prior, has_intercept, importance, held_out)
 
@@ -110,7 +136,7 @@ class Collector:
 
     def _shares(self, site: Site) -> Tensor:
         importance = self.importance(site)
-        return (importance / importance.sum()).to(site.adapter.weight(site.module))
+        return (importance / importance.sum()).to(site.gain())
 
     def _influence(self, site: Site) -> Influence:
         return self.calibration.influence.get(site.name, Influence())
@@ -158,14 +184,18 @@ class Collector:
         ):
             if len(dense.rows):
                 influence = request.influence.of_batch(number, samples, dense.positions.numel())
-                parts.append(rows_of(slim, dense, influence, less_bias=request.less_bias))
+                if request.sampling.pointwise:
+                    part = channel_rows(slim, dense, influence)
+                else:
+                    part = rows_of(slim, dense, influence, less_bias=request.less_bias)
+                parts.append(part if request.columns is None else part.on_features(request.columns))
         return parts
 
 
 def _unreached(request: _Request) -> Moments:
     """For an expert that no token is routed to: faint noise, under which its weights stay."""
     site = request.sampling.site
-    weights, bias = site.adapter.matrix(site.module), site.adapter.bias(site.module)
+    weights, bias = site.matrix(), site.adapter.bias(site.module)
     gram = torch.diag_embed(torch.full_like(weights[..., 0], _FAINT))
     mean = torch.zeros_like(weights[:, :1])
     if bias is not None and not request.less_bias:

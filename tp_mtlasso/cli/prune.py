@@ -5,6 +5,7 @@ import json
 import math
 import time
 import warnings
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -127,10 +128,11 @@ def _exported(
 
 def _minutes(model: nn.Module, batches: list[Any], keywords: dict[str, Any]) -> int:
     some, times = batches[len(batches) // 2], []
-    with tentatively(model), transaction(model):
+    trial = partial(checked_run, Runner(model), some)
+    with tentatively(model), transaction(model, trial):
         for _ in range(2):
             start = time.perf_counter()
-            checked_run(Runner(model), some)
+            trial()
             times.append(time.perf_counter() - start)
     one_pass = min(times) * len(batches)
     seconds = _SEARCH_PASSES * one_pass + _EXPORT_SECONDS * (13 if "speedup" in keywords else 2)

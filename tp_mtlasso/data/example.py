@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Mapping
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -49,9 +50,10 @@ def guess_example(data: Any, signature: Signature, batch_fn: BatchFn | None) -> 
     elif item is data and isinstance(data, tuple | list) and len(required) == 1:
         item = data[0]  # of inputs and labels
     example = _first_samples(map_tensors(lambda t: t[None] if single else t, item), model)
+    trial = partial(checked_run, Runner(model, signature.forward_fn), example)
     try:
-        with tentatively(model), transaction(model):
-            checked_run(Runner(model, signature.forward_fn), example)
+        with tentatively(model), transaction(model, trial):
+            trial()
     except DataError as error:
         raise DataError(
             f"{error}\nThese were guessed from the first item of `calibration`. If that is not a "
@@ -84,7 +86,9 @@ def _first_samples(batch: Any, model: nn.Module) -> Any:
             "inputs like those that the model will see, and if need be `example_inputs`."
         )
     count = count_of(batch)
-    like = next((widened(p) for p in model.parameters() if p.is_floating_point()), None)
+    like = next(
+        (widened(p.new_empty(0)) for p in model.parameters() if p.is_floating_point()), None
+    )
 
     def shortened(tensor: Tensor) -> Tensor:
         if tensor.dim() and len(tensor) == count:

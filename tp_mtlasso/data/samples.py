@@ -37,6 +37,7 @@ class Samples:
     total_volumes: tuple[int, int]  # `volumes`, in all processes together
     shared: set[int] | None  # the tensors that are not of samples; None if batches must stay whole
     padding: Padding
+    fewest: int = 2  # samples that the model is known to take at once
 
     def __getitem__(self, number: int) -> Any:
         """A batch by its number. Those set aside come after the others."""
@@ -63,10 +64,10 @@ class Samples:
         return max(map(volume_of, self.fit + self.validation))
 
     def parts(self, batch: Any, volume: float) -> list[Any]:
-        """`batch` in parts of at most that volume, or as near as parts of two or three come."""
+        """`batch` in parts of at most that volume, or as near as the smallest parts come."""
         count, shared = count_of(batch), self.shared
-        size = max(int(volume / _sample_volume(batch)), 2)
-        if shared is None or (number := min(math.ceil(count / size), count // 2)) < 2:
+        size = max(int(volume / _sample_volume(batch)), self.fewest)
+        if shared is None or (number := min(math.ceil(count / size), count // self.fewest)) < 2:
             return [batch]
         columns = [
             [tensor] * number if i in shared else tensor.tensor_split(number)
@@ -117,6 +118,7 @@ def arrange(
         (processes.sum(sum(map(volume_of, fit))), processes.sum(sum(map(volume_of, held_out)))),
         shared,
         padding,
+        min(batching.probe_samples, 2),
     )
 
 

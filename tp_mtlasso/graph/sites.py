@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from tp_mtlasso.graph.adapters import Adapter, adapter_of
 from tp_mtlasso.graph.tracing import Node, Trace, operation, shape_of
+from tp_mtlasso.model.state import widened
 from tp_mtlasso.utils import compat
 
 _CHOICES = {"Index", "IndexSelect", "MaskedSelect"}
@@ -31,11 +32,15 @@ class Site:
     def adapter(self) -> Adapter:
         return adapter_of(self.module)
 
+    def matrix(self) -> Tensor:
+        """Its weight as groups × features × outputs, in float32 or better."""
+        return widened(self.adapter.matrix(self.module))
+
     def gain(self) -> Tensor:
         """What the norm multiplies each output by."""
         if self.norm is None or self.norm.running_var is None:
             weight = self.adapter.weight(self.module)
-            return weight.new_ones(self.adapter.get_out_channels(self.module))
+            return widened(weight.new_ones(self.adapter.get_out_channels(self.module)))
         gain = torch.rsqrt(self.norm.running_var + self.norm.eps)
         return gain * self.norm.weight if self.norm.affine else gain
 

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +18,7 @@ from tp_mtlasso.model.checks import checked_run
 from tp_mtlasso.model.state import tentatively
 from tp_mtlasso.replacement.experts import is_stack_of_experts
 from tp_mtlasso.utils import compat
+from tp_mtlasso.utils.linalg import product
 from tp_mtlasso.utils.process import quietly
 from tp_mtlasso.utils.trees import tensors
 
@@ -155,6 +157,15 @@ class Trace(compat.DependencyGraph):
         return shared
 
 
+def saving_shapes() -> AbstractContextManager[None]:
+    """A trace that is made inside keeps no activations, since it is never differentiated."""
+
+    def shape_only(tensor: Tensor) -> Tensor:
+        return tensor.new_zeros(()).expand(tensor.shape) if compat.has_storage(tensor) else tensor
+
+    return torch.autograd.graph.saved_tensors_hooks(shape_only, lambda tensor: tensor)
+
+
 def operation(node: Node) -> str:
     """Autograd's name for the operation at `node`, such as "Add"; empty for a layer."""
     if type(node.module).__module__ != tp.ops.__name__:
@@ -195,7 +206,7 @@ def _is_as_described(layer: nn.Module, adapter: Adapter, x: Tensor, y: Tensor) -
     )
     try:
         features, matrix = adapter.features(layer, x, positions, rows), adapter.matrix(layer)
-        expected = (features.to(matrix) @ matrix).transpose(0, 1).flatten(1)
+        expected = product(features, matrix).transpose(0, 1).flatten(1)
         if (bias := adapter.bias(layer)) is not None:
             expected = expected + bias
         apart = (adapter.outputs(layer, y, rows) - expected).norm()

@@ -46,12 +46,14 @@ class Overhead:
     ) -> Overhead:
         sizes = {name: parameter.nbytes for name, parameter in edit.model.named_parameters()}
         widened = sum(size for name, size in sizes.items() if dense_name(name) in edit.dtypes)
+        widened -= edit.half.nbytes
+        graph = 0 if edit.half else activations.graph * volume_of(example)
         data = sum(tensor.nbytes for tensor in tensors(samples.fit + samples.validation))
         data *= device_of(edit.model).type == "cpu"  # it waits there, whatever the device
         weights = _TRIAL_COPIES * sum(sizes.values())
         weights += _BALANCE_COPIES * _largest_weight(edit.model)
         return cls(
-            widened + activations.graph * volume_of(example) + data,
+            widened + graph + data,
             weights + activations.backward * max(volume_of(example), volume_of(samples.probe)),
         )
 
@@ -80,6 +82,7 @@ class MemoryPlan:
     """How the limit is shared among the dense outputs, the waiting passes and the site in hand."""
 
     limit: int
+    aim: int  # for the backward pass, where more memory would save no time
     heap: HeapTrimmer
     overhead: Overhead
     activations: Activations
@@ -121,9 +124,8 @@ class MemoryPlan:
 
     def backward_parts(self, batch: Any, held: float = 0) -> Iterator[Any]:
         """`batch` in parts whose backward passes fit beside `held` bytes."""
-        for part in self.samples.parts(
-            batch, (self.for_sweeps - held) / max(self.activations.backward, 1)
-        ):
+        room = min(self.for_sweeps - held, self.aim)
+        for part in self.samples.parts(batch, room / max(self.activations.backward, 1)):
             self.heap.make_room(self.activations.backward * volume_of(part))
             yield part
 

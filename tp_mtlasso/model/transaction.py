@@ -1,8 +1,8 @@
 """The state in which a model is worked on, and giving it back as it came."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import torch
@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from tp_mtlasso.libraries.transformers import plain_attention
 from tp_mtlasso.model.calling import Switch, evaluating, plain_switches, switched
 from tp_mtlasso.model.delivery import settle
+from tp_mtlasso.model.half import HalfLayers
 from tp_mtlasso.model.state import (
     HALF_PRECISION,
     atomically,
@@ -30,10 +31,11 @@ class Transaction:
     """A model that is being edited, and what is to be given back to it."""
 
     model: nn.Module
-    dtypes: dict[str, torch.dtype]  # of the tensors that are held in higher precision
+    dtypes: dict[str, torch.dtype]  # of the tensors that came in half precision
     frozen: frozenset[Tensor]  # parameters to leave alone as long as their shape stays
     frozen_names: frozenset[str]
     switches: list[Switch]  # as the user had them
+    half: HalfLayers
 
     @contextmanager
     def lent(self) -> Iterator[nn.Module]:
@@ -42,6 +44,7 @@ class Transaction:
             for name, tensor in named_state(self.model):
                 dtype = self.dtypes.get(dense_name(name), tensor.dtype)
                 tensor.data = tensor.data.to(dtype, copy=True)
+            self.half.uninstall()
             settle(self.model)
             yield self.model
 
@@ -49,7 +52,7 @@ class Transaction:
         """Round every value as it will be when the model has its own dtypes back."""
         for name, tensor in named_state(self.model):
             if (dtype := self.dtypes.get(dense_name(name))) and is_learnt(name, tensor):
-                tensor.data = tensor.data.to(dtype).float()
+                tensor.data = tensor.data.to(dtype).to(tensor.dtype)
 
     @contextmanager
     def training(self, make_optimizer: Callable[[list[Tensor]], Stepper]) -> Iterator[Stepper]:
@@ -80,14 +83,25 @@ class Transaction:
 
 
 @contextmanager
-def transaction(model: nn.Module) -> Iterator[Transaction]:
-    """Inside, `model` is `evaluating`, frozen and in float32 or better. An exception undoes all."""
+def transaction(
+    model: nn.Module, trial: Callable[[], object] | None = None
+) -> Iterator[Transaction]:
+    """Inside, `model` is `evaluating`, frozen and in float32 or better. An exception undoes all.
+
+    With a `trial` that runs it, a large model's matrices stay in half precision if that works.
+    """
     with atomically(model), torch.inference_mode(False):
         _replace_inference_tensors(model)
         trainable = {name: p.requires_grad for name, p in named_state(model)}
         gradients = [(p, p.grad) for p in model.parameters()]
-        edit = _prepare(model)
-        with evaluating(model), switched(plain_attention(model)):
+        edit = _prepare(model, HalfLayers.of(model) if trial else HalfLayers())
+        with evaluating(model), switched(plain_attention(model)), ExitStack() as undo:
+            edit.half.install(undo)
+            if trial and edit.half and not edit.half.serve(model, trial):
+                undo.close()
+                for weight in edit.half.weights:
+                    weight.data = widened(weight.data)
+                edit = replace(edit, half=HalfLayers())
             yield edit
         for name, tensor in named_state(model):
             tensor.data = tensor.data.to(edit.dtypes.get(dense_name(name), tensor.dtype))
@@ -97,21 +111,23 @@ def transaction(model: nn.Module) -> Iterator[Transaction]:
                 parameter.grad = grad
 
 
-def _prepare(model: nn.Module) -> Transaction:
+def _prepare(model: nn.Module, half: HalfLayers) -> Transaction:
     frozen = frozenset(p for p in model.parameters() if not p.requires_grad)
     if len(frozen) == len(list(model.parameters())):
         frozen = frozenset()  # freezing everything means "for inference", and singles out nothing
     dtypes = {
         dense_name(name): t.dtype for name, t in named_state(model) if t.dtype in HALF_PRECISION
     }
+    staying = half.weights
     for _, tensor in named_state(model):
         tensor.requires_grad_(False)
         tensor.grad = None
-        tensor.data = widened(tensor.data)
+        if tensor not in staying:
+            tensor.data = widened(tensor.data)
     names = frozenset(name for name, p in model.named_parameters() if p in frozen)
     changed = (*plain_switches(model), *plain_attention(model))
     switches = [(owner, name, getattr(owner, name)) for owner, name, _ in changed]
-    return Transaction(model, dtypes, frozen, names, switches)
+    return Transaction(model, dtypes, frozen, names, switches, half)
 
 
 def _replace_inference_tensors(model: nn.Module) -> None:

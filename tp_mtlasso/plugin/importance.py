@@ -124,7 +124,9 @@ class MultiTaskLassoImportance(tp.importance.Importance):  # type: ignore[misc]
             sweep = Reconstructor(student, teacher, calibration, validation, settings).sweep
             too_large = _too_large(student.layers, calibration)
             layers = [layer for layer in student.layers if layer.name not in too_large]
-            curves = measure_sensitivity(sweep, validation, layers, curves=True).curves
+            curves = measure_sensitivity(
+                sweep, validation, layers, curves=True, by_lasso=True
+            ).curves
         return _by_channel(curves), student.skipped | too_large
 
 

@@ -25,19 +25,31 @@ def inputs_of(layers: Iterable[HiddenLayer]) -> dict[nn.Module, Inputs]:
     return found
 
 
-def pose(collector: Collector, site: Site, frozen: Collection[Tensor]) -> Regression:
+def pose(
+    collector: Collector, site: Site, frozen: Collection[Tensor], columns: Tensor | None = None
+) -> Regression:
+    """On the features `columns`, or on all."""
     moves = moves_bias(site, frozen)
     has_intercept = moves or site.norm is not None
-    return collector.regression(site, has_intercept=has_intercept, less_bias=not moves)
+    if collector.samplings[site].pointwise:
+        return collector.pointwise(site, has_intercept=has_intercept, less_bias=not moves)
+    return collector.regression(site, columns, has_intercept=has_intercept, less_bias=not moves)
+
+
+def columns_of(port: Port, regression: Regression) -> Tensor:
+    """The features that each neuron owns."""
+    return port.index_in_group.to(regression.prior.device) if regression.taps > 1 else port.columns
 
 
 def kept_columns(regression: Regression, read: Inputs, supports: Supports) -> Tensor:
     """The features that are left once the layers with a known support have lost the rest."""
     gone = [
-        port.columns[layer.dropped(supports[layer])] for layer, port in read if layer in supports
+        columns_of(port, regression)[layer.dropped(supports[layer])].flatten()
+        for layer, port in read
+        if layer in supports
     ]
     none = torch.zeros(0, dtype=torch.long, device=regression.prior.device)
-    return complement(torch.cat([none, *(g.flatten() for g in gone)]), regression.prior.shape[1])
+    return complement(torch.cat([none, *gone]), regression.prior.shape[1])
 
 
 def write(site: Site, refit: Refit, frozen: Collection[Tensor]) -> None:

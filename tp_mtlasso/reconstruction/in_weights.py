@@ -128,12 +128,12 @@ def _read(first: Site, second: Site, inputs: Tensor, neurons: Tensor, outputs: T
     for site, rows, columns in ((first, inputs, neurons), (second, neurons, outputs)):
         bias = site.adapter.bias(site.module)
         assert bias is not None
-        parts += [site.adapter.matrix(site.module)[0][rows[:, None], columns], bias[columns]]
+        parts += [site.matrix()[0][rows[:, None], columns], bias[columns]]
     return Pair(*parts)
 
 
 def _write(site: Site, rows: Tensor, columns: Tensor, weights: Tensor, values: Tensor) -> None:
-    matrix, bias = site.adapter.matrix(site.module).clone(), site.adapter.bias(site.module)
+    matrix, bias = site.matrix().clone(), site.adapter.bias(site.module)
     assert bias is not None
     matrix[0][rows[:, None], columns] = weights
     site.adapter.set_matrix(site.module, matrix)

@@ -1,6 +1,7 @@
 """The ranks of Theorem 11, for the report."""
 
 from tp_mtlasso.graph.layer import HiddenLayer, Port
+from tp_mtlasso.reconstruction.fitting import columns_of
 from tp_mtlasso.regression.least_squares import Regression
 from tp_mtlasso.regression.rank import ranks
 
@@ -15,7 +16,10 @@ class Ranks:
     def note(self, layer: HiddenLayer, port: Port, regression: Regression) -> None:
         found = self._found.setdefault(layer.name, {})
         if port.name not in found:
-            found[port.name] = ranks(regression, port.columns, self._rtol)
+            found[port.name] = ranks(regression, columns_of(port, regression), self._rtol)
+
+    def knows(self, layer: HiddenLayer, port: Port) -> bool:
+        return port.name in self._found.get(layer.name, ())
 
     def of(self, name: str) -> tuple[int, int, int] | tuple[None, None, None]:
         """The largest r_Φ and r_Ψ among the layer's consumers, and the sum of their products."""

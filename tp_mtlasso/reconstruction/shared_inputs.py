@@ -49,7 +49,7 @@ def restore(
     regression = collector.restoration(sites, has_intercept=moves_bias(sites[0], frozen))
     fitted = refit(regression, kept_columns(regression, [], {}), ridge)
     for site in sites:
-        matrix, bias = site.adapter.matrix(site.module), site.adapter.bias(site.module)
+        matrix, bias = site.matrix(), site.adapter.bias(site.module)
         intercept = fitted.intercept @ matrix + (0 if bias is None else bias)
         write(site, Refit(fitted.weights @ matrix, intercept), frozen)
     return fitted.error

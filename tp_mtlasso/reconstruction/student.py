@@ -67,7 +67,9 @@ class Student:
         return weight_decay_cost(self.model, decayed=self.decayed)
 
     def rebalance(self, layers: Iterable[HiddenLayer]) -> None:
-        balance(layers, decayed_set(self.model, self.decayed), self.frozen)
+        balance(
+            layers, decayed_set(self.model, self.decayed), self.frozen, exactly=bool(self.edit.half)
+        )
 
     def in_norms(self, layer: HiddenLayer) -> Tensor:
         """Each neuron's ‖wₖ‖. Penalising ‖wₖ‖‖vₖ‖ is the lasso on unit-norm in-weights."""

@@ -14,10 +14,10 @@ from torch import Tensor, nn
 
 from tp_mtlasso.blocks.finding import Block, stand_ins_of
 from tp_mtlasso.calibration.calibration import Calibration
-from tp_mtlasso.calibration.statistics import collecting
+from tp_mtlasso.calibration.statistics import Collector, collecting
 from tp_mtlasso.data.samples import leading
 from tp_mtlasso.graph.factors import Factorable
-from tp_mtlasso.graph.layer import HiddenLayer, Supports, removed_channels
+from tp_mtlasso.graph.layer import HiddenLayer, Supports, complement, removed_channels
 from tp_mtlasso.graph.norms import masked_norms, refit_norms
 from tp_mtlasso.graph.sites import Site, downstream
 from tp_mtlasso.model.teacher import Teacher
@@ -96,8 +96,7 @@ class Sweep:
                     error = restore(collector, shared[site], plan.ridge, frozen)
                     result.errors |= {member.name: error for member in shared[site]}
                 else:
-                    read = inputs[site.module]
-                    self._refit(site, pose(collector, site, frozen), read, plan, result)
+                    self._refit(site, collector, inputs[site.module], plan, result)
         if self.repair and not plan.ridge:  # the in-weight refit knows no penalty
             pairs = find_pairs(self.student, calibration, losing_inputs, sites, factorised | gone)
             shares = refit_pairs(pairs, self.teacher, calibration, result.supports)
@@ -125,6 +124,8 @@ class Sweep:
         """With far fewer rows than inputs, as a classifier has, a fit only learns them by heart."""
         shape = self.calibration.memory.shape(site)
         is_free = site.adapter.weight(site.module) not in self.student.frozen
+        if self.student.edit.half and not site.residual:  # each refit is a copy of the weight
+            return False
         return is_free and not site.routed and shape.rows > shape.features / 2
 
     def sharing_inputs(
@@ -137,8 +138,16 @@ class Sweep:
         return restorable(sites, losing_inputs, schedule, frozen, penalised=penalised)
 
     def _refit(
-        self, site: Site, regression: Regression, inputs: Inputs, plan: Plan, result: SweepResult
+        self, site: Site, collector: Collector, inputs: Inputs, plan: Plan, result: SweepResult
     ) -> None:
+        columns, supports = None, result.supports
+        chosen = all(x in supports and self.ranks.knows(x, port) for x, port in inputs)
+        if inputs and chosen and not site.routed:
+            # Nothing is left to choose, so the dropped features need no moments.
+            gone = [port.columns[x.dropped(supports[x])].flatten() for x, port in inputs]
+            features = self.calibration.memory.shape(site).features
+            columns, inputs = complement(torch.cat(gone), features), []
+        regression = pose(collector, site, self.student.frozen, columns)
         regression = _ignoring_dropped_outputs(regression, site, result.supports)
         for layer, port in inputs:
             self.ranks.note(layer, port, regression)
@@ -152,6 +161,11 @@ class Sweep:
             # neurons that nothing else can stand in for.
             again = solve(fitted.damping)
             choices, fitted = min((choices, fitted), again, key=lambda pair: pair[1].error)
+        if columns is not None:
+            weights = fitted.weights.new_zeros(
+                len(fitted.weights), features, fitted.weights.shape[2]
+            )
+            fitted = replace(fitted, weights=weights.index_copy_(1, columns, fitted.weights))
         write(site, fitted, self.student.frozen)
         result.choices.update(choices)
         result.errors[site.name] = fitted.error

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tp_mtlasso.utils import linalg
 
-_HEAVY = 3e-3  # a penalty, relative to the variance of its feature
+HEAVY = 1.5e-3  # a penalty, relative to the variance of its feature
 _COLUMNS_AT_ONCE = 2048
 
 
@@ -47,7 +47,7 @@ class GramForm:
     def factor(self, penalty: Tensor) -> Tensor:
         """The Cholesky factor of XᵀX + diag(penalty)."""
         # Single precision is twice as fast, and enough under a heavy penalty.
-        heavy = bool((penalty >= _HEAVY * self.variances()).all())
+        heavy = bool((penalty >= HEAVY * self.variances()).all())
         matrix = self.gram.to(self.gram.dtype if heavy else torch.float64, copy=True)
         return _factor_with(penalty, matrix)
 

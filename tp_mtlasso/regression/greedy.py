@@ -19,7 +19,7 @@ from torch import Tensor
 
 from tp_mtlasso.regression.least_squares import LeastSquares
 from tp_mtlasso.solvers.problem import submatrix
-from tp_mtlasso.utils.linalg import cholesky_inverse
+from tp_mtlasso.utils.linalg import STRIP, cholesky_inverse
 
 _ROWS_AT_ONCE = 64  # swept together, so that the large matrix is passed over seldom
 
@@ -36,7 +36,8 @@ class Tableau:
     def swept(cls, terms: Sequence[LeastSquares], width: int, support: Tensor) -> Tableau:
         inside = torch.zeros(width, dtype=torch.bool, device=support.device)
         neurons = inside.index_fill_(0, support, True).argsort(descending=True, stable=True)
-        tables = [_swept(term, neurons, len(support)) for term in terms]
+        dtype = reduce(torch.promote_types, (term.gram.dtype for term in terms))
+        tables = [_swept(term, neurons, len(support)).to(dtype) for term in terms]
         return cls(tables, inside[neurons], neurons)
 
     @property
@@ -74,6 +75,18 @@ class Tableau:
         """Drop `neurons`, the cheapest first. Returns them in that order, and what each cost."""
         moved, changes = self._move(len(neurons), torch.isin(self._neurons, neurons))
         return self._neurons[moved], changes
+
+    def exhaust(self) -> tuple[Tensor, Tensor]:
+        """The same for all neurons, which must all be kept. This uses the tableau up."""
+        stages = []
+        while count := len(self._neurons):
+            moved, changes = self._move(count if count < 64 else count // 3, self._inside)
+            stages.append((self._neurons[moved], changes))
+            left = self._inside.nonzero().flatten()  # none returns, so their rows can go
+            self._tables = self._within(left)
+            self._inside, self._neurons = self._inside[left], self._neurons[left]
+        order, rises = zip(*stages, strict=True)
+        return torch.cat(order), torch.cat(rises)
 
     def swap(self, rounds: int, worthwhile: float = 0.0) -> None:
         """Exchange kept neurons for dropped ones while that lowers the loss by `worthwhile`."""
@@ -200,12 +213,14 @@ def _swept(term: LeastSquares, order: Tensor, kept: int) -> Tensor:
     size = len(term.gram)
     rows, edge = _rows(order, size // len(order)), kept * size // len(order)
     table = term.gram.new_empty(size, size + term.cross.shape[1])
-    torch.gather(term.gram[rows], 1, rows.expand(size, -1), out=table[:, :size])
+    for some, part in zip(rows.split(STRIP), table.split(STRIP), strict=True):
+        torch.gather(term.gram[some], 1, rows.expand(len(some), -1), out=part[:, :size])
     table[:, size:] = term.cross[rows]
-    inverse = cholesky_inverse(torch.linalg.cholesky(table[:edge, :edge]))
+    inverse = table[:edge, :edge]
+    cholesky_inverse(torch.linalg.cholesky(inverse.T), out=inverse)
     solved = inverse @ table[:edge, edge:]
     table[edge:, edge:].addmm_(table[edge:, :edge], solved, alpha=-1)
-    table[:edge, :edge] = inverse.neg_()
+    inverse.neg_()
     table[:edge, edge:] = solved
     table[edge:, :edge] = solved[:, : size - edge].T
     return table

@@ -11,7 +11,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from tp_mtlasso.regression.forms import Form, SampleForm, take_rows
+from tp_mtlasso.regression.forms import HEAVY, Form, SampleForm, take_rows
 from tp_mtlasso.regression.moments import Moments, Rows
 from tp_mtlasso.utils import linalg
 
@@ -20,6 +20,7 @@ MOST_COLUMNS = 4096  # for a choice among more features than samples
 # Of a feature's variance. Below this, the rounding of the moments, or of their inverse, takes over.
 _LEAST_DAMPING = {torch.float32: 1e-5, torch.float64: 1e-7}
 _SURELY_SAFE = 1e-3
+_SMALL = 256  # features, for which double precision costs no time
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,10 @@ class Regression:
     importance: Tensor  # of each output, groups × 1 × D
     held_out: Rows | None = None
     rectified: Sequence[Rows] = ()  # the fitted rows, if a ReLU follows and they could be kept
+    # If a convolution is posed as a pointwise layer with outputs for each of its taps: how many it
+    # has, and what their intercepts are to be added to.
+    taps: int = 1
+    offset: Tensor | float = 0.0
 
     @cached_property
     def spread(self) -> Tensor:
@@ -93,14 +98,20 @@ class Regression:
         used = torch.cat([columns.flatten(), others])
         form = self.moments.about_zero(not self.has_intercept, used)
         prior, spread = take_rows(self.prior, used), self.spread[:, used]
-        if isinstance(form, SampleForm) and len(used) > MOST_COLUMNS and not len(others):
+        if (
+            isinstance(form, SampleForm)
+            and len(used) > max(MOST_COLUMNS, len(columns))
+            and not len(others)
+        ):
             form, prior, spread = _leading_components(form, prior, spread, len(columns))
         form, penalty = form.as_gram(), (damping or self.damping) * spread
-        gram = form.gram.to(torch.float64, copy=True)
-        gram.diagonal(dim1=1, dim2=2).add_(penalty)
         # Damping alone would make a dead neuron with large out-weights seem worth keeping.
         pull = (penalty * (form.variances() > 0))[..., None]
         cross = torch.addcmul(form.cross, pull, prior).double().mul_(self.importance.sqrt())
+        single = len(used) > _SMALL and _suits_float32(penalty, form.variances(), cross)
+        gram = form.gram.to(torch.float32 if single else torch.float64, copy=True)
+        gram.diagonal(dim1=1, dim2=2).add_(penalty)
+        cross = cross.to(gram)
         if len(others):
             own = columns.numel()
             factor = torch.linalg.cholesky(gram[:, own:, own:])
@@ -108,6 +119,12 @@ class Regression:
             cross = cross[:, :own] - explained @ cross[:, own:]
             gram = gram[:, :own, :own] - explained @ gram[:, own:, :own]
         return [LeastSquares(*pair) for pair in zip(gram, cross, strict=True)]
+
+
+def _suits_float32(penalty: Tensor, variances: Tensor, cross: Tensor) -> bool:
+    """Whether the damping outweighs its rounding, and no square could leave its range."""
+    sizes = (float(size) for size in (penalty.min(), variances.max(), cross.abs().max()))
+    return bool((penalty >= HEAVY * variances).all()) and all(1e-10 < size < 1e10 for size in sizes)
 
 
 def _leading_components(

@@ -82,12 +82,13 @@ def lasso_path(
 
 def _standardised(terms: Sequence[LeastSquares], width: int) -> tuple[Problem, Tensor]:
     """The problem in single precision, with each neuron's features divided by the unit returned."""
-    unit = torch.stack([t.gram.diagonal().view(width, -1).mean(1) for t in terms]).sum(0).sqrt()
+    variances = [term.gram.diagonal().double().view(width, -1).mean(1) for term in terms]
+    unit = torch.stack(variances).sum(0).sqrt()
     generator = torch.Generator().manual_seed(0)
     scaled = []
     for term in terms:
         owner = torch.arange(width, device=unit.device).repeat_interleave(len(term.gram) // width)
-        cross, scale = term.cross / unit[owner, None], 1 / unit[owner]
+        cross, scale = term.cross / unit[owner, None], (1 / unit[owner]).to(term.gram)
         if cross.shape[1] > _MOST_TASKS:
             signs = (
                 torch.randint(2, (cross.shape[1], _MOST_TASKS), generator=generator, device="cpu")

@@ -20,6 +20,7 @@ _MARGIN = 1.3  # of the width, that the shortlist aims at
 _SWAP_ROUNDS = 6
 _WORTHWHILE = 1e-3  # of the loss, for a round of swaps
 _MOST_LASSOS = 40
+_DEAR_COLUMNS = 2048  # above which a mild cut goes without a shortlist, which would cost the most
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,8 @@ class Selector:
         aim = min(math.ceil(_MARGIN * count), (width + count) // 2) if polished else count
         near = aim + aim // 4 if polished else count  # from where drops cost less than a lasso
         shortlist = Shortlist(torch.arange(width, device=in_norms.device), in_norms)
-        for shortlist in self._path(terms, in_norms, aim, count):
+        needless = polished and width <= near and len(terms[0].gram) > _DEAR_COLUMNS
+        for shortlist in () if needless else self._path(terms, in_norms, aim, count):
             if len(shortlist.neurons) <= near:
                 break
         if self.method in ("lasso", "reweighted") and shortlist.gap is not None:
@@ -74,6 +76,11 @@ class Selector:
             alive = shortlist.neurons
         order, rises = zip(*stages, tableau.eliminate(alive), strict=True)
         return torch.cat(order), torch.cat(rises)
+
+    def rough_order(self, terms: Sequence[LeastSquares], in_norms: Tensor) -> tuple[Tensor, Tensor]:
+        """The same by drops alone, which tells what each width loses in a third of the time."""
+        everything = torch.arange(len(in_norms), device=in_norms.device)
+        return Tableau.swept(terms, len(in_norms), everything).exhaust()
 
     def _path(
         self, terms: Sequence[LeastSquares], in_norms: Tensor, aim: int, least: int

@@ -23,7 +23,7 @@ from tp_mtlasso.graph.factors import Factorable
 from tp_mtlasso.graph.layer import HiddenLayer, Supports
 from tp_mtlasso.graph.sites import Site
 from tp_mtlasso.model.calling import only_input
-from tp_mtlasso.model.state import assign, tentatively
+from tp_mtlasso.model.state import assign, tentatively, widened
 from tp_mtlasso.reconstruction.fitting import write
 from tp_mtlasso.reconstruction.student import Student
 from tp_mtlasso.reconstruction.sweep import Sweep
@@ -36,7 +36,7 @@ Layer = HiddenLayer | Factorable
 Change = list[tuple[Tensor, Tensor]]  # tensors of the model, and what to add to each
 
 _TRIAL_SAMPLES = (16, 64)
-_TRIAL_PASSES = 1.5  # over the calibration data, for all trials together
+_TRIAL_PASSES = 0.5  # over the calibration data, for all trials together
 _STRETCHES = 3  # of the layers of one kind, between the first and the last
 _RUINOUS = 1e6
 
@@ -70,7 +70,9 @@ class Scaling:
         with tentatively(nn.ModuleList(filter(None, owners))):
             write(site, refit, self._student.frozen)
             pairs = zip(own, before, strict=True)
-            return [(t, t.data - old) for t, old in pairs if t.data_ptr() != old.data_ptr()]
+            return [
+                (t, widened(t.data) - old) for t, old in pairs if t.data_ptr() != old.data_ptr()
+            ]
 
     def _try(self, group: list[Layer], masks: Supports) -> None:
         losses, changes = zip(*map(self._waiting.pop, group), strict=True)

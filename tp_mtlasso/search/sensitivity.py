@@ -1,5 +1,6 @@
 """What each layer of the dense model would lose at each width, measured before anything is cut."""
 
+import math
 from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
@@ -12,7 +13,7 @@ from tp_mtlasso.calibration.validation import Validation
 from tp_mtlasso.graph.factors import Factorable
 from tp_mtlasso.graph.layer import HiddenLayer, Port, complement
 from tp_mtlasso.graph.sites import Site
-from tp_mtlasso.reconstruction.fitting import inputs_of, kept_columns, pose
+from tp_mtlasso.reconstruction.fitting import columns_of, inputs_of, kept_columns, pose
 from tp_mtlasso.reconstruction.sweep import Sweep
 from tp_mtlasso.regression.least_squares import LeastSquares, Regression
 from tp_mtlasso.regression.low_rank import LowRank
@@ -20,6 +21,7 @@ from tp_mtlasso.regression.refit import Refit, refit
 from tp_mtlasso.search.scaling import Scaling
 
 _LEAST_TRIAL_LOSS = 1e-3  # of all that a layer explains; less could be lost in rounding
+_MOST_FEATURES = 1024
 
 _Consumers = list[tuple[Site, Port, Regression]]
 
@@ -51,8 +53,12 @@ def measure_sensitivity(
     factorable: Collection[Factorable] = (),
     *,
     curves: bool,
+    by_lasso: bool = False,
 ) -> Sensitivity:
-    """The terms of those `layers` that choose early, and the curves of all if wanted."""
+    """The terms of those `layers` that choose early, and the curves of all if wanted.
+
+    `by_lasso` is for orders that are used as they are, and not only for what they lose.
+    """
     student, calibration, found = sweep.student, sweep.calibration, Sensitivity()
     inputs = inputs_of(layer for layer in layers if curves or layer.chooses_early)
     by_module = {layer.site.module: layer for layer in factorable}
@@ -62,19 +68,25 @@ def measure_sensitivity(
     scales = Scaling([*(layers if curves else ()), *factorable], sweep, validation)
     deciding = {m for m, read in inputs.items() if any(layer.chooses_early for layer, _ in read)}
     rough = {site for site in sites if site.module not in deciding and not site.routed}
-    with collecting(calibration.weighted, sites, None, rough=rough) as collector:
+    whole = [site for site in sites if by_lasso or site.module in by_module]
+    pointwise = {site for site in sites if site not in whole and _is_wide(site)}
+    order = sweep.selector.order if by_lasso else sweep.selector.rough_order
+    with collecting(
+        calibration.weighted, sites, None, rough=rough, pointwise=pointwise
+    ) as collector:
         for site in calibration.progress(sites, "Measuring sensitivity"):
             regression = pose(collector, site, student.frozen)
             if (own := by_module.get(site.module)) is not None:
                 found.ranks[own] = _rank_losses(own, regression, scales)
             for layer, port in inputs[site.module]:
                 sweep.ranks.note(layer, port, regression)
-                others = complement(port.columns, regression.prior.shape[1])
-                found.terms.setdefault(layer, []).extend(regression.choice(port.columns, others))
+                own_columns = columns_of(port, regression)
+                others = complement(own_columns, regression.prior.shape[1])
+                found.terms.setdefault(layer, []).extend(regression.choice(own_columns, others))
                 if curves:
                     seen[layer].append((site, port, replace(regression, held_out=None)))
                 if len(seen[layer]) == len(layer.consumers):
-                    ranked = sweep.selector.order(found.terms[layer], student.in_norms(layer))
+                    ranked = order(found.terms[layer], student.in_norms(layer))
                     found.curves[layer] = _curve(layer, ranked, seen.pop(layer), scales)
                 if not layer.chooses_early:
                     del found.terms[layer]  # the sweep will choose on better inputs
@@ -86,20 +98,32 @@ def measure_sensitivity(
     )
 
 
+def _is_wide(site: Site) -> bool:
+    """Whether it is a convolution whose taps are too dear to tell apart in an estimate."""
+    _, *taps, inputs, _ = site.adapter.arranged(site.module, site.adapter.weight(site.module)).shape
+    return math.prod(taps) > 1 and math.prod(taps) * inputs > _MOST_FEATURES
+
+
 def _curve(
     layer: HiddenLayer, ranked: tuple[Tensor, Tensor], consumers: _Consumers, scales: Scaling
 ) -> Curve:
     """The layer's own losses. `scales` gets a trial cut."""
-    order, rises = (values.cpu() for values in ranked)
+    order, rises = ranked[0].cpu(), ranked[1].cpu().double()
     losses = torch.cat([rises.new_zeros(1), rises.clamp(min=0).cumsum(0)]).flip(0)
     width = max(_trial_width(losses), 7 * layer.width // 8 * layer.stream)  # half would ruin it
     supports = {layer: order[-width:].sort().values}
     refits = (
-        (site, refit(regression, kept_columns(regression, [(layer, port)], supports), tune=False))
+        (site, _trial(regression, kept_columns(regression, [(layer, port)], supports)))
         for site, port, regression in consumers
     )
     scales.add(layer, float(losses[width]), refits, supports if layer.stream else {})
     return Curve(order, losses)
+
+
+def _trial(regression: Regression, kept: Tensor) -> Refit:
+    fitted, taps = refit(regression, kept, tune=False), regression.taps
+    weights = fitted.weights.unflatten(2, (taps, -1)).transpose(1, 2).flatten(1, 2)
+    return Refit(weights, fitted.intercept.unflatten(2, (taps, -1)).sum(2) + regression.offset)
 
 
 def _rank_losses(layer: Factorable, regression: Regression, scales: Scaling) -> Tensor:

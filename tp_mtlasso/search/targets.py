@@ -33,6 +33,7 @@ class Target(ABC):
     keyword: ClassVar[str] = ""  # the pruner's, if users can ask for it
     iterative: ClassVar[bool] = False  # whether `iterative_steps` can approach it
     shares_out: ClassVar[bool] = False  # whether it decides where to cut, and so may factorise
+    in_half: ClassVar[bool] = True  # whether it can do with matrices that stay in half precision
 
     @property
     def ratio(self) -> float | None:
@@ -125,6 +126,7 @@ class Parameters(Budget):
 
 class Speedup(NumericTarget):
     keyword, interval, shares_out = "speedup", "(1, inf)", True
+    in_half = False  # the models that it times are exported
 
     def search(self, reconstructor: Reconstructor, limits: Limits) -> Candidate:
         return SpeedSearch(reconstructor, limits).best(self.value)
@@ -147,7 +149,7 @@ class MaxDrop(NumericTarget):
 class Lasso(NumericTarget):
     """The paper's procedure, for the layers that have no ratio of their own."""
 
-    keyword, interval = "lam_ratio", "(0, 1)"
+    keyword, interval, in_half = "lam_ratio", "(0, 1)", False
 
     def check(self, settings: Settings) -> None:
         if settings.selection != Settings.selection:

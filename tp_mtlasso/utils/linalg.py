@@ -33,6 +33,14 @@ def gram(matrix: Tensor) -> Tensor:
     return mirrored(result)
 
 
+def product(left: Tensor, right: Tensor) -> Tensor:
+    """In float32 or better, with `right` widened a strip at a time if it is in half precision."""
+    dtype = torch.promote_types(right.dtype, torch.float32)
+    if dtype == right.dtype:
+        return left.to(dtype) @ right
+    return torch.cat([left.to(dtype) @ strip.to(dtype) for strip in right.split(1024, -1)], -1)
+
+
 def cholesky(symmetric: Tensor) -> Tensor | None:
     """The lower factor, which overwrites its argument. None if that is not positive definite."""
     columns = symmetric.mT  # the same matrix, in the order that LAPACK works in
@@ -48,14 +56,15 @@ def cholesky_solve(factor: Tensor, right: Tensor) -> Tensor:
     return solved.mT
 
 
-def cholesky_inverse(factor: Tensor) -> Tensor:
+def cholesky_inverse(factor: Tensor, out: Tensor | None = None) -> Tensor:
     """Like `torch.cholesky_inverse`, but by matrix products, which share out better among threads.
 
     Going up a strip at a time, with T = −L₁₁⁻ᵀL₂₁ᵀ: H₁₂ = TH₂₂ and H₁₁ = (L₁₁L₁₁ᵀ)⁻¹ + H₁₂Tᵀ.
     """
     if len(factor) <= 2 * STRIP:
-        return torch.cholesky_inverse(factor).T
-    inverse = factor.new_empty(factor.shape)
+        inverse = torch.cholesky_inverse(factor).T
+        return inverse if out is None else out.copy_(inverse)
+    inverse = factor.new_empty(factor.shape) if out is None else out
     for first in reversed(range(0, len(factor), STRIP)):
         one, two = slice(first, first + STRIP), slice(first + STRIP, None)
         corner = factor[one, one]
