@@ -76,3 +76,14 @@ def test_rebalancing_keeps_the_parameters_that_an_optimizer_holds():
     before = list(model.parameters())
     mtl.rebalance(model, torch.zeros(1, 6))
     assert all(a is b and b.requires_grad for a, b in zip(before, model.parameters(), strict=True))
+
+
+@pytest.mark.parametrize("depth", [10, 100])
+def test_a_chain_is_balanced_in_few_sweeps_at_any_depth(depth, monkeypatch):
+    monkeypatch.setattr("tp_mtlasso.balance.scales._MAX_SWEEPS", 40)
+    model = mlp(6, *[16] * depth, 4)
+    for layer in model[::2]:
+        nn.init.kaiming_normal_(layer.weight)
+    mtl.rebalance(model, torch.randn(2, 6))
+    for producer, consumer in zip(model[::2], model[2::2], strict=False):
+        torch.testing.assert_close(*norms(producer, consumer), rtol=1e-5, atol=0)

@@ -81,12 +81,13 @@ def test_reweighting_and_the_polish_each_lower_the_loss():
     assert lasso > reweighted > polished
 
 
-def test_the_order_has_every_neuron_once_with_its_true_loss():
-    terms = [term(40, 2)]
-    order, rises = Selector().order(terms, torch.ones(40))
-    assert sorted(order.tolist()) == list(range(40))
-    for gone in (5, 20, 39):
-        assert rises[:gone].sum().item() == pytest.approx(loss(terms, 40, order[gone:]))
+@pytest.mark.parametrize("ordered", [Selector.order, Selector.rough_order])
+def test_the_order_has_every_neuron_once_with_its_true_loss(ordered):
+    terms = [term(120, 2)]
+    order, rises = ordered(Selector(), terms, torch.ones(120))
+    assert sorted(order.tolist()) == list(range(120))
+    for gone in (5, 60, 119):
+        assert rises[:gone].sum().item() == pytest.approx(loss(terms, 120, order[gone:]))
 
 
 def test_swaps_improve_on_the_plain_drops(monkeypatch):

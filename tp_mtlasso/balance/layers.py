@@ -12,16 +12,9 @@ from tp_mtlasso.graph.layer import HiddenLayer, Port, Role
 
 
 def balance(
-    layers: Iterable[HiddenLayer],
-    decayed: Collection[Tensor],
-    frozen: Collection[Tensor],
-    *,
-    exactly: bool = False,
+    layers: Iterable[HiddenLayer], decayed: Collection[Tensor], frozen: Collection[Tensor]
 ) -> None:
-    """Rescale the homogeneous layers to the least cost, except those with frozen parameters.
-
-    `exactly` scales by the nearest powers of two, which half precision does not round.
-    """
+    """Rescale the homogeneous layers to the least cost, except those with frozen parameters."""
     free = [
         layer
         for layer in layers
@@ -31,7 +24,7 @@ def balance(
         )
     ]
     for layer, factors in zip(free, balancing_factors(_energies(free, decayed)), strict=True):
-        layer.rescale(*(f.log2().round().exp2() if exactly else f for f in factors))
+        layer.rescale(*factors)
 
 
 def neuron_norms(layer: HiddenLayer, decayed: Collection[Tensor]) -> tuple[Tensor, Tensor]:

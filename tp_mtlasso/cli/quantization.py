@@ -33,8 +33,8 @@ def side_by_side(
             )
         }
         feeds = [Signature(dense).inputs(batch) for batch in leading(fitted, _CALIBRATION_SAMPLES)]
-        files["dense int8"] = _quantised(files["dense"], feeds, Path(scratch))
-        files |= {"slim": slim, "slim int8": _quantised(slim, feeds, Path(scratch))}
+        files["dense int8"] = quantised(files["dense"], feeds, Path(scratch))
+        files |= {"slim": slim, "slim int8": quantised(slim, feeds, Path(scratch))}
         times = mtl.onnx_latencies(list(files.values()), Signature(dense).inputs(example))
         return [
             {
@@ -78,7 +78,7 @@ def _measured(path: Path, dense: nn.Module, batches: list[Any]) -> dict[str, flo
     }
 
 
-def _quantised(path: Path, feeds: list[dict[str, Any]], scratch: Path) -> Path:
+def quantised(path: Path, feeds: list[dict[str, Any]], scratch: Path) -> Path:
     """Convolutions gain only from ranges that are fixed ahead, and transformers lose by those."""
     from onnxruntime import quantization
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tp_mtlasso.model.state import HALF_PRECISION, tentatively, widened
+from tp_mtlasso.model.state import HALF_PRECISION, widened
 
 _LARGE = 2**29  # bytes of such matrices; the float32 copy of a smaller model is no burden
 _AT_ONCE = 2**21  # numbers that are widened together
@@ -58,15 +58,6 @@ class HalfLayers:
     def uninstall(self) -> None:
         for module in self.modules:
             vars(module).pop("forward", None)
-
-    def serve(self, model: nn.Module, trial: Callable[[], object]) -> bool:
-        """Whether `trial` runs in float32. Some models go by a weight's dtype, or use it bare."""
-        with tentatively(model), torch.no_grad():
-            try:
-                trial()
-            except Exception:  # any other fault will recur with the model widened
-                return False
-        return True
 
 
 def _suits(module: nn.Module) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from tp_mtlasso.libraries.transformers import plain_attention
-from tp_mtlasso.model.calling import Switch, evaluating, plain_switches, switched
+from tp_mtlasso.model.calling import Switch, evaluating, plain_switches, result_or_error, switched
 from tp_mtlasso.model.delivery import settle
 from tp_mtlasso.model.half import HalfLayers
 from tp_mtlasso.model.state import (
@@ -97,7 +97,7 @@ def transaction(
         edit = _prepare(model, HalfLayers.of(model) if trial else HalfLayers())
         with evaluating(model), switched(plain_attention(model)), ExitStack() as undo:
             edit.half.install(undo)
-            if trial and edit.half and not edit.half.serve(model, trial):
+            if trial and edit.half and _fails(model, trial):
                 undo.close()
                 for weight in edit.half.weights:
                     weight.data = widened(weight.data)
@@ -109,6 +109,12 @@ def transaction(
         for parameter, grad in gradients:
             if grad is not None and grad.dtype == parameter.dtype:
                 parameter.grad = grad
+
+
+def _fails(model: nn.Module, trial: Callable[[], object]) -> bool:
+    """Some models go by a weight's dtype, or use it bare. Any other fault will recur."""
+    with tentatively(model):
+        return isinstance(result_or_error(trial), Exception)
 
 
 def _prepare(model: nn.Module, half: HalfLayers) -> Transaction:

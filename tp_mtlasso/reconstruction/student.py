@@ -67,9 +67,7 @@ class Student:
         return weight_decay_cost(self.model, decayed=self.decayed)
 
     def rebalance(self, layers: Iterable[HiddenLayer]) -> None:
-        balance(
-            layers, decayed_set(self.model, self.decayed), self.frozen, exactly=bool(self.edit.half)
-        )
+        balance(layers, decayed_set(self.model, self.decayed), self.frozen)
 
     def in_norms(self, layer: HiddenLayer) -> Tensor:
         """Each neuron's ‖wₖ‖. Penalising ‖wₖ‖‖vₖ‖ is the lasso on unit-norm in-weights."""
@@ -123,11 +121,10 @@ class Student:
         remove(self.model, stand_ins_of(blocks))
         for layer, rank in ranks.items():
             factorise(self.model, layer, rank, self.frozen)
-        self.rebalance(self.retrace())
-        apart = output_error(self.run, probe, before)
-        if not apart <= 10 * rounding_tolerance(self.model):
+        fault = self._rebalance_and_check(self.retrace(), probe, before)
+        if fault:
             raise ModelError(
-                f"With modules replaced, the model is off by {apart:.2g}, although the trials went "
+                f"With modules replaced, the model {fault}, although the trials went "
                 "well. Put the layers that it treats specially in `ignored_layers`, or leave "
                 "`factorize` and `prune_blocks` out."
             )
@@ -137,14 +134,23 @@ class Student:
         with bypassing(masked_norms(supports)):
             masked = self.run(probe)
         layers = cut(self.model, layers, supports)
-        self.rebalance(layers)
-        apart = result_or_error(lambda: output_error(self.run, probe, masked))
-        if isinstance(apart, Exception) or not apart <= 10 * rounding_tolerance(self.model):
+        fault = self._rebalance_and_check(layers, probe, masked)
+        if fault:
             widths = {layer.name: len(kept) * layer.unit for layer, kept in supports.items()}
-            what = f"fails ({apart})" if isinstance(apart, Exception) else f"is off by {apart:.2g}"
             raise ModelError(
-                f"Cut to the widths {widths}, the model {what}, although trial cuts went well. Its "
+                f"Cut to the widths {widths}, the model {fault}, although trial cuts went well. Its "
                 "forward may depend on a width, as `squeeze()` does at one: set "
                 "`max_pruning_ratio` or `round_to`, or put the layer in `ignored_layers`."
             )
         return layers
+
+    def _rebalance_and_check(self, layers: list[HiddenLayer], probe: Any, expected: Any) -> str:
+        """Rebalance, and say what is wrong if the model does not give the `expected` output."""
+        if not self.edit.half:
+            self.rebalance(layers)
+        apart = result_or_error(lambda: output_error(self.run, probe, expected))
+        if self.edit.half:  # only now, since it rounds
+            self.rebalance(layers)
+        if isinstance(apart, Exception):
+            return f"fails ({apart})"
+        return "" if apart <= 10 * rounding_tolerance(self.model) else f"is off by {apart:.2g}"

@@ -12,6 +12,8 @@ def ranks(regression: Regression, columns: Tensor, rtol: float) -> tuple[int, in
     """r_Φ and r_Ψ: the ranks of the features `columns` and of what the weights make of them."""
     form = regression.moments.about_zero(1, used := columns.flatten().sort().values)
     weights = take_rows(regression.prior, used)
+    if weights.shape[2] > 2 * weights.shape[1]:  # a rotation of the outputs changes no rank
+        weights = torch.linalg.qr(weights.mT, mode="r").R.mT
     if isinstance(form, GramForm):
         grams = form.gram, weights.mT @ form.gram @ weights
     else:

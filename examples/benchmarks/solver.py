@@ -1,6 +1,6 @@
 """Times `solve` against scikit-learn, skglm and CVXPY, on the activations of trained networks.
 
-    python examples/benchmark_solver.py [--quick] [peers] [equality] [large]
+    python -m examples.benchmarks.solver [--quick] [peers] [equality] [large]
 
 Everything runs on one thread and is timed in CPU seconds, from features to weights. The duality
 gaps are computed here, from the weights alone. Needs the `benchmarks` extra, and fork.
@@ -23,7 +23,6 @@ from pathlib import Path
 from typing import Any
 
 import cvxpy as cp
-import fashion_mnist
 import numpy as np
 import skglm
 import torch
@@ -31,6 +30,7 @@ from sklearn import linear_model
 from threadpoolctl import threadpool_limits
 from torch import Tensor, nn
 
+from examples import fashion_mnist
 from tp_mtlasso import solve
 
 GAP = 1e-6

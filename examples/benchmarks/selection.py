@@ -13,13 +13,13 @@ from collections.abc import Callable
 from pathlib import Path
 from statistics import mean
 
-import fashion_mnist
 import torch
 import torch_pruning as tp
 from torch import Tensor, nn
-from training import sgd
 
 import tp_mtlasso as mtl
+from examples import fashion_mnist
+from examples.training import sgd
 
 MAGNITUDE = "magnitude with refit"
 SELECTIONS = {

@@ -1,6 +1,6 @@
 """Is it better to cut a little less, and let a proximal step remove the rest while distilling?
 
-    python examples/benchmark_proximal.py [--data FOLDER]
+    python -m examples.benchmarks.proximal [--data FOLDER]
 
 Every variant reaches the same MACs in the same number of steps. Half of the steps of the two-stage
 ones are plain SGD, in whose coordinates the proximal step is exact, and half are `recover`'s.
@@ -12,12 +12,12 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-import fashion_mnist
 import torch
 from torch import Tensor, nn
-from training import sgd
 
 import tp_mtlasso as mtl
+from examples import fashion_mnist
+from examples.training import sgd
 
 MARGIN, RATE, BATCH = 1.2, 0.01, 32
 STRENGTHS = (0.0, 0.003, 0.03, 0.3)

@@ -1,4 +1,4 @@
-"""How the time of a step grows with depth and with data, and where it goes.
+"""How the time of a step grows with depth, data and width, and where it goes.
 
 The model is a residual network with random weights on 32×32 images, pruned to half of every width.
 A pass is the time that the dense model takes for all the calibration data, in the same run.
@@ -56,9 +56,9 @@ class Timing:
 
 
 def seconds_of(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
+    start = time.process_time()
     work()
-    return time.perf_counter() - start
+    return time.process_time() - start
 
 
 def measure(blocks: int, samples: int, width: int) -> Timing:
@@ -70,9 +70,9 @@ def measure(blocks: int, samples: int, width: int) -> Timing:
 
     def clocked(part: str, function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **keywords: Any) -> Any:
-            start = time.perf_counter()
+            start = time.process_time()
             result = function(*args, **keywords)
-            spent[part] += time.perf_counter() - start
+            spent[part] += time.process_time() - start
             return result
 
         return call
@@ -94,9 +94,13 @@ if __name__ == "__main__":
     options = parser.parse_args()
     warnings.simplefilter("ignore", mtl.MTLassoWarning)
     measure(1, 16, options.width)  # the first call pays for imports
-    print(" blocks samples  seconds  passes" + "".join(f"{part:>10}" for part in (*PARTS, "other")))
-    for deeper, more in ((1, 1), (10, 1), (1, 10)):
+    print(
+        " blocks samples width  seconds  passes"
+        + "".join(f"{part:>10}" for part in (*PARTS, "other"))
+    )
+    for deeper, more, wider in ((1, 1, 1), (10, 1, 1), (1, 10, 1), (1, 1, 4)):
         blocks, samples = deeper * options.blocks, more * options.samples
-        timing = measure(blocks, samples, options.width)
+        timing = measure(blocks, samples, width := wider * options.width)
         shares = "".join(f"{share:10.0%}" for share in timing.shares.values())
-        print(f"{blocks:7}{samples:8}{timing.seconds:9.1f}{timing.passes:8.1f}{shares}", flush=True)
+        sizes = f"{blocks:7}{samples:8}{width:6}"
+        print(f"{sizes}{timing.seconds:9.1f}{timing.passes:8.1f}{shares}", flush=True)

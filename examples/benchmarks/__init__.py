@@ -1,0 +1,1 @@
+"""Measurements that anyone can repeat. `python -m examples.benchmarks` makes the headline ones."""

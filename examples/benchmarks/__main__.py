@@ -1,0 +1,3 @@
+from examples.benchmarks.headline import main
+
+main()

@@ -1,0 +1,35 @@
+"""Wide convolutions are estimated as pointwise layers."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import tp_mtlasso as mtl
+from tests.networks import digits, error, prune, trained_resnet
+
+pytestmark = pytest.mark.filterwarnings("ignore::tp_mtlasso.MTLassoWarning")
+MOST = "tp_mtlasso.search.sensitivity._MOST_FEATURES"
+
+
+def test_the_estimate_costs_little_accuracy(monkeypatch):
+    dense, (x, unseen), errors = trained_resnet(), digits(spatial=True), []
+    for most in (10**9, 0):
+        monkeypatch.setattr(MOST, most)
+        errors.append(error(prune(dense, x, target_macs=0.4)[0], dense, unseen))
+    assert errors[0] != errors[1] < 1.2 * errors[0]
+
+
+@pytest.mark.parametrize("options", [{}, {"groups": 2}, {"stride": 2, "bias": False}])
+def test_the_budget_goes_to_the_layer_whose_channels_are_copies(options, monkeypatch):
+    monkeypatch.setattr(MOST, 0)
+    layers = [nn.Conv2d(8, 16, 3), nn.Conv2d(16, 16, 3, **options), nn.Conv2d(16, 16, 3)]
+    with torch.no_grad():
+        for parameter in layers[0].parameters():
+            parameter.copy_(parameter[torch.arange(16) // 2])
+    dense = nn.Sequential(layers[0], nn.ReLU(), layers[1], nn.ReLU(), layers[2]).eval()
+    model, x = copy.deepcopy(dense), torch.randn(96, 8, 16, 16)
+    mtl.MultiTaskLassoPruner(model, x[:1], calibration=x, target_macs=0.75).step()
+    assert model[2].out_channels == 16 > model[0].out_channels
+    assert error(model, dense, torch.randn(8, 8, 16, 16)) < 0.01
