@@ -33,7 +33,7 @@ _TARGETS = {
 }
 _DEFAULT_TARGET = {"speedup": 1.5}
 _GRADES = ("close", "changed", "damaged")
-# Measured on the models in docs/performance.md.
+# Rough means over pretrained CNNs and transformers on a CPU.
 _SEARCH_PASSES, _RECOVERY_PASSES, _RECOVERY_SECONDS, _EXPORT_SECONDS = 20, (8, 150), 900, 10
 
 

@@ -41,7 +41,7 @@ class MultiTaskLassoImportance(tp.importance.Importance):  # type: ignore[misc]
 
     **Call `refit` after the step.** A channel scores low when the others can replace it, however
     large it is, and a stock pruner cuts it without letting them. Alone, this criterion is worth
-    little: it leaves a model nearly as broken as magnitude does (see `docs/integrations.md`).
+    little: it leaves a model nearly as broken as magnitude does.
 
     Scores are in units of squared output error, so they compare across layers. They are distinct,
     and rise along one nested order of elimination. Channels that can only go together, such as

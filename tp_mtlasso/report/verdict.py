@@ -9,7 +9,7 @@ from tp_mtlasso.model.task import TaskName
 
 Grade = Literal["close", "changed", "damaged"]
 
-# The worst values that are still close, and not yet damaged. docs/accuracy.md has the evidence.
+# The worst values that are still close, and not yet damaged. docs/guide.md says how they were set.
 _LIMITS = {
     "agreement": (0.97, 0.85),
     "neighbours": (0.9, 0.7),
