@@ -17,7 +17,9 @@ from tp_mtlasso.memory.shapes import HELD_OUT_ROWS, Shape
 from tp_mtlasso.sequential.streams import SiteCall
 
 _SPARSEST_SAMPLING = 16  # once a site has seen this many times its quota, it reads no more batches
-_ROUGH_ROWS_PER_FEATURE, _ROUGH_ROWS, _ROUGH_SAMPLES = 8, 6144, 96
+# For an estimate: rows for each feature, the fewest rows, and the fewest samples.
+# Tokens differ more than the positions of an image do, and all of them count.
+_ROUGH, _ROUGH_TEXT = (8, 6144, 96), (2, 3072, 1)
 
 
 @dataclass(frozen=True)
@@ -62,14 +64,11 @@ class Sampling:
         pairs = zip(samples.volumes, samples.total_volumes, strict=True)
         fit, aside = (own / max(total, 1) for own, total in pairs)
         if self.rough:
-            rows = min(
-                max(_ROUGH_ROWS_PER_FEATURE * self.shape.features, _ROUGH_ROWS), self.shape.rows
-            )
-            enough = max(
-                rows / max(self.shape.positions, 1) * sum(map(count_of, samples.fit)),
-                _ROUGH_SAMPLES,
-            )
-            return self._shares(leading(samples.fit, math.ceil(enough)), 0, fit * rows)
+            shape = self.shape
+            per_feature, least, few = _ROUGH_TEXT if self.calibration.task.scores_tokens else _ROUGH
+            rows = min(max(per_feature * shape.features, least), shape.rows)
+            enough = math.ceil(rows / max(shape.positions, 1) * sum(map(count_of, samples.fit)))
+            return self._shares(leading(samples.fit, max(enough, few)), 0, fit * rows)
         shares = self._shares(samples.fit, 0, fit * self.shape.rows)
         return shares | self._shares(samples.validation, len(samples.fit), aside * HELD_OUT_ROWS)
 

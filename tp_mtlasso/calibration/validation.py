@@ -32,7 +32,7 @@ class Validation:
         self._processes, self._room = calibration.processes, calibration.memory.for_outputs
         self.needs_spread = False  # of an `error_fn`, which takes more calls of it
         self._task = calibration.task
-        self._outputs: dict[int, Any] = {}
+        self._outputs: dict[int, tuple[Any, Any]] = {}  # each with its batch, which holds the id
 
     def distance(self, batches: Iterable[Any], pick: Pick = main_outputs) -> Distance:
         """Between the outputs that `pick` names."""
@@ -69,9 +69,9 @@ class Validation:
 
     def _expected(self, batch: Any) -> Any:
         if id(batch) in self._outputs:
-            return self._outputs[id(batch)]
+            return self._outputs[id(batch)][0]
         output = self._teacher(batch)
         if (size := sum(tensor.nbytes for tensor in tensors(output))) <= self._room:
-            self._outputs[id(batch)] = output
+            self._outputs[id(batch)] = output, batch
             self._room -= size
         return output

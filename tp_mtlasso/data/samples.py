@@ -1,6 +1,7 @@
 """Setting samples aside for validation, and batching all of them afresh."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from operator import itemgetter
@@ -81,13 +82,13 @@ class Samples:
         return max(volume_of(self.parts(batch, 0)[0]) for batch in self.fit + self.validation)
 
 
-def leading(batches: list[Any], count: int) -> list[Any]:
-    """The first batches, up to the one that brings them to `count` samples."""
+def leading(batches: list[Any], count: int, size: Callable[[Any], int] = count_of) -> list[Any]:
+    """The first batches, up to the one that brings them to `count` samples, or to that `size`."""
     taken: list[Any] = []
     for batch in batches:
         if count > 0:
             taken.append(batch)
-        count -= count_of(batch)
+        count -= size(batch)
     return taken
 
 

@@ -76,6 +76,11 @@ class Task:
             heads[name] = evidence.head(rows, None if heads else stated, logits is not None)
         return cls(padding, heads)
 
+    @property
+    def scores_tokens(self) -> bool:
+        """Then one sample tells as much as many would that have a single score."""
+        return any(head.kind == "tokens" for head in self.heads.values())
+
     def head(self, name: str) -> Head:
         return self.heads.get(name, Head())
 

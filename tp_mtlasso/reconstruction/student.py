@@ -138,8 +138,8 @@ class Student:
         if fault:
             widths = {layer.name: len(kept) * layer.unit for layer, kept in supports.items()}
             raise ModelError(
-                f"Cut to the widths {widths}, the model {fault}, although trial cuts went well. Its "
-                "forward may depend on a width, as `squeeze()` does at one: set "
+                f"Cut to the widths {widths}, the model {fault}, although trial cuts went well. "
+                "Its forward may depend on a width, as `squeeze()` does at one: set "
                 "`max_pruning_ratio` or `round_to`, or put the layer in `ignored_layers`."
             )
         return layers

@@ -20,7 +20,7 @@ _MARGIN = 1.3  # of the width, that the shortlist aims at
 _SWAP_ROUNDS = 6
 _WORTHWHILE = 1e-3  # of the loss, for a round of swaps
 _MOST_LASSOS = 40
-_DEAR_COLUMNS = 2048  # above which a mild cut goes without a shortlist, which would cost the most
+_DEAR_COLUMNS = 1024  # above which a mild cut goes without a shortlist, which would cost the most
 
 
 @dataclass(frozen=True)

@@ -36,6 +36,7 @@ Layer = HiddenLayer | Factorable
 Change = list[tuple[Tensor, Tensor]]  # tensors of the model, and what to add to each
 
 _TRIAL_SAMPLES = (16, 64)
+_TRIAL_TOKENS = 512
 _TRIAL_PASSES = 0.5  # over the calibration data, for all trials together
 _STRETCHES = 3  # of the layers of one kind, between the first and the last
 _RUINOUS = 1e6
@@ -85,9 +86,11 @@ class Scaling:
 
 
 def trial_batches(calibration: Calibration, trials: int) -> list[Any]:
-    """The fewer samples, the more trials there are. One text has many tokens to score."""
+    """The fewer samples, the more trials there are."""
     samples, (least, most) = calibration.samples, _TRIAL_SAMPLES
-    least = 1 if any(head.kind == "tokens" for head in calibration.task.heads.values()) else least
+    if calibration.task.scores_tokens:
+        parts = [part for batch in samples.measured for part in samples.parts(batch, _TRIAL_TOKENS)]
+        return leading(parts, _TRIAL_TOKENS, lambda part: tensors(part)[0].numel())
     count = _TRIAL_PASSES * sum(map(count_of, samples.fit)) / max(trials, 1)
     return leading(samples.measured, min(max(round(count), least), most))
 

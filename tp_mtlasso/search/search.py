@@ -24,7 +24,9 @@ from tp_mtlasso.search.widths import AllowedWidths, Pool
 from tp_mtlasso.size.size import Flags, Floats, Size, Widths
 from tp_mtlasso.utils import compat
 
-_CLEARLY_BETTER = 0.9  # of a predicted error, below which a rival is not worth a sweep
+# Of a rival's predicted error, below which the rival is not worth a sweep. A convolutional
+# network's errors add up much as predicted, and other models' less so.
+_CLEARLY_BETTER, _CLEARLY_BETTER_CONVOLVED = 0.9, 0.98
 
 Route = Callable[[list[Widths], Size], Path]
 Realise = Callable[[Route, list[Widths]], Candidate | None]
@@ -113,7 +115,10 @@ class Search:
         return found[0]
 
     def _may_win(self, widths: Widths, favourite: Widths) -> bool:
-        return _CLEARLY_BETTER * self.predicted(widths) <= self.predicted(favourite)
+        ports = [port for layer in self.reconstructor.student.layers for port in layer.consumers]
+        convolved = 2 * sum(isinstance(x.module, compat.Convolution) for x in ports) > len(ports)
+        margin = _CLEARLY_BETTER_CONVOLVED if convolved else _CLEARLY_BETTER
+        return margin * self.predicted(widths) <= self.predicted(favourite)
 
     def _is_predictable(self, widths: Widths) -> bool:
         """Errors in a transformer's ranks, blocks and stream compound far beyond their sum."""
