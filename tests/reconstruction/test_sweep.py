@@ -79,3 +79,13 @@ def test_the_choice_is_made_again_where_the_damping_was_far_too_cautious(monkeyp
     )
     prune(dense, noise(96, 2), pruning_ratio=0.85, max_cost_ratio=None)
     assert len(dampings) == 2 and dampings[1] < dampings[0] / 10
+
+
+@pytest.mark.parametrize("offset", [3e5, -3e5])
+def test_the_cap_does_not_shrink_a_regressions_large_mean(offset):
+    dense, x = mlp(4, 96, 1), noise(1024, 4)
+    dense[2].weight.data *= 1e3
+    dense[2].bias.data += offset
+    slim, report = prune(dense, x, pruning_ratio=0.25)
+    assert report.cost_after <= report.cost_before
+    assert (slim(x) - dense(x)).norm() < 0.05 * (dense(x) - dense(x).mean()).norm()

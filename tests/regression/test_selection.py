@@ -105,3 +105,15 @@ def test_swaps_improve_on_the_plain_drops(monkeypatch):
     monkeypatch.setattr(Tableau, "swap", lambda *_: None)
     plain = [loss(seed) for seed in range(5)]
     assert all(map(operator.le, swapped, plain)) and swapped != plain
+
+
+def test_single_precision_sweeps_collinear_features_as_double_does():
+    x = (torch.randn(3000, 3) @ torch.randn(3, 900) + 3).relu().double()
+    gram = x.T @ x / len(x)
+    gram.diagonal().mul_(1.0015)
+    cross, kept = gram @ torch.randn(900, 2).double(), torch.arange(450)
+    single, double = (
+        Tableau.swept([LeastSquares(gram.to(dtype), cross.to(dtype))], 900, kept).unexplained()
+        for dtype in (torch.float32, torch.float64)
+    )
+    assert single == pytest.approx(double, rel=0.02)

@@ -55,7 +55,10 @@ def test_a_looser_tolerance_gives_a_narrower_model_and_each_is_met():
     sizes = [parameters(dense)]
     for tolerance in (0.01, 0.03, 0.1):
         slim, report = prune(dense, x, tolerance=tolerance)
-        assert 0.8 * tolerance < report.output_error <= tolerance
+        assert report.output_error <= tolerance
+        # The error jumps where the cap begins to bind, so only without it is all room used.
+        uncapped = prune(dense, x, tolerance=tolerance, max_cost_ratio=None)[1]
+        assert 0.8 * tolerance < uncapped.output_error <= tolerance
         assert error(slim, dense, unseen) < 1.3 * tolerance
         assert cost(slim) <= cost(dense)
         sizes.append(parameters(slim))

@@ -22,9 +22,10 @@ from tp_mtlasso.graph.layer import HiddenLayer, Port, Role
 from tp_mtlasso.graph.structure import Scope, find_structure
 from tp_mtlasso.model.calling import Runner
 from tp_mtlasso.model.cost import decayed_set
-from tp_mtlasso.model.state import tentatively, widened
+from tp_mtlasso.model.state import tentatively
 from tp_mtlasso.model.transaction import transaction
 from tp_mtlasso.utils.arguments import check_number
+from tp_mtlasso.utils.half import widened
 
 
 class Regularizer:

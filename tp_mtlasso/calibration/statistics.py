@@ -166,7 +166,10 @@ class Collector:
                 f"The activations at {name!r} hold NaN or infinity, or are too large to square. "
                 "Check that the data is prepared as it was in training."
             )
-        return moments, Rows.joined(held_out) if held_out else None, rectified
+        held_out_rows = Rows.joined(held_out) if held_out else None
+        del accumulator, held_out  # so that the batches' rows can be handed back to the system
+        self.calibration.memory.heap.make_room(request.sampling.shape.working_bytes())
+        return moments, held_out_rows, rectified
 
     def _parts(self, request: _Request) -> Iterator[tuple[bool, Rows]]:
         """The site's rows, a batch at a time, and whether they are to be fitted."""

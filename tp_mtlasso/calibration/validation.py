@@ -1,5 +1,6 @@
 """The output error of the student as it stands, against the teacher."""
 
+import math
 from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
@@ -42,15 +43,17 @@ class Validation:
         return error.distance(self._processes.gather)
 
     def assess(self, distance: Distance) -> tuple[tuple[Measure, ...], Distance]:
-        """The agreement that goes with `distance`, and the distance on as many fitted samples."""
+        """The agreement that goes with `distance`, and the distance on some fitted samples."""
         samples, agreement = self.samples, Agreement(self._task, distance.worst)
         for outputs in self._outputs_for(samples.measured):
             agreement.add(*outputs)
         if not samples.validated:
             return agreement.measures(distance, self._processes.gather), distance
         error = OutputError(self._task, self._error_fn)
-        fitted = leading(samples.fit, sum(map(count_of, samples.validation)))
-        for outputs in self._outputs_for(fitted):
+        count = sum(map(count_of, samples.validation))
+        if self._task.scores_tokens:  # each counts, and the comparison need only be rough
+            count = math.ceil(count / 2)
+        for outputs in self._outputs_for(leading(samples.fit, count)):
             error.add(*outputs)
             agreement.add(*outputs, fitted=True)
         gather = self._processes.gather

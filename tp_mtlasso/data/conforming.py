@@ -12,7 +12,7 @@ from tp_mtlasso.errors import DataError
 from tp_mtlasso.model.calling import named_arguments
 from tp_mtlasso.model.checks import is_finite
 from tp_mtlasso.model.padding import could_mask
-from tp_mtlasso.model.state import widened
+from tp_mtlasso.utils.half import widened
 from tp_mtlasso.utils.trees import (
     map_tensors,
     named_tensors,

@@ -15,8 +15,9 @@ from tp_mtlasso.data.signature import Signature
 from tp_mtlasso.errors import DataError
 from tp_mtlasso.model.calling import Runner, device_of
 from tp_mtlasso.model.checks import checked_run
-from tp_mtlasso.model.state import tentatively, widened
+from tp_mtlasso.model.state import tentatively
 from tp_mtlasso.model.transaction import transaction
+from tp_mtlasso.utils.half import widened
 from tp_mtlasso.utils.trees import map_tensors, tensors
 
 _SAMPLES = 2  # some models squeeze a batch of one away

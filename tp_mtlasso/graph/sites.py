@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from tp_mtlasso.graph.adapters import Adapter, adapter_of
 from tp_mtlasso.graph.tracing import Node, Trace, operation, shape_of
-from tp_mtlasso.model.state import widened
 from tp_mtlasso.utils import compat
+from tp_mtlasso.utils.half import widened
 
 _CHOICES = {"Index", "IndexSelect", "MaskedSelect"}
 _RETURNS = {"IndexAdd", "IndexPut", "IndexPutImpl", "IndexCopy", "ScatterAdd", "MaskedScatter"}

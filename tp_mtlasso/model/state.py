@@ -15,16 +15,10 @@ from torch import Tensor, nn
 
 from tp_mtlasso.utils import compat
 
-HALF_PRECISION = (torch.float16, torch.bfloat16)
-
 
 def assign(tensor: Tensor, value: Tensor) -> None:
     """Give `tensor` a new value, keeping its identity, dtype and memory format."""
     tensor.data = torch.empty_like(tensor).copy_(value)
-
-
-def widened(tensor: Tensor) -> Tensor:
-    return tensor.float() if tensor.dtype in HALF_PRECISION else tensor
 
 
 def is_learnt(name: str, tensor: Tensor) -> bool:

@@ -12,16 +12,14 @@ from torch.optim import Optimizer
 from tp_mtlasso.libraries.transformers import plain_attention
 from tp_mtlasso.model.calling import Switch, evaluating, plain_switches, result_or_error, switched
 from tp_mtlasso.model.delivery import settle
-from tp_mtlasso.model.half import HalfLayers
 from tp_mtlasso.model.state import (
-    HALF_PRECISION,
     atomically,
     is_learnt,
     named_state,
     tentatively,
-    widened,
 )
 from tp_mtlasso.replacement.names import dense_name
+from tp_mtlasso.utils.half import HALF_PRECISION, HalfLayers, widened
 
 Stepper = TypeVar("Stepper", bound=Optimizer)
 

@@ -20,6 +20,7 @@ from tp_mtlasso.graph.factors import Factorable
 from tp_mtlasso.graph.layer import HiddenLayer
 from tp_mtlasso.graph.norms import masked_norms
 from tp_mtlasso.model.calling import Runner
+from tp_mtlasso.model.cost import decayed_set, sum_of_squares
 from tp_mtlasso.model.distance import Distance
 from tp_mtlasso.model.state import Snapshot, tentatively
 from tp_mtlasso.model.teacher import Teacher
@@ -157,6 +158,11 @@ class Reconstructor:
 
     def _capped(self, plan: Plan) -> Candidate:
         """The refit with about the least penalty on the kept weights that brings the cost down."""
+        if held := self._offsets():
+            plan = replace(plan, held=held)
+            if (unpenalised := self._built(plan)).cost <= self.cost_limit:
+                return unpenalised
+            del unpenalised
         costs = []
 
         def within_cap(ridge: float) -> Candidate | None:
@@ -182,6 +188,12 @@ class Reconstructor:
             else:
                 low = middle
         return replace(candidate, cap_bound=True)
+
+    def _offsets(self) -> frozenset[Tensor]:
+        """A bias that is most of the cost, as a regression's mean is. No ridge should move it."""
+        decayed = decayed_set(self.student.model, self.student.decayed)
+        biases = (parameter for parameter in decayed if parameter.dim() == 1)
+        return frozenset(bias for bias in biases if 2 * sum_of_squares(bias) > self.teacher.cost)
 
     @cached_property
     def _dense_spreads(self) -> dict[str, Spread]:

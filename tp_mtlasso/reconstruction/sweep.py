@@ -34,6 +34,7 @@ from tp_mtlasso.replacement.stand_ins import Bypasses
 
 NORM_SAMPLES = 64
 _FAR_LESS = 0.1
+_FEW_FEATURES = 128  # whose moments cost next to nothing
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class Plan:
     ridge: float = 0.0
     ranks: Mapping[Factorable, int] = field(default_factory=dict)
     blocks: Sequence[Block] = ()  # that go
+    held: frozenset[Tensor] = frozenset()  # biases that stay as they are
 
 
 @dataclass
@@ -84,7 +86,7 @@ class Sweep:
             return result
         shared = self.sharing_inputs(sites, losing_inputs, penalised=plan.ridge > 0)
         posed = [site for site in sites if site not in shared or site is shared[site][0]]
-        calibration, frozen = self.calibration.weighted, self.student.frozen
+        calibration, frozen = self.calibration.weighted, self.student.frozen | plan.held
         bypassed: Bypasses = {
             **self.mask_norms(result.supports, refitted=not plan.ridge),
             **stand_ins_of(plan.blocks),
@@ -97,7 +99,7 @@ class Sweep:
                     result.errors |= {member.name: error for member in shared[site]}
                 else:
                     self._refit(site, collector, inputs[site.module], plan, result)
-        if self.repair and not plan.ridge:  # the in-weight refit knows no penalty
+        if self.repair and not (plan.ridge or plan.held):  # the in-weight refit knows neither
             pairs = find_pairs(self.student, calibration, losing_inputs, sites, factorised | gone)
             shares = refit_pairs(pairs, self.teacher, calibration, result.supports)
             for name, left in shares.items():
@@ -142,12 +144,13 @@ class Sweep:
     ) -> None:
         columns, supports = None, result.supports
         chosen = all(x in supports and self.ranks.knows(x, port) for x, port in inputs)
-        if inputs and chosen and not site.routed:
-            # Nothing is left to choose, so the dropped features need no moments.
+        features = self.calibration.memory.shape(site).features
+        if inputs and chosen and features > _FEW_FEATURES and not (site.routed or plan.ridge):
+            # Nothing is left to choose, so only a ridge's unit would need the dropped features.
             gone = [port.columns[x.dropped(supports[x])].flatten() for x, port in inputs]
-            features = self.calibration.memory.shape(site).features
             columns, inputs = complement(torch.cat(gone), features), []
-        regression = pose(collector, site, self.student.frozen, columns)
+        frozen = self.student.frozen | plan.held
+        regression = pose(collector, site, frozen, columns)
         regression = _ignoring_dropped_outputs(regression, site, result.supports)
         for layer, port in inputs:
             self.ranks.note(layer, port, regression)
@@ -166,7 +169,7 @@ class Sweep:
                 len(fitted.weights), features, fitted.weights.shape[2]
             )
             fitted = replace(fitted, weights=weights.index_copy_(1, columns, fitted.weights))
-        write(site, fitted, self.student.frozen)
+        write(site, fitted, frozen)
         result.choices.update(choices)
         result.errors[site.name] = fitted.error
 

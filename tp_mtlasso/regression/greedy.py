@@ -216,11 +216,12 @@ def _swept(term: LeastSquares, order: Tensor, kept: int) -> Tensor:
     for some, part in zip(rows.split(STRIP), table.split(STRIP), strict=True):
         torch.gather(term.gram[some], 1, rows.expand(len(some), -1), out=part[:, :size])
     table[:, size:] = term.cross[rows]
-    inverse = table[:edge, :edge]
-    cholesky_inverse(torch.linalg.cholesky(inverse.T), out=inverse)
-    solved = inverse @ table[:edge, edge:]
-    table[edge:, edge:].addmm_(table[edge:, :edge], solved, alpha=-1)
-    inverse.neg_()
-    table[:edge, edge:] = solved
-    table[edge:, :edge] = solved[:, : size - edge].T
+    inverse, right = table[:edge, :edge], table[:edge, edge:]
+    factor = torch.linalg.cholesky(inverse.T)
+    # By the factor, since the inverse's rounding could make the Schur complement indefinite.
+    right.copy_(torch.linalg.solve_triangular(factor, right, upper=False))
+    table[edge:, edge:].addmm_(right[:, : size - edge].T, right, alpha=-1)
+    right.copy_(torch.linalg.solve_triangular(factor.T, right, upper=True))
+    table[edge:, :edge] = right[:, : size - edge].T
+    cholesky_inverse(factor, out=inverse).neg_()
     return table

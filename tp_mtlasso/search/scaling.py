@@ -23,22 +23,24 @@ from tp_mtlasso.graph.factors import Factorable
 from tp_mtlasso.graph.layer import HiddenLayer, Supports
 from tp_mtlasso.graph.sites import Site
 from tp_mtlasso.model.calling import only_input
-from tp_mtlasso.model.state import assign, tentatively, widened
+from tp_mtlasso.model.state import assign, tentatively
 from tp_mtlasso.reconstruction.fitting import write
 from tp_mtlasso.reconstruction.student import Student
 from tp_mtlasso.reconstruction.sweep import Sweep
 from tp_mtlasso.regression.refit import Refit
 from tp_mtlasso.replacement.stand_ins import bypassing
 from tp_mtlasso.utils import compat
+from tp_mtlasso.utils.half import widened
 from tp_mtlasso.utils.trees import tensors
 
 Layer = HiddenLayer | Factorable
 Change = list[tuple[Tensor, Tensor]]  # tensors of the model, and what to add to each
 
 _TRIAL_SAMPLES = (16, 64)
-_TRIAL_TOKENS = 512
+_TRIAL_TOKENS = 256
 _TRIAL_PASSES = 0.5  # over the calibration data, for all trials together
-_STRETCHES = 3  # of the layers of one kind, between the first and the last
+# Of the layers of one kind, between the first and the last. Scoring every token makes trials dear.
+_STRETCHES, _TEXT_STRETCHES = 7, 3
 _RUINOUS = 1e6
 
 
@@ -47,7 +49,8 @@ class Scaling:
 
     def __init__(self, layers: Sequence[Layer], sweep: Sweep, validation: Validation) -> None:
         self._sweep, self._student, self._validation = sweep, sweep.student, validation
-        self._groups = {layer: group for group in _sharing_trials(layers) for layer in group}
+        stretches = _TEXT_STRETCHES if sweep.calibration.task.scores_tokens else _STRETCHES
+        self._groups = {x: group for group in _sharing_trials(layers, stretches) for x in group}
         self._batches = trial_batches(sweep.calibration, len(set(map(id, self._groups.values()))))
         self._waiting: dict[Layer, tuple[float, Change]] = {}
         self.found: dict[Layer, float] = {}
@@ -100,13 +103,13 @@ def _trial_error(validation: Validation, batches: list[Any]) -> float:
     return error if error < _RUINOUS else _RUINOUS  # NaN included
 
 
-def _sharing_trials(layers: Sequence[Layer]) -> Iterable[list[Layer]]:
+def _sharing_trials(layers: Sequence[Layer], count: int) -> Iterable[list[Layer]]:
     kinds: dict[object, list[Layer]] = defaultdict(list)
     for layer in layers:
         pattern = re.sub(r"\d+(?=\.)|\b\d+$", "", layer.name)
         kinds[layer if getattr(layer, "stream", False) else type(layer), pattern].append(layer)
     for first, *others in kinds.values():
-        stretches = np.array_split(np.arange(max(len(others) - 1, 0)), _STRETCHES)
+        stretches = np.array_split(np.arange(max(len(others) - 1, 0)), count)
         yield from ([first], others[-1:], *([others[i] for i in own] for own in stretches))
 
 

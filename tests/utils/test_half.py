@@ -18,8 +18,8 @@ IDS = torch.randint(64, (48, 24), generator=torch.Generator().manual_seed(0))
 
 @pytest.fixture(autouse=True)
 def every_model_is_large(monkeypatch):
-    monkeypatch.setattr("tp_mtlasso.model.half._LARGE", 0)
-    monkeypatch.setattr("tp_mtlasso.model.half._AT_ONCE", 500)
+    monkeypatch.setattr("tp_mtlasso.utils.half._LARGE", 0)
+    monkeypatch.setattr("tp_mtlasso.utils.half._AT_ONCE", 500)
 
 
 def llama(dtype):

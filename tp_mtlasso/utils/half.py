@@ -11,10 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tp_mtlasso.model.state import HALF_PRECISION, widened
-
+HALF_PRECISION = (torch.float16, torch.bfloat16)
 _LARGE = 2**29  # bytes of such matrices; the float32 copy of a smaller model is no burden
 _AT_ONCE = 2**21  # numbers that are widened together
+
+
+def widened(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype in HALF_PRECISION else tensor
 
 
 @dataclass(frozen=True)
@@ -74,7 +77,7 @@ def _embedding(forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Ten
 def _linear(layer: nn.Linear, scratch: Tensor, input: Tensor) -> Tensor:
     if input.dtype != torch.float32:
         raise TypeError(f"The model has made its activations {input.dtype}.")
-    output: Tensor = _Product.apply(input, layer.weight, scratch)  # type: ignore[no-untyped-call]
+    output: Tensor = _Product.apply(input, layer.weight, scratch)
     return output if layer.bias is None else output + layer.bias
 
 
