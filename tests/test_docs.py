@@ -29,6 +29,8 @@ def given():
     x = digits()[0]
     loader = DataLoader(TensorDataset(x, torch.zeros(len(x))), batch_size=64)
     names = {"model": trained_mlp(), "example_inputs": x[:2], "loader": loader, "batches": loader}
+    names["labelled_loader"] = [(x[:200], trained_mlp()(x[:200]).argmax(1))]
+    names["seconds"] = lambda model: 1e-9 * sum(p.numel() for p in model.parameters())
     return names | {"torch": torch, "nn": nn, "mtl": mtl}
 
 

@@ -132,7 +132,7 @@ def _reconstructing(
         check_recovery(student, calibration, settings)
         student.rebalance(student.layers)  # so that the neurons' scales have no say in the choice
         balanced = teacher.rebalanced(settings.decayed)
-        if edit.half:  # that is not worth a copy of the weights
+        if edit.half:  # but a copy of its weights would be too dear, so only the cost is kept
             teacher.layer_weights.restore()
             balanced = replace(balanced, layer_weights=teacher.layer_weights)
         yield Reconstructor(student, balanced, calibration, validation, settings)

@@ -3,7 +3,7 @@
     python -m examples.benchmarks --photos FOLDER
 
 Every model is exported, and both its score and its time are those of the file in ONNX Runtime, on
-one thread. Finished cases are kept in --out, and are not measured again.
+one thread. Finished cases are kept in --out, and are measured again only if deleted there.
 """
 
 import argparse
@@ -24,13 +24,13 @@ from torch import Tensor, nn
 import tp_mtlasso as mtl
 from examples.benchmarks import cases
 from examples.benchmarks.cases import Batch, Case
-from examples.benchmarks.methods import METHODS
+from examples.benchmarks.methods import METHODS, flops
 from tp_mtlasso.cli.quantization import quantised
 
 SIZES = (0.75, 0.5)
 STEPS = 100
-RECOVERED = ("magnitude", "Taylor", "tp-mtlasso")
-QUANTISED = ("dense", "tp-mtlasso + recovery")
+RECOVERED = ("magnitude", "Taylor", "tp-mtlasso, all cuts")
+QUANTISED = ("dense", "Taylor + recovery", "tp-mtlasso, all cuts + recovery")
 
 
 @dataclass(frozen=True)
@@ -47,11 +47,12 @@ def models(
 ) -> Iterator[tuple[str, float, nn.Module, float]]:
     """Each with its method, its share of the MACs and its seconds. The dense one comes first."""
     yield "dense", 1.0, case.model, 0.0
-    for macs in sizes:
+    for size in sizes:
         for method, prune in METHODS.items():
             start = time.process_time()
-            slim = prune(case, macs)
-            yield method, macs, slim, (seconds := time.process_time() - start)
+            slim = prune(case, size)
+            seconds, macs = time.process_time() - start, flops(slim, case) / flops(case.model, case)
+            yield method, macs, slim, seconds
             if method in RECOVERED:
                 start = time.process_time() - seconds
                 mtl.recover(
@@ -99,7 +100,7 @@ def table(title: str, rows: list[Row]) -> str:
 
 def plot(results: dict[str, list[Row]], path: Path) -> None:
     figure = Figure((5.5 * len(results), 4.6), layout="constrained")
-    colours = {"tp-mtlasso": "C0", "tp-mtlasso, channels": "C9", "Taylor": "C1", "magnitude": "C3"}
+    colours = {"tp-mtlasso, all cuts": "C0", "tp-mtlasso": "C9", "Taylor": "C1", "magnitude": "C3"}
     panels = figure.subplots(1, len(results), squeeze=False)[0]
     for axes, (title, rows) in zip(panels, results.items(), strict=True):
         for method in dict.fromkeys(row.method for row in rows):

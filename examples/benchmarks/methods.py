@@ -38,7 +38,7 @@ def lasso(case: Case, macs: float, **keywords: bool) -> nn.Module:
 
 
 def stock(case: Case, macs: float, *, taylor: bool) -> nn.Module:
-    """Torch-Pruning's own pruner, at the least ratio that meets the budget."""
+    """Torch-Pruning's own pruner, at the least uniform ratio that meets the budget."""
     low, high, budget = 0.0, 1.0, macs * flops(case.model, case)
     for _ in range(BISECTIONS):
         middle = (low + high) / 2
@@ -73,6 +73,6 @@ def _cut(case: Case, ratio: float, *, taylor: bool) -> nn.Module:
 METHODS: dict[str, Callable[[Case, float], nn.Module]] = {
     "magnitude": partial(stock, taylor=False),
     "Taylor": partial(stock, taylor=True),
-    "tp-mtlasso, channels": lasso,
-    "tp-mtlasso": partial(lasso, factorize=True, prune_blocks=True),
+    "tp-mtlasso": lasso,
+    "tp-mtlasso, all cuts": partial(lasso, factorize=True, prune_blocks=True),
 }

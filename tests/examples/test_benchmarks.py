@@ -45,8 +45,9 @@ def test_the_headline_scores_the_files_that_it_times(tmp_path):
     case = cases.classifier("digits", Named(*dense), x, dense(x).argmax(1))
     rows = headline.measure(case, sizes=[0.3], steps=2)
     scores = {row.method: row.score for row in rows}
-    assert len(scores) == 10
+    assert len(scores) == 11
     assert scores["dense"] == 100
+    assert all(0.2 < row.macs < 0.3 for row in rows[2:])
     assert scores["tp-mtlasso"] > max(scores["magnitude"], scores["Taylor"])
     assert "| dense | 100% | 100.0 | 1.00 | 0 |" in headline.table("digits", rows)
     headline.plot({"digits": rows}, tmp_path / "headline.png")

@@ -109,3 +109,11 @@ def test_labels_are_judged_at_even_odds(finish, labels):
     agree = ((ours > finish(torch.zeros(1))) == (theirs > finish(torch.zeros(1)))).all(1)
     assert report.verdict.measures[0].value == pytest.approx(float(agree.float().mean()))
     assert report.verdict.measures[0].value < 0.95
+
+
+def test_damage_shows_on_an_offset_that_leaves_the_signal_few_digits():
+    dense = mlp(8, 64, 64, 1)
+    dense[-1].bias.data += 1e5
+    ours, theirs, report = outputs(dense, noise(2048, 8), noise(512, 8, seed=1), pruning_ratio=0.9)
+    true = float((ours - theirs).norm() / (theirs - theirs.mean()).norm())
+    assert true > 0.2 and report.signal_error == pytest.approx(true, rel=0.15)

@@ -1,6 +1,7 @@
 """Wide convolutions are estimated as pointwise layers."""
 
 import copy
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -8,17 +9,21 @@ from torch import nn
 
 import tp_mtlasso as mtl
 from tests.networks import digits, error, prune, trained_resnet
+from tp_mtlasso.calibration.statistics import Collector
 
 pytestmark = pytest.mark.filterwarnings("ignore::tp_mtlasso.MTLassoWarning")
 MOST = "tp_mtlasso.search.sensitivity._MOST_FEATURES"
+POINTWISE = Collector.pointwise
 
 
 def test_the_estimate_costs_little_accuracy(monkeypatch):
     dense, (x, unseen), errors = trained_resnet(), digits(spatial=True), []
     for most in (10**9, 0):
         monkeypatch.setattr(MOST, most)
-        errors.append(error(prune(dense, x, target_macs=0.4)[0], dense, unseen))
-    assert errors[0] != errors[1] < 1.2 * errors[0]
+        with patch.object(Collector, "pointwise", autospec=True, side_effect=POINTWISE) as spy:
+            errors.append(error(prune(dense, x, target_macs=0.4)[0], dense, unseen))
+        assert spy.called == (most == 0)
+    assert errors[1] < 1.2 * errors[0]
 
 
 @pytest.mark.parametrize("options", [{}, {"groups": 2}, {"stride": 2, "bias": False}])
@@ -33,3 +38,16 @@ def test_the_budget_goes_to_the_layer_whose_channels_are_copies(options, monkeyp
     mtl.MultiTaskLassoPruner(model, x[:1], calibration=x, target_macs=0.75).step()
     assert model[2].out_channels == 16 > model[0].out_channels
     assert error(model, dense, torch.randn(8, 8, 16, 16)) < 0.01
+
+
+@pytest.mark.parametrize(
+    "wide",
+    [lambda: nn.Conv2d(128, 16, 3, padding=1), lambda: nn.ConvTranspose2d(128, 16, 3, stride=2)],
+)
+def test_taps_that_padding_or_a_stride_skips_do_not_mislead_it(wide, monkeypatch):
+    dense = nn.Sequential(nn.Conv2d(3, 128, 1), nn.ReLU(), wide(), nn.ReLU(), nn.Conv2d(16, 4, 1))
+    x = torch.randn(512, 3, 3, 3)
+    estimated = prune(dense.eval(), x, target_macs=0.3)[1]
+    monkeypatch.setattr(MOST, 10**9)
+    assert estimated.signal_error < 1.2 * prune(dense, x, target_macs=0.3)[1].signal_error
+    assert estimated.layers[0].rank_targets == 16

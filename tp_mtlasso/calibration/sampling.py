@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,9 +17,16 @@ from tp_mtlasso.memory.shapes import HELD_OUT_ROWS, Shape
 from tp_mtlasso.sequential.streams import SiteCall
 
 _SPARSEST_SAMPLING = 16  # once a site has seen this many times its quota, it reads no more batches
-# For an estimate: rows for each feature, the fewest rows, and the fewest samples.
-# Tokens differ more than the positions of an image do, and all of them count.
-_ROUGH, _ROUGH_TEXT = (8, 6144, 96), (2, 3072, 1)
+
+
+class _Quota(NamedTuple):
+    rows_per_feature: int
+    rows: int
+    samples: int
+
+
+# The least for an estimate. Tokens differ more than an image's positions do, and all of them count.
+_ROUGH, _ROUGH_TEXT = _Quota(8, 6144, 96), _Quota(2, 3072, 1)
 
 
 @dataclass(frozen=True)
@@ -65,10 +72,10 @@ class Sampling:
         fit, aside = (own / max(total, 1) for own, total in pairs)
         if self.rough:
             shape = self.shape
-            per_feature, least, few = _ROUGH_TEXT if self.calibration.task.scores_tokens else _ROUGH
-            rows = min(max(per_feature * shape.features, least), shape.rows)
+            least = _ROUGH_TEXT if self.calibration.task.scores_tokens else _ROUGH
+            rows = min(max(least.rows_per_feature * shape.features, least.rows), shape.rows)
             enough = math.ceil(rows / max(shape.positions, 1) * sum(map(count_of, samples.fit)))
-            return self._shares(leading(samples.fit, max(enough, few)), 0, fit * rows)
+            return self._shares(leading(samples.fit, max(enough, least.samples)), 0, fit * rows)
         shares = self._shares(samples.fit, 0, fit * self.shape.rows)
         return shares | self._shares(samples.validation, len(samples.fit), aside * HELD_OUT_ROWS)
 

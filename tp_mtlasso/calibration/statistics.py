@@ -94,10 +94,11 @@ class Collector:
         importance = self.importance(site).double().view(len(prior), 1, -1)
         return Regression(moments, prior, has_intercept, importance, held_out, rectified)
 
-    def pointwise(self, site: Site, *, has_intercept: bool, less_bias: bool) -> Regression:
+    def pointwise(self, site: Site) -> Regression:
         """A dense convolution as a pointwise layer, which has its outputs once for each tap.
 
         That is its regression if the taps are uncorrelated, in a Gram matrix of its channels alone.
+        It has no intercept, since no bias could stand in for a tap that padding or a stride skips.
         """
         moments, _, _ = self._gathered(_Request(self.samplings[site], self._influence(site)))
         groups, _, inputs = moments.feature_mean.shape
@@ -108,9 +109,7 @@ class Collector:
             moments, centred=GramForm(gram, gram @ prior), target_mean=moments.feature_mean @ prior
         )
         importance = self.importance(site).double().view(groups, 1, -1).repeat(1, 1, taps)
-        bias = site.adapter.bias(site.module)
-        offset = 0.0 if bias is None or less_bias else bias.view(groups, 1, -1)
-        return Regression(moments, prior, has_intercept, importance, taps=taps, offset=offset)
+        return Regression(moments, prior, False, importance, taps=taps)
 
     def restoration(self, sites: Sequence[Site], *, has_intercept: bool) -> Regression:
         """The regression of the input that `sites` share in the dense model on that in the slim."""

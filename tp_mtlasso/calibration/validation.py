@@ -16,6 +16,8 @@ from tp_mtlasso.model.outputs import main_outputs
 from tp_mtlasso.model.teacher import Teacher
 from tp_mtlasso.utils.trees import tensors
 
+_LAST_DIGITS = 0.3  # one rounding's worth: any more would hide damage on top of a large offset
+
 
 class Validation:
     """Remembers the teacher's outputs as far as memory allows, and recomputes the others."""
@@ -37,7 +39,7 @@ class Validation:
 
     def distance(self, batches: Iterable[Any], pick: Pick = main_outputs) -> Distance:
         """Between the outputs that `pick` names."""
-        error = OutputError(self._task, self._error_fn, pick)
+        error = OutputError(self._task, self._error_fn, pick, last_digits=_LAST_DIGITS)
         for slim, dense, batch in self._outputs_for(batches):
             error.add(slim, dense, batch, spread=self.needs_spread)
         return error.distance(self._processes.gather)
@@ -49,7 +51,7 @@ class Validation:
             agreement.add(*outputs)
         if not samples.validated:
             return agreement.measures(distance, self._processes.gather), distance
-        error = OutputError(self._task, self._error_fn)
+        error = OutputError(self._task, self._error_fn, last_digits=_LAST_DIGITS)
         count = sum(map(count_of, samples.validation))
         if self._task.scores_tokens:  # each counts, and the comparison need only be rough
             count = math.ceil(count / 2)

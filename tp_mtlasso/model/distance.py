@@ -52,9 +52,10 @@ class OutputError:
         error_fn: ErrorFn | None = None,
         pick: Pick = main_outputs,
         rounding: float = 0.0,
+        last_digits: float = 2.0,
     ) -> None:
-        """`rounding` is the share of an output's size that two runtimes may differ by."""
-        self._rounding = rounding
+        """The signal error forgives the share `rounding` of an output, or its `last_digits`."""
+        self._rounding, self._last_digits = rounding, last_digits
         self.task, self._error_fn, self._pick = task or Task(), error_fn, pick
         self._sums: dict[str, ErrorSums] = defaultdict(ErrorSums)
         self._own = ErrorSums()  # of the `error_fn`
@@ -73,7 +74,8 @@ class OutputError:
                 found, expected = (
                     self.task.rows(name, t.to(y.device), batch) for t in (ours[name], y)
                 )
-                noise = 0.0 if is_discrete(y) else max(self._rounding, 2 * torch.finfo(y.dtype).eps)
+                digit = 0.0 if is_discrete(y) else torch.finfo(y.dtype).eps
+                noise = max(self._rounding, self._last_digits * digit)
                 self._sums[name].add(found.values, expected, self.task.head(name), noise)
 
     def _add_own(self, error_fn: ErrorFn, slim: Any, dense: Any, *, spread: bool) -> None:

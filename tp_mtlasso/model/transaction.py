@@ -42,7 +42,7 @@ class Transaction:
             for name, tensor in named_state(self.model):
                 dtype = self.dtypes.get(dense_name(name), tensor.dtype)
                 tensor.data = tensor.data.to(dtype, copy=True)
-            self.half.uninstall()
+            self.half.uninstall()  # until `tentatively` puts the modules back
             settle(self.model)
             yield self.model
 

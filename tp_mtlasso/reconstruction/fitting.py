@@ -29,10 +29,10 @@ def pose(
     collector: Collector, site: Site, frozen: Collection[Tensor], columns: Tensor | None = None
 ) -> Regression:
     """On the features `columns`, or on all."""
+    if collector.samplings[site].pointwise:
+        return collector.pointwise(site)
     moves = moves_bias(site, frozen)
     has_intercept = moves or site.norm is not None
-    if collector.samplings[site].pointwise:
-        return collector.pointwise(site, has_intercept=has_intercept, less_bias=not moves)
     return collector.regression(site, columns, has_intercept=has_intercept, less_bias=not moves)
 
 

@@ -16,7 +16,11 @@ class Ranks:
     def note(self, layer: HiddenLayer, port: Port, regression: Regression) -> None:
         found = self._found.setdefault(layer.name, {})
         if port.name not in found:
-            found[port.name] = ranks(regression, columns_of(port, regression), self._rtol)
+            features, targets = ranks(regression, columns_of(port, regression), self._rtol)
+            # Posed as a pointwise layer, its taps count as uncorrelated.
+            groups, _, outputs = regression.prior.shape
+            taps = regression.taps
+            found[port.name] = taps * features, min(taps * targets, groups * outputs // taps)
 
     def knows(self, layer: HiddenLayer, port: Port) -> bool:
         return port.name in self._found.get(layer.name, ())

@@ -39,10 +39,7 @@ class Regression:
     importance: Tensor  # of each output, groups × 1 × D
     held_out: Rows | None = None
     rectified: Sequence[Rows] = ()  # the fitted rows, if a ReLU follows and they could be kept
-    # If a convolution is posed as a pointwise layer with outputs for each of its taps: how many it
-    # has, and what their intercepts are to be added to.
-    taps: int = 1
-    offset: Tensor | float = 0.0
+    taps: int = 1  # of a convolution that is posed as a pointwise layer with outputs for each
 
     @cached_property
     def spread(self) -> Tensor:

@@ -37,10 +37,10 @@ Layer = HiddenLayer | Factorable
 Change = list[tuple[Tensor, Tensor]]  # tensors of the model, and what to add to each
 
 _TRIAL_SAMPLES = (16, 64)
-_TRIAL_TOKENS = 256
+_TRIAL_TOKENS = 512
 _TRIAL_PASSES = 0.5  # over the calibration data, for all trials together
 # Of the layers of one kind, between the first and the last. Scoring every token makes trials dear.
-_STRETCHES, _TEXT_STRETCHES = 7, 3
+_FEWEST_STRETCHES, _MOST_STRETCHES = 3, 7
 _RUINOUS = 1e6
 
 
@@ -49,8 +49,8 @@ class Scaling:
 
     def __init__(self, layers: Sequence[Layer], sweep: Sweep, validation: Validation) -> None:
         self._sweep, self._student, self._validation = sweep, sweep.student, validation
-        stretches = _TEXT_STRETCHES if sweep.calibration.task.scores_tokens else _STRETCHES
-        self._groups = {x: group for group in _sharing_trials(layers, stretches) for x in group}
+        most = _FEWEST_STRETCHES if sweep.calibration.task.scores_tokens else _MOST_STRETCHES
+        self._groups = {x: group for group in _sharing_trials(layers, most) for x in group}
         self._batches = trial_batches(sweep.calibration, len(set(map(id, self._groups.values()))))
         self._waiting: dict[Layer, tuple[float, Change]] = {}
         self.found: dict[Layer, float] = {}
@@ -103,12 +103,13 @@ def _trial_error(validation: Validation, batches: list[Any]) -> float:
     return error if error < _RUINOUS else _RUINOUS  # NaN included
 
 
-def _sharing_trials(layers: Sequence[Layer], count: int) -> Iterable[list[Layer]]:
+def _sharing_trials(layers: Sequence[Layer], most: int) -> Iterable[list[Layer]]:
     kinds: dict[object, list[Layer]] = defaultdict(list)
     for layer in layers:
         pattern = re.sub(r"\d+(?=\.)|\b\d+$", "", layer.name)
         kinds[layer if getattr(layer, "stream", False) else type(layer), pattern].append(layer)
     for first, *others in kinds.values():
+        count = min(max(len(others) // 3, _FEWEST_STRETCHES), most)
         stretches = np.array_split(np.arange(max(len(others) - 1, 0)), count)
         yield from ([first], others[-1:], *([others[i] for i in own] for own in stretches))
 

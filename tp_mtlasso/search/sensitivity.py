@@ -113,17 +113,20 @@ def _curve(
     width = max(_trial_width(losses), 7 * layer.width // 8 * layer.stream)  # half would ruin it
     supports = {layer: order[-width:].sort().values}
     refits = (
-        (site, _trial(regression, kept_columns(regression, [(layer, port)], supports)))
+        (site, _trial(site, regression, kept_columns(regression, [(layer, port)], supports)))
         for site, port, regression in consumers
     )
     scales.add(layer, float(losses[width]), refits, supports if layer.stream else {})
     return Curve(order, losses)
 
 
-def _trial(regression: Regression, kept: Tensor) -> Refit:
-    fitted, taps = refit(regression, kept, tune=False), regression.taps
-    weights = fitted.weights.unflatten(2, (taps, -1)).transpose(1, 2).flatten(1, 2)
-    return Refit(weights, fitted.intercept.unflatten(2, (taps, -1)).sum(2) + regression.offset)
+def _trial(site: Site, regression: Regression, kept: Tensor) -> Refit:
+    fitted = refit(regression, kept, tune=False)
+    if regression.taps == 1:
+        return fitted
+    weights = fitted.weights.unflatten(2, (regression.taps, -1)).transpose(1, 2).flatten(1, 2)
+    bias = site.adapter.bias(site.module) if site.norm is None else None
+    return Refit(weights, torch.zeros_like(weights[:, :1]) if bias is None else bias)
 
 
 def _rank_losses(layer: Factorable, regression: Regression, scales: Scaling) -> Tensor:
