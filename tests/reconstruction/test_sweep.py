@@ -89,3 +89,10 @@ def test_the_cap_does_not_shrink_a_regressions_large_mean(offset):
     slim, report = prune(dense, x, pruning_ratio=0.25)
     assert report.cost_after <= report.cost_before
     assert (slim(x) - dense(x)).norm() < 0.05 * (dense(x) - dense(x).mean()).norm()
+
+
+@pytest.mark.parametrize(("activation", "homogeneous"), [(nn.GELU, False), (nn.ReLU, True)])
+def test_a_large_bias_does_not_make_a_layer_seem_homogeneous(activation, homogeneous):
+    dense = mlp(6, 64, 1, activation=activation)
+    dense[2].bias.data += 5e3
+    assert prune(dense, noise(512, 6), pruning_ratio=0.5)[1].layers[0].homogeneous == homogeneous

@@ -143,8 +143,9 @@ class Trials:
         def check(module: nn.Module, _: Any, y: Tensor) -> Tensor:
             trailing = [1] * (-1 - adapter_of(module).channel_axis(module))
             gain = gains.get(module, torch.ones(1, device="cpu")).to(y).view(-1, *trailing)
-            right = next(expected[module])
-            if y.shape != right.shape or not self._close(y / gain, right):
+            right, bias = next(expected[module]), adapter_of(module).bias(module)
+            offset = 0.0 if bias is None else bias.view(-1, *trailing) / gain
+            if y.shape != right.shape or not self._close(y / gain, right, offset):
                 wrong.add(module)
             return right * gain  # so that one layer's fault does not spread to the next
 
@@ -166,9 +167,12 @@ class Trials:
             return _Failure(_DIFFERS, suspects)
         return None
 
-    def _close(self, found: Tensor, expected: Tensor) -> bool:
+    def _close(self, found: Tensor, expected: Tensor, offset: Tensor | float) -> bool:
+        """Relative to what the inputs give, since a large `offset` would hide any fault."""
         expected = expected.double()
-        return bool((found - expected).norm() <= self._tolerance * expected.norm())
+        size, rounding = expected.norm(), 2 * torch.finfo(found.dtype).eps
+        room = self._tolerance * (expected - offset).norm() + rounding * size
+        return bool((found - expected).norm() <= room.minimum(self._tolerance * size))
 
     def _train(self, layers: list[HiddenLayer]) -> _Failure | None:
         """Whether the model still runs in train mode after a cut."""
