@@ -30,7 +30,7 @@ from tp_mtlasso.utils.trees import tensors
 
 _ENOUGH_SAMPLES = 2048
 _ENOUGH_IMAGES = 64  # each has many positions, and those of the others are much alike
-_ENOUGH_TOKENS = 512  # for a model that scores each, since then all of them send a signal back
+_ENOUGH_TOKENS = 1024  # for a model that scores each, since then all of them send a signal back
 _FLOOR = 0.1  # of the mean, since one direction gives only a rough estimate at each position
 _CHANNEL_FLOOR = 0.01  # a channel that is idle here may not be elsewhere
 
