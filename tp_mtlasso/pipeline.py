@@ -70,7 +70,8 @@ def prune(
 ) -> Result:
     """Make `model` the slim one that meets `target`. If anything fails, it stays as it was."""
     with atomically(model):
-        in_half = target.in_half and not (settings.recover or scope.factorize)
+        widening = settings.recover or scope.factorize or scope.homogeneous_only
+        in_half = target.in_half and not widening
         with _reconstructing(model, data, scope, settings, in_half=in_half) as reconstructor:
             best = target.search(reconstructor, limits)
             result = _committed(_finished(best, reconstructor), reconstructor)

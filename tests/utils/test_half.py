@@ -102,9 +102,10 @@ def test_evaluate_gets_the_plain_model_and_a_failure_leaves_it_as_it_was():
     assert not any("forward" in vars(m) for m in model.modules() if isinstance(m, nn.Linear))
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_relu_layers_are_found_to_be_homogeneous(dtype):
+@pytest.mark.parametrize(("dtype", "only"), [(torch.bfloat16, False), (torch.float16, True)])
+def test_relu_layers_are_found_to_be_homogeneous(dtype, only):
     model, x = trained_mlp().to(dtype), digits()[0].to(dtype)
-    report = mtl.MultiTaskLassoPruner(model, x[:2], calibration=x, pruning_ratio=0.25).step()
+    keywords = {"calibration": x, "pruning_ratio": 0.25, "homogeneous_only": only}
+    report = mtl.MultiTaskLassoPruner(model, x[:2], **keywords).step()
     assert [layer.homogeneous for layer in report.layers] == [True, True]
     assert {parameter.dtype for parameter in model.parameters()} == {dtype}

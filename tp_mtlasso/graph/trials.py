@@ -111,10 +111,6 @@ class Trials:
             gains: dict[nn.Module, Tensor] = {}
             with tentatively(self._run.model):
                 for layer in layers:
-                    ports = (*layer.source_ports, *layer.consumers)
-                    for weight in (p for port in ports for p in port.module.parameters()):
-                        if weight.dtype == torch.float16:  # whose range is too small
-                            weight.data = weight.data.float()
                     cycle = torch.tensor(exponents, dtype=torch.float64, device="cpu")
                     factors = 2 ** cycle[torch.arange(layer.width, device="cpu") % len(cycle)]
                     layer.rescale(factors, 1 / factors)
