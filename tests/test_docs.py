@@ -25,7 +25,7 @@ SNIPPETS = {
 
 
 def given():
-    """The names that a snippet without imports takes for granted."""
+    """The names that a snippet which does not import the package takes for granted."""
     x = digits()[0]
     loader = DataLoader(TensorDataset(x, torch.zeros(len(x))), batch_size=64)
     names = {"model": trained_mlp(), "example_inputs": x[:2], "loader": loader, "batches": loader}
@@ -39,7 +39,7 @@ def given():
 def test_the_snippet_runs(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     code = SNIPPETS[name]
-    exec(compile(code, name, "exec"), {} if code.startswith("import") else given())
+    exec(compile(code, name, "exec"), {} if "tp_mtlasso as mtl" in code else given())
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -117,7 +117,8 @@ def plot(results: dict[str, list[Row]], path: Path) -> None:
             )
         axes.set(title=title, xlabel="measured speed-up", ylabel="%", ylim=(-2, 102))
         axes.grid(alpha=0.3)
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
+    entries = panels[0].get_legend_handles_labels()
+    figure.legend(*entries, loc="outside lower center", ncols=2 * len(results))
     figure.savefig(path, dpi=100)
 
 
