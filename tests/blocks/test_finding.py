@@ -44,6 +44,22 @@ def resnet():
     return nn.Sequential(*stem, *(Block(6, 8) for _ in range(3)), nn.Conv2d(6, 3, 1)).eval()
 
 
+class Residual(nn.Sequential):
+    def forward(self, x):
+        return x + super().forward(x)
+
+
+def test_the_block_goes_that_the_next_layer_can_make_up_for_although_it_adds_more():
+    rectified = Residual(nn.Conv2d(6, 6, 1), nn.ReLU(), nn.Conv2d(6, 6, 1))
+    linear = Residual(nn.Conv2d(6, 6, 1), nn.Conv2d(6, 6, 1))
+    linear[1].weight.data *= 3
+    dense = nn.Sequential(nn.Conv2d(6, 6, 1), rectified, linear, nn.Conv2d(6, 3, 1)).eval()
+    model, x = copy.deepcopy(dense), torch.randn(256, 6, 8, 8)
+    options = {"tolerance": None, "target_macs": 0.7, "max_cost_ratio": None}
+    assert list(blocks_only(model, x, **options).step().blocks) == ["2"]
+    assert error(model, dense, torch.randn(16, 6, 8, 8)) < 0.01
+
+
 def language_model(kind):
     model = hf.AutoModelForCausalLM.from_config(CONFIGS[kind]()).eval()
     layers = model.transformer.h if kind == "gpt2" else model.model.layers

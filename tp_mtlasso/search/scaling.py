@@ -27,6 +27,7 @@ from tp_mtlasso.model.state import assign, tentatively
 from tp_mtlasso.reconstruction.fitting import write
 from tp_mtlasso.reconstruction.student import Student
 from tp_mtlasso.reconstruction.sweep import Sweep
+from tp_mtlasso.regression.linear_part import linear_part
 from tp_mtlasso.regression.refit import Refit
 from tp_mtlasso.replacement.stand_ins import bypassing
 from tp_mtlasso.utils import compat
@@ -117,15 +118,21 @@ def _sharing_trials(layers: Sequence[Layer], most: int) -> Iterable[list[Layer]]
 def block_losses(
     block: Block, student: Student, validation: Validation, batches: list[Any]
 ) -> Tensor:
-    """Without the block and with it. The trial leaves its mean, which any refit would restore."""
+    """Without the block and with it.
+
+    The trial leaves what a refit would restore: the block's mean, and in a convolutional network
+    what is linear in its input, since the next convolutions read that input too.
+    """
     last, stand_in = list(block.stand_ins.items())[-1]
     convolved = any(isinstance(part, compat.Convolution) for part in block.parts)
 
     def without(_: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
         y = tensors(output)[0]
         rest = torch.zeros_like(y) if stand_in.zeros else only_input(args, kwargs)
-        others = [axis for axis in range(y.dim()) if axis != (1 if convolved else y.dim() - 1)]
-        y = rest + (y - rest).mean(others, keepdim=True)
+        if convolved:
+            y = rest + linear_part(rest, y - rest)
+        else:
+            y = rest + (y - rest).mean(list(range(y.dim() - 1)), keepdim=True)
         return y if isinstance(output, Tensor) else (y, *output[1:])
 
     with tentatively(student.model):
