@@ -28,7 +28,6 @@ GROUPED = SIZES | {"num_key_value_heads": 2, "head_dim": 8}
         (nn.RMSNorm(16), sequences),
         (hf.models.gemma.modeling_gemma.GemmaRMSNorm(16), sequences),
     ],
-    ids=str,
 )
 def test_twins_under_a_norm_go(norm, inputs):
     first, last = (
