@@ -1,7 +1,6 @@
 """How much of one feature map a single convolution of another can give."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 _MOST_ROWS, _ROWS_PER_INPUT = 4096, 4
@@ -17,13 +16,12 @@ def linear_part(x: Tensor, y: Tensor) -> Tensor:
     axes, channels = x.dim() - 2, x.shape[1]
     grid = ((len(x) + 1) // 2, *x.shape[2:])
     count = min(positions := torch.Size(grid).numel(), _MOST_ROWS)
-    mean = y.mean([0, *range(2, y.dim())], keepdim=True)
+    mean = y.mean(others := [0, *range(2, y.dim())], keepdim=True)
     sizes = [k for k in (3, 1) if _ROWS_PER_INPUT * channels * k**axes <= count]
     if not (0 < axes <= 3 and sizes):
         return mean.expand_as(y)
     size = sizes[0]
-    padded = F.pad(x, [size // 2] * 2 * axes)
-    patches = padded
+    patches = padded = torch.constant_pad_nd(x, [size // 2] * 2 * axes)
     for axis in range(2, x.dim()):
         patches = patches.unfold(axis, size, 1)
     rows = torch.unravel_index(torch.arange(count, device=x.device) * positions // count, grid)
@@ -33,5 +31,5 @@ def linear_part(x: Tensor, y: Tensor) -> Tensor:
     gram.diagonal().add_(_RIDGE * gram.diagonal().mean() + torch.finfo(gram.dtype).tiny)
     weights, _ = torch.linalg.solve_ex(gram, features.T @ y.movedim(1, -1)[rows].double())
     kernel = weights.T.reshape(-1, channels, *[size] * axes).to(x)
-    estimate = (F.conv1d, F.conv2d, F.conv3d)[axes - 1](padded, kernel)
-    return estimate - estimate.mean([0, *range(2, y.dim())], keepdim=True) + mean
+    estimate = (torch.conv1d, torch.conv2d, torch.conv3d)[axes - 1](padded, kernel)
+    return estimate - estimate.mean(others, keepdim=True) + mean
