@@ -1,10 +1,19 @@
+import gc
 import os
 
 import pytest
 import torch
 
-if "PYTEST_XDIST_WORKER" in os.environ:  # the workers share the cores
-    torch.set_num_threads(1)
+
+def pytest_configure(config):
+    """The workers share the cores, so they and their libraries get one thread each."""
+    if config.getoption("numprocesses"):
+        os.environ["OMP_NUM_THREADS"] = "1"
+
+
+def pytest_collection_finish():
+    """Spares each full garbage collection the millions of objects that the imports have made."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
