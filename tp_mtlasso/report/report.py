@@ -63,6 +63,7 @@ class PruningReport:
         }
         if self.verdict is not None:
             found["verdict"]["measures"] = list(found["verdict"]["measures"])
+            found["verdict"]["doubts"] = list(self.verdict.doubts)
         return found
 
     def plot(self, path: str | PathLike[str] | None = None) -> Figure:
@@ -136,8 +137,8 @@ class PruningReport:
                 "The refit was penalised to keep the cost under its cap; see `max_cost_ratio`."
             )
         notes += skipped_lines(self.skipped)
-        said = self.verdict.warning() if self.verdict else None
-        return notes + [f"Warning: {warning}" for warning in self.warnings if warning != said]
+        said = (self.verdict.warning(), *self.verdict.doubts) if self.verdict else ()
+        return notes + [f"Warning: {warning}" for warning in self.warnings if warning not in said]
 
 
 def skipped_lines(skipped: Mapping[str, str]) -> Iterator[str]:

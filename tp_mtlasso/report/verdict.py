@@ -12,6 +12,8 @@ Grade = Literal["close", "changed", "damaged"]
 # The worst values that are still close, and not yet damaged. docs/guide.md says how they were set.
 _LIMITS = {
     "agreement": (0.97, 0.85),
+    "entities": (0.99, 0.9),
+    "texts": (0.9, 0.5),
     "neighbours": (0.9, 0.7),
     "r2": (0.99, 0.9),
     "kl": (0.05, 0.25),
@@ -22,6 +24,7 @@ _HEADLINES = {
     "changed": "The slim model has changed noticeably.",
     "damaged": "The slim model is badly damaged.",
 }
+_UNDECIDED = "This data cannot show that the slim model is close to the dense one."
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,7 @@ class Verdict:
     held_out: bool
     signal_error: float | None = None  # of the worst output, if that decides and no measure
     remedies: str = ""
+    doubts: tuple[str, ...] = ()  # reasons why the measures may not hold on real inputs
 
     @classmethod
     def of(
@@ -44,6 +48,7 @@ class Verdict:
         *,
         held_out: bool,
         untried: Sequence[str],
+        doubts: Sequence[str] = (),
     ) -> "Verdict":
         first, (close, damaged) = measures[0], _LIMITS[measures[0].name]
         sign = 1 if close > damaged else -1
@@ -54,22 +59,25 @@ class Verdict:
         remedies = "prune less, or pass more calibration data"
         remedies += "".join(f", or {keyword}=True" for keyword in untried)
         return cls(
-            grades[max(by_measure, by_signal)],
+            grades[max(by_measure, by_signal, bool(doubts))],
             task,
             measures,
             samples,
             held_out,
             deciding,
             remedies,
+            tuple(doubts),
         )
 
     def lines(self) -> list[str]:
-        lines = [f"{_HEADLINES[self.grade]} {self._finding()}"]
+        undecided = self.grade == "changed" and self.doubts
+        lines = [f"{_UNDECIDED if undecided else _HEADLINES[self.grade]} {self._finding()}"]
         if others := [self._phrase(measure) for measure in self.measures[1:]]:
             lines.append(f"It also {', and '.join(others)}.")
         if self.task is None:
             lines[-1] += " Pass `task` to say what the outputs are."
-        if self.grade == "changed":
+        lines += self.doubts
+        if self.grade == "changed" and not undecided:
             lines.append(f"Check your own metric before you ship it. Or {self.remedies}.")
         if self.grade == "damaged":
             lines.append(f"Do not ship it as it is: {self.remedies}.")
@@ -88,10 +96,13 @@ class Verdict:
         )
 
     def _phrase(self, measure: Measure) -> str:
-        style = ".1%" if measure.name in ("agreement", "neighbours") else ".3f"
+        style = ".1%" if measure.name in ("agreement", "neighbours", "texts") else ".3f"
         value, low, high = (format(x, style) for x in (measure.value, measure.low, measure.high))
         chosen = {"tokens": "the top-1 token", "multilabel": "all labels"}
+        changed = round((1 - measure.value) * self.samples) if measure.name == "texts" else 0
         return {
+            "texts": f"changes {changed:,} of the generated texts and keeps {value}",
+            "entities": f"finds the dense model's entities with an F1 of {value}",
             "agreement": f"agrees on {chosen.get(self.task or '', 'the top-1 class')} for {value}",
             "neighbours": f"keeps {value} of the nearest neighbours",
             "kl": f"has a KL divergence of {value} nats a token",
