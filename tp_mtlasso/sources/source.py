@@ -69,6 +69,13 @@ class Source(ABC):
     def batches(self, samples: list[Any]) -> list[Any]:
         return samples
 
+    def varied_batches(self, batches: list[Any]) -> list[Any]:
+        """Return batches on which to check an ONNX file, in which every input really varies.
+
+        A file that ignores or lacks an input passes any check in which that input is constant.
+        """
+        return batches
+
     def dynamic_shapes(self, example: Any) -> dict[str, Any] | None:
         return None
 
