@@ -64,7 +64,7 @@ class Agreement:
         found = {"r2": _r2(distance)}
         if samples:
             rows, agreeing, divergence = torch.cat(samples).double().T
-            found |= {"agreement": _share("agreement", agreeing, rows)}
+            found |= {"agreement": share_with_interval("agreement", agreeing, rows)}
             found |= {"kl": _mean("kl", divergence, rows)}
         if queries and sum(map(len, queries + gallery)) > 2:
             found["neighbours"] = _neighbours(torch.cat(queries), torch.cat(queries + gallery))
@@ -112,8 +112,11 @@ def _mean(name: str, sums: Tensor, rows: Tensor) -> Measure:
     return Measure(name, value, max(value - margin, 0.0), value + margin)
 
 
-def _share(name: str, hits: Tensor, rows: Tensor) -> Measure:
-    """Wilson's interval, or the samples' own if that is wider."""
+def share_with_interval(name: str, hits: Tensor, rows: Tensor) -> Measure:
+    """Return the share of hits, with Wilson's interval or the samples' own if that is wider.
+
+    `hits` and `rows` hold one count for each sample.
+    """
     mean, spread = _mean(name, hits, rows), _Z**2 / float(rows.sum())
     centre = (mean.value + spread / 2) / (1 + spread)
     margin = math.sqrt(spread * (mean.value * (1 - mean.value) + spread / 4)) / (1 + spread)
@@ -132,7 +135,7 @@ def _neighbours(queries: Tensor, everything: Tensor) -> Measure:
     # By similarity and not by index, since copies of one sample tie.
     least = theirs.topk(count).values[:, -1:] - 1e-6
     kept = (theirs.gather(1, ours.topk(count).indices) >= least).sum(1).double()
-    return _share("neighbours", kept, torch.full_like(kept, count))
+    return share_with_interval("neighbours", kept, torch.full_like(kept, count))
 
 
 def _r2(distance: Distance) -> Measure:
