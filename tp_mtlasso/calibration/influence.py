@@ -71,23 +71,40 @@ def _joined(weights: list[Tensor]) -> Tensor:
     return torch.cat([w for w in weights if w.shape[::2] == weights[0].shape[::2]], 1)
 
 
+def _floor(channels: Tensor, energies: Tensor | float | None) -> Tensor:
+    """Return the least weight of each channel, given their sums of squares if those are needed.
+
+    A channel in large units has a small weight on purpose, and a common floor would let its
+    errors outweigh all the others.
+    """
+    floor = channels.mean()
+    if isinstance(energies, Tensor):
+        floor = floor.minimum((channels * energies).mean() / energies).nan_to_num(float(floor))
+    return _CHANNEL_FLOOR * floor
+
+
 class _Tally:
     """The squared gradients at one site, summed by channel and by position."""
 
-    def __init__(self, site: Site) -> None:
-        self.site = site
+    def __init__(self, site: Site, *, mixed_units: bool = False) -> None:
+        self.site, self._mixed_units = site, mixed_units
+        self._energies: Tensor | float = 0.0  # of each channel, where the units are mixed
         self.channels: Tensor | float = 0.0
         self.parts: list[tuple[int, int, Tensor]] = []  # the batch's number, samples and squares
 
     def tap(
         self, number: int, samples: int, anchor: Tensor, _: nn.Module, __: Any, y: Tensor
     ) -> Tensor:
+        if self._mixed_units:
+            rows = y.detach().movedim(self.site.adapter.channel_axis(self.site.module), -1)
+            self._energies = self._energies + rows.reshape(-1, rows.shape[-1]).square().sum(0)
         y = y + anchor  # a node of its own, which in-place operations cannot displace
         y.register_hook(partial(self._note, number, samples))
         return y
 
     def influence(self, processes: Processes) -> Influence:
         channels, positions = processes.sum(self.channels), self._positions()
+        energies = processes.sum(self._energies) if self._mixed_units else None
         count = processes.sum(sum(squares.numel() for squares in positions.values()))
         if not isinstance(channels, Tensor) or not 0 < channels.sum() < torch.inf:
             return Influence()
@@ -95,7 +112,7 @@ class _Tally:
         weights = {n: (squares / mean + _FLOOR).sqrt() for n, squares in positions.items()}
         level = processes.sum(sum(float(w.sum()) for w in weights.values())) / max(count, 1)
         weights = {number: values / level for number, values in weights.items()}
-        return Influence(channels + _CHANNEL_FLOOR * channels.mean(), weights)
+        return Influence(channels + _floor(channels, energies), weights)
 
     def _note(self, number: int, samples: int, gradient: Tensor) -> None:
         axis = self.site.adapter.channel_axis(self.site.module) % gradient.dim()
@@ -129,7 +146,7 @@ def measure_influence(
     parts_of: Callable[[Any], Iterable[Any]] = lambda batch: [batch],
 ) -> dict[str, Influence]:
     """The influence of each site, by name. Empty if autograd cannot go back through the model."""
-    tallies, done = [_Tally(site) for site in sites], 0.0
+    tallies, done = [_Tally(site, mixed_units=task.mixes_units) for site in sites], 0.0
     sizes: dict[str, Tensor] = {}
     for number, batch in enumerate(batches):
         if not sizes and len(task.heads) > 1:
@@ -205,16 +222,16 @@ def _along(score: Tensor, direction: Tensor) -> Tensor:
 
 def _direction(score: Tensor, head: Head, seed: int) -> Tensor:
     """Signs that look random but follow from `score`, and so not from the batch that it is in."""
-    direction = score.new_empty(score.shape)
+    direction, units = score.new_empty(score.shape), head.units_for(score)
     level = centred if head.centred else Tensor.detach
     for values, signs in zip(cache_sized(score), cache_sized(direction), strict=True):
         values = level(values)  # logits with a large offset would all get one sign
-        if head.spreads is None:
+        if units is None:
             phase = values.abs().clamp_(min=1e-30).log_()
         else:  # and so would quantities
-            phase = values / head.spreads.to(values)
+            phase = values / units.spreads.to(values)
         phase.mul_(64).add_(seed % 1024)
         signs.copy_(level(phase.sin_().mul_(4).clamp_(-1, 1).mul_(values.sign())))
-    if head.spreads is not None:
-        direction *= (head.spreads.square().mean().sqrt() / head.spreads).to(direction)
+    if units is not None:
+        direction *= (units.spreads.square().mean().sqrt() / units.scales).to(direction)
     return direction

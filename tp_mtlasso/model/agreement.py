@@ -1,6 +1,7 @@
 """How far two models agree, in the terms of their task, with an interval of 95%."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,19 +10,25 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tp_mtlasso.model.distance import Distance, Gather
+from tp_mtlasso.model.entities import Tagging
 from tp_mtlasso.model.outputs import cache_sized, main_outputs, unmasked
-from tp_mtlasso.model.task import Head, Task
+from tp_mtlasso.model.task import Head, Rows, Task
+from tp_mtlasso.utils.trees import tensors
 
 _Z = 1.96
 _MOST_EMBEDDINGS = 2048
 _SAMPLES_PER_NEIGHBOUR = 64  # so that a neighbour is as near in a small set as ten are in 640
 _MOST_NEIGHBOURS = 10
 _LEAST_EMBEDDING = 8  # columns, for an output of unknown kind to be possibly one
+_NO_ENTITIES = (
+    "The dense model finds no entity in these samples, so they cannot show whether the slim one "
+    "still does. Pass data that has some."
+)
 
 
 @dataclass(frozen=True)
 class Measure:
-    name: str  # "agreement", "kl", "neighbours" or "r2"
+    name: str  # such as "agreement", "entities", "kl", "neighbours" or "r2"
     value: float
     low: float
     high: float
@@ -35,6 +42,7 @@ class Agreement:
         self._samples: list[Tensor] = []  # each one's rows, rows that agree, and sum of KL
         self._queries: list[Tensor] = []  # each sample's embedding in the two models
         self._gallery: list[Tensor] = []
+        self._finds: list[Tensor] = []  # each sample's counts of entities, by class
 
     def add(self, slim: Any, dense: Any, batch: Any, *, fitted: bool = False) -> None:
         """Samples that were `fitted` are not judged, but may be the neighbours of others."""
@@ -56,11 +64,15 @@ class Agreement:
         if not fitted and (theirs.values.shape[1] > 1 or self._head.kind == "multilabel"):
             parts = zip(cache_sized(ours.values), cache_sized(theirs.values), strict=True)
             self._samples.append(by_sample(torch.cat([self._scores(*part) for part in parts])))
+        if not fitted and self._head.tagging is not None:
+            self._add_finds(self._head.tagging, ours, theirs, batch)
 
     def measures(self, distance: Distance, gather: Gather) -> tuple[Measure, ...]:
         """The one that suits the task first. An output of unknown kind gets all that may."""
-        parts = zip(*gather((self._samples, self._queries, self._gallery)), strict=True)
-        samples, queries, gallery = ([t for own in part for t in own] for part in parts)
+        parts = zip(
+            *gather((self._samples, self._queries, self._gallery, self._finds)), strict=True
+        )
+        samples, queries, gallery, finds = ([t for own in part for t in own] for part in parts)
         found = {"r2": _r2(distance)}
         if samples:
             rows, agreeing, divergence = torch.cat(samples).double().T
@@ -76,7 +88,17 @@ class Agreement:
             "regression": ["r2"],
             None: ["r2", "agreement", "neighbours"],
         }[self._head.kind]
-        return tuple(found[name] for name in wanted if name in found) or (found["r2"],)
+        measures = tuple(found[name] for name in wanted if name in found) or (found["r2"],)
+        if self._head.tagging is None or len({counts.shape[1] for counts in finds}) != 1:
+            return measures
+        return _with_entities(measures, self._head.tagging, torch.cat(finds))
+
+    def _add_finds(self, tagging: Tagging, ours: Rows, theirs: Rows, batch: Any) -> None:
+        rows, classes = theirs.values.shape
+        if (real := tagging.find_real(tensors(batch)[0], rows)).any():
+            tags = (ours.values.argmax(1), theirs.values.argmax(1), theirs.samples)
+            slim, dense, samples = (t.cpu()[real] for t in tags)
+            self._finds.append(tagging.count(slim, dense, samples, classes))
 
     def _may_embed(self, values: Tensor) -> bool:
         kind = self._head.kind
@@ -91,6 +113,28 @@ class Agreement:
         ones = ours.new_ones(len(ours))
         kl = divergences(ours, theirs, self._head) if self._head.kind == "tokens" else 0 * ones
         return torch.stack([ones, agree * ones, kl], 1)
+
+
+def find_doubts(measures: Sequence[Measure]) -> list[str]:
+    """Return the reasons why `measures` cannot show that two models are close."""
+    empty = any(m.name == "entities" and (m.low, m.high) == (0, 1) for m in measures[1:])
+    return [_NO_ENTITIES] * empty
+
+
+def _with_entities(
+    measures: tuple[Measure, ...], tagging: Tagging, counts: Tensor
+) -> tuple[Measure, ...]:
+    """Add the F1 against the dense model's entities, if one of the classes is a background."""
+    if (finds := tagging.without_background(counts)) is None:
+        return measures
+    shared, ours, theirs = finds.double().T
+    if not theirs.any():  # nothing was there to lose, so the interval is all of 0 to 1
+        unknown = Measure("entities", float(not ours.any()), 0.0, 1.0)
+        return (*measures, unknown) if tagging.certain else measures
+    entities = share_with_interval("entities", shared, (ours + theirs) / 2)
+    # An output that may hold quantities after all is judged by the lower of its F1 and its R².
+    leads = tagging.certain or entities.value <= measures[0].value
+    return (entities, *measures) if leads else (*measures, entities)
 
 
 def divergences(slim: Tensor, dense: Tensor, head: Head) -> Tensor:

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from tp_mtlasso.model.checks import is_finite
 from tp_mtlasso.model.outputs import cache_sized, is_discrete, masked_entries
-from tp_mtlasso.model.task import FEW_COLUMNS, Head, Rows
+from tp_mtlasso.model.task import Head, Rows
+from tp_mtlasso.model.units import FEW_COLUMNS, group_by_scale, hides_columns, sum_by_group
 
 _SAME_FILL = 2e-3  # of it: what a mask was added to may have changed
 
@@ -117,14 +118,17 @@ class ErrorSums:
         return max(relative, ratio(self.differing, self.count), key=nan_last)
 
     def signal_error(self, head: Head) -> float:
+        """Return the error relative to the variation, in the worst group of columns."""
         if (moments := self.moments) is None or not math.isfinite(self.error):
             return self.error
         moments = moments if moments.count.max() > 1 else moments.flat()
         size = (moments.variation + moments.count * moments.mean.square()).sum(0)
         rounding = self.noise**2 * size
         apart, variation = moments.apart.sum(0), moments.variation.sum(0)
-        if head.kind not in (None, "regression") or len(apart) > FEW_COLUMNS:
-            apart, variation, size, rounding = (t.sum() for t in (apart, variation, size, rounding))
+        groups = _group_columns(head, variation)
+        apart, variation, size, rounding = (
+            sum_by_group(t, groups) for t in (apart, variation, size, rounding)
+        )
         # What never varies, or was seen once, has only its size to go by.
         scale = variation.where(variation > 1e-4 * rounding, size.maximum(variation.mean()))
         ratios = ((apart - rounding).clamp(min=0) / scale).nan_to_num(0, math.inf)
@@ -143,6 +147,17 @@ class ErrorSums:
             return math.inf
         apart = torch.cat(self.samples)[:, 0]
         return float(apart.sum() / apart.norm()) ** 2
+
+
+def _group_columns(head: Head, variation: Tensor) -> Tensor:
+    """Return the group that each column is judged in, given its sum of squared deviations."""
+    if (units := head.units_for(variation)) is not None:
+        return units.groups
+    if head.kind in (None, "regression") and len(variation) <= FEW_COLUMNS:
+        return torch.arange(len(variation), device=variation.device)
+    if head.units_unknown and hides_columns(variation.sqrt()):
+        return group_by_scale(variation.sqrt()).unique(return_inverse=True)[1]
+    return torch.zeros_like(variation, dtype=torch.long)
 
 
 def centred(values: Tensor, counted: Tensor | None = None) -> Tensor:

@@ -105,8 +105,8 @@ class Loss:
             errors = errors.masked_fill(masked, 0).nan_to_num(0, 0, 0)
         if head.centred:
             errors = centred(errors, None if masked is None else ~masked)
-        if head.spreads is not None:
-            errors = errors / head.spreads.to(errors)
+        if (units := head.units_for(errors)) is not None:
+            errors = errors / units.scales.to(errors)
         divergence = errors.new_zeros(())
         if head.kind in ("classes", "tokens"):
             warmth = self.temperatures.get(name, 1.0)
