@@ -16,9 +16,10 @@ from tp_mtlasso.export.checkpoint.replaced import Replacement
 from tp_mtlasso.utils.files import PathLike, as_path, writing
 from tp_mtlasso.utils.fingerprint import fingerprint
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 _VERSION_KEY = "tp_mtlasso_format"
-_SECTIONS = ("cuts", "modules", "tensors", "replaced")  # the last since version 2
+_LATER_SECTIONS = ("replaced", "extra")  # since versions 2 and 4, and left out when empty
+_SECTIONS = ("cuts", "modules", "tensors", *_LATER_SECTIONS)
 
 
 @dataclass(frozen=True)
@@ -28,17 +29,20 @@ class Checkpoint:
     tensors: dict[str, TensorLayout]
     values: dict[str, Tensor]  # contiguous, on the CPU
     replaced: dict[str, Replacement]
+    extra: dict[str, Any]  # the encoded extra state, whose tensors are among `values`
 
 
 def write_checkpoint(checkpoint: Checkpoint, path: PathLike) -> None:
     metadata = {
         section: json.dumps(getattr(checkpoint, section), default=asdict, separators=(",", ":"))
-        for section in (_SECTIONS if checkpoint.replaced else _SECTIONS[:-1])
+        for section in _SECTIONS
+        if section not in _LATER_SECTIONS or getattr(checkpoint, section)
     }
     metadata["checksum"] = _checksum(metadata, checkpoint.values)
     versions = (2 if new["by"] == "factors" else 3 for new in checkpoint.replaced.values())
     # The oldest version that can describe the model, so that older releases open what they can.
-    metadata |= {"format": "pt", _VERSION_KEY: str(max(versions, default=1))}
+    version = 4 if checkpoint.extra else max(versions, default=1)
+    metadata |= {"format": "pt", _VERSION_KEY: str(version)}
     with writing(path) as draft:
         draft.touch()
         mode = draft.stat().st_mode  # safetensors would make it readable by its owner alone
@@ -68,13 +72,14 @@ def read_checkpoint(path: PathLike) -> Checkpoint:
         ) from error
     if metadata.get("checksum") != _checksum(metadata, values):
         raise FileError(f"{path} is damaged or was edited: its checksum is wrong. Copy it again.")
-    cuts, modules, tensors, replaced = (json.loads(metadata.get(s, "{}")) for s in _SECTIONS)
+    cuts, modules, tensors, replaced, extra = (json.loads(metadata.get(s, "{}")) for s in _SECTIONS)
     return Checkpoint(
         cuts,
         {name: ModuleLayout(**layout) for name, layout in modules.items()},
         {name: TensorLayout(**layout) for name, layout in tensors.items()},
         values,
         replaced,
+        extra,
     )
 
 

@@ -13,6 +13,12 @@ import torch_pruning as tp
 from torch import Tensor, nn
 
 from tp_mtlasso.errors import ArgumentError, FileError, MTLassoWarning
+from tp_mtlasso.export.checkpoint.extra import (
+    encode_extra_state,
+    install_extra_state,
+    modules_with_extra_state,
+    restoring_extra_state,
+)
 from tp_mtlasso.export.checkpoint.file import Checkpoint, read_checkpoint, write_checkpoint
 from tp_mtlasso.export.checkpoint.layout import (
     ModuleLayout,
@@ -39,7 +45,11 @@ def save(pruner: tp.pruner.BasePruner, path: PathLike) -> Path:
     """Write `pruner.model` as it now is to one safetensors file, and return its path.
 
     `pruner` is a `MultiTaskLassoPruner` or any stock pruner. The model may have been refitted or
-    fine-tuned since the cut. If writing fails, whatever was at `path` stays.
+    fine-tuned since the cut. If writing fails, whatever was at `path` stays. State from
+    `get_extra_state` is saved too.
+
+    Raises:
+        ModelError: The extra state holds other objects than tensors and plain data.
     """
     if not isinstance(pruner, tp.pruner.BasePruner):
         raise ArgumentError(
@@ -57,20 +67,16 @@ def save(pruner: tp.pruner.BasePruner, path: PathLike) -> Path:
         name: TensorLayout(keys.setdefault(tensor, name), _strides(tensor))
         for name, tensor in named_state(pruner.model)
     }
-    if extra := [name for name in pruner.model.state_dict() if name not in tensors]:
-        warnings.warn(
-            f"{extra[0]!r} is in the state dict but is no parameter or buffer, so it is not saved. "
-            "Set it again after `load`.",
-            MTLassoWarning,
-            stacklevel=2,
-        )
+    extra, extra_values = encode_extra_state(pruner.model)
     values = {
         key: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
         for tensor, key in keys.items()
     }
     cuts = [[name, bool(out), list(map(int, cut))] for name, out, cut in pruner.pruning_history()]
     replaced = replacements(pruner.model, pruner.layer_init_out_ch)
-    write_checkpoint(Checkpoint(cuts, modules, tensors, values, replaced), path)
+    write_checkpoint(
+        Checkpoint(cuts, modules, tensors, values | extra_values, replaced, extra), path
+    )
     return as_path(path)
 
 
@@ -98,7 +104,7 @@ def load(
             "call is load(dense_model, path, example_inputs)."
         )
     dtype = _dtype_of(dense_model)
-    with atomically(dense_model):
+    with restoring_extra_state(dense_model), atomically(dense_model):
         load_untried(dense_model, path, strict=strict)
         _try_out(Runner(dense_model, forward_fn), example_inputs, dtype)
     return dense_model
@@ -109,6 +115,15 @@ def load_untried(model: nn.Module, path: PathLike, *, strict: bool) -> None:
     with torch.inference_mode(False), following_widths(model):
         _reshape(model, checkpoint, path, strict)
         _install(model, checkpoint)
+        if checkpoint.extra:
+            install_extra_state(model, checkpoint.extra, checkpoint.values)
+    if missing := [key for key in modules_with_extra_state(model) if key not in checkpoint.extra]:
+        warnings.warn(
+            f"{path} does not hold the extra state {missing[0]!r}, which formats before version 4 "
+            "left out. The model keeps its own: set it again if it should differ.",
+            MTLassoWarning,
+            stacklevel=3,
+        )
 
 
 def _dense_widths(pruner: Any, module: nn.Module) -> list[int] | None:
