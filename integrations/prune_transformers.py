@@ -17,9 +17,9 @@ from torch import Tensor
 from transformers import AutoTokenizer
 
 import tp_mtlasso as mtl
+from tp_mtlasso.cli.output import OutputFolder
 from tp_mtlasso.sources.folder import save_folder
 from tp_mtlasso.sources.transformers import TransformersSource
-from tp_mtlasso.utils.files import writing_folder
 
 
 def read_text(path: Path) -> str:
@@ -89,8 +89,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     before = perplexity(model, held_out)
     print(pruner.step())
 
-    with writing_folder(args.output, replace=False) as folder:
-        print(f"Wrote {args.output}, which {save_folder(source, pruner, folder)} opens.")
+    with OutputFolder.open(args.output, "prune", force=False) as output:
+        opener = save_folder(source, pruner, output.draft)
+        print(f"Wrote {output.publish()}, which {opener} opens.")
 
     slim = mtl.load_pretrained(args.output)
     after = perplexity(slim, held_out)

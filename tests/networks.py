@@ -118,3 +118,8 @@ def widths(model):
 def same_state(model, other):
     ours, theirs = model.state_dict(), other.state_dict()
     return ours.keys() == theirs.keys() and all(torch.equal(ours[k], theirs[k]) for k in ours)
+
+
+def untrained_digit_mlp():
+    """A factory for the command: the architecture of `trained_mlp`."""
+    return mlp(64, 96, 64, 10)

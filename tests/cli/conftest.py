@@ -30,6 +30,13 @@ def command():
     return run
 
 
+@pytest.fixture
+def digit_net(files):
+    """The arguments that name a trained classifier of digits, and its data."""
+    factory = "tests.networks:untrained_digit_mlp"
+    return factory, "--weights", files / "mlp.safetensors", "--data", files / "digits.npy"
+
+
 @pytest.fixture(scope="session")
 def files(tmp_path_factory):
     folder, draw = tmp_path_factory.mktemp("files"), random.Random(0)

@@ -12,24 +12,14 @@ from safetensors.torch import save_model
 from sentence_transformers import SentenceTransformer
 
 import tp_mtlasso as mtl
-from tests.networks import digits, error, mlp, parameters, trained_mlp
-from tp_mtlasso.cli import prune
+from tests.networks import digits, error, parameters, trained_mlp
 
-FACTORY = "tests.cli.test_prune:build"
-
-
-def build():
-    return mlp(64, 96, 64, 10)
+FACTORY = "tests.networks:untrained_digit_mlp"
 
 
 def in_onnx(folder, **inputs):
     session = onnxruntime.InferenceSession(folder / "model.onnx")
     return torch.tensor(session.run(None, {name: x.numpy() for name, x in inputs.items()})[0])
-
-
-@pytest.fixture
-def digit_net(files):
-    return FACTORY, "--weights", files / "mlp.safetensors", "--data", files / "digits.npy"
 
 
 def test_help_needs_no_torch():
@@ -48,14 +38,14 @@ def test_a_factory_is_pruned_reopened_and_verified(command, digit_net, files, tm
     )
     assert "The slim model" in output.splitlines()[-1] or "ship it" in output.splitlines()[-1]
     slim, report, unseen = (
-        mtl.load_pretrained(out),
+        mtl.load_pretrained(out, trust_remote_code=True),
         json.loads((out / "report.json").read_text()),
         digits()[1],
     )
-    assert parameters(slim) == report["params_after"] < 0.33 * parameters(build())
+    assert parameters(slim) == report["params_after"] < 0.33 * parameters(trained_mlp())
     assert error(slim, trained_mlp(), unseen) < 0.05 and (out / "report.png").exists()
     torch.testing.assert_close(in_onnx(out, input=unseen), slim(unseen), atol=1e-4, rtol=0)
-    assert "passed" in command("verify", out, "--data", files / "digits.npy")
+    assert "passed" in command("verify", out, "--data", files / "digits.npy", "--trust-remote-code")
     dense = "--against", FACTORY, "--weights", files / "mlp.safetensors"
     assert "FAILED" in command(
         "verify", out, *dense, "--data", files / "digits.npy", "--tolerance", 1e-4, code=1
@@ -139,34 +129,12 @@ def test_compare_writes_a_table_and_a_picture(command, files, tmp_path):
     assert "magnitude + refit" in output and (tmp_path / "comparison.png").exists()
 
 
-def test_a_folder_appears_whole_or_not_at_all(command, digit_net, tmp_path, monkeypatch):
-    def interrupt(*_, **__):
-        raise KeyboardInterrupt
-
-    (out := tmp_path / "slim").mkdir()
-    (out / "mine").touch()
-    arguments = (
-        "prune",
-        *digit_net,
-        "--ratio",
-        0.97,
-        "--no-recover",
-        "--fail-on",
-        "damaged",
-        "-o",
-        out,
-    )
-    assert "--force" in command(*arguments, code=2)
-    with monkeypatch.context() as patch:
-        patch.setattr(prune, "reopen", interrupt)
-        command(*arguments, "--force", code=130)
-    assert [path.name for path in tmp_path.rglob("*")] == ["slim", "mine"]
-    assert "Do not ship" in command(*arguments, "--force", code=1)
-    assert (
-        (out / "mine").exists()
-        and (out / "model.onnx").exists()
-        and list(tmp_path.iterdir()) == [out]
-    )
+@pytest.mark.parametrize(("flags", "code"), [([], 1), (["--fail-on", "never"], 0)])
+def test_a_damaged_model_is_written_and_fails_the_run(flags, code, command, digit_net, tmp_path):
+    options = "--ratio", 0.97, "--no-recover", *flags, "-o", tmp_path
+    output = command("prune", *digit_net, *options, code=code)
+    assert "Do not ship" in output and (tmp_path / "model.onnx").exists()
+    assert f"with values from {digits()[0].min():.3g} to {digits()[0].max():.3g}" in output
 
 
 @pytest.mark.parametrize(

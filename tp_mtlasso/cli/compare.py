@@ -11,9 +11,12 @@ from tp_mtlasso.cli.common import output_folder, samples_of, source_of, split, t
 from tp_mtlasso.export.onnx.difference import Difference
 from tp_mtlasso.model.calling import Runner, evaluating
 
+_TABLE, _PICTURE = "comparison.json", "comparison.png"
+
 
 def run(options: Any) -> bool:
-    with output_folder(options) as folder:
+    with output_folder(options, "compare") as output:
+        output.check_names([_TABLE, _PICTURE])
         source = source_of(options)
         samples = samples_of(source, options)
         (fitted, held_out), dense = split(source, samples), Runner(source.model.float())
@@ -29,9 +32,9 @@ def run(options: Any) -> bool:
         comparison = mtl.compare(
             dense.model, typical(samples, 1), fitted, explained, options.ratios, seed=options.seed
         )
-        comparison.plot(folder / "comparison.png", metric="R² against the dense model")
-        (folder / "comparison.json").write_text(json.dumps(comparison.to_rows(), indent=2), "utf-8")
-    click.echo(
-        f"{comparison}\n\nThe metric is the R² against the dense model. Wrote {options.output}."
-    )
+        # The table is printed first, so that it is not lost if the files cannot be written.
+        click.echo(f"{comparison}\n\nThe metric is the R² against the dense model.")
+        comparison.plot(output.draft / _PICTURE, metric="R² against the dense model")
+        (output.draft / _TABLE).write_text(json.dumps(comparison.to_rows(), indent=2), "utf-8")
+        click.echo(f"Wrote {output.publish()}.")
     return True

@@ -1,6 +1,7 @@
 """The command's arguments. It imports the rest on first use, so that --help answers at once."""
 
 import importlib
+import signal
 import sys
 import traceback
 import warnings
@@ -12,8 +13,10 @@ from typing import Any
 import click
 
 from tp_mtlasso.errors import InfeasibleError, MTLassoError, MTLassoWarning
+from tp_mtlasso.utils.safeguard import SAFEGUARD
 
-FAILED_CHECK, BAD_INPUT, INTERRUPTED = 1, 2, 130
+FAILED_CHECK, BAD_INPUT = 1, 2
+_SIGNALLED = 128  # shells add the number of the signal to this
 Decorator = Callable[[Any], Any]
 
 _SHARE = click.FloatRange(0, 1, min_open=True)
@@ -25,7 +28,7 @@ Examples:
   tp-mtlasso prune mynets:build --weights net.safetensors --data x.npy --macs 0.5 -o slim/
 
 MODEL is a transformers name or folder, timm:NAME, or module:factory. The exit code is 0 for
-success, 1 for a failed check or a target out of reach, and 2 for bad input.
+success, 1 for a damaged model, a failed check or a target out of reach, and 2 for bad input.
 """
 
 
@@ -39,7 +42,7 @@ def _options(*decorators: Decorator) -> Decorator:
 
 
 _trust = click.option(
-    "--trust-remote-code", is_flag=True, help="Run code in the model's repository."
+    "--trust-remote-code", is_flag=True, help="Run code that the model's folder holds or names."
 )
 _model = _options(
     click.argument("model"),
@@ -79,7 +82,11 @@ _output = _options(
     click.option(
         "-o", "--output", required=True, type=click.Path(path_type=Path), help="A new folder."
     ),
-    click.option("--force", is_flag=True, help="Write to a folder that is in use."),
+    click.option(
+        "--force",
+        is_flag=True,
+        help="Write to a folder that is not empty. Only this command's own files are replaced.",
+    ),
 )
 
 
@@ -101,7 +108,7 @@ def main() -> None:
 @click.option(
     "--speedup",
     type=click.FloatRange(1, min_open=True),
-    help="Times as fast in ONNX Runtime.  [the default target: 1.5]",
+    help="Times as fast in ONNX Runtime, on one CPU thread.  [the default target: 1.5]",
 )
 @click.option("--macs", type=_SHARE, help="The share of the multiply-accumulates to keep.")
 @click.option("--params", type=_SHARE, help="The share of the parameters to keep.")
@@ -128,7 +135,8 @@ def main() -> None:
 @click.option("--device", default="cpu", help="Where to prune, such as cuda.")
 @click.option(
     "--fail-on",
-    type=click.Choice(["damaged", "changed"]),
+    type=click.Choice(["damaged", "changed", "never"]),
+    default="damaged",
     help="Exit with 1 at that verdict, or a worse one.",
 )
 def prune(**options: Any) -> None:
@@ -175,14 +183,13 @@ def compare(**options: Any) -> None:
     help="The output error to allow.  [default: 0.001, or 0.1 against a dense model]",
 )
 def verify(**options: Any) -> None:
-    """Check the ONNX file in a FOLDER that `prune` wrote, on any data."""
+    """Check every ONNX file in a FOLDER that `prune` wrote, on any data."""
     _run("verify", options)
 
 
 def _run(name: str, options: dict[str, Any]) -> None:
-    sys.path.append(str(Path.cwd()))  # for module:factory
     try:
-        with warnings.catch_warnings():
+        with SAFEGUARD.handling_signals(), warnings.catch_warnings():
             warnings.showwarning = _show
             passed = importlib.import_module(f"tp_mtlasso.cli.{name}").run(
                 SimpleNamespace(**options)
@@ -192,10 +199,12 @@ def _run(name: str, options: dict[str, Any]) -> None:
         sys.exit(FAILED_CHECK if isinstance(error, InfeasibleError) else BAD_INPUT)
     except KeyboardInterrupt:
         click.echo("Interrupted. Nothing was written.", err=True)
-        sys.exit(INTERRUPTED)
+        sys.exit(_SIGNALLED + (SAFEGUARD.received or signal.SIGINT))
     except Exception:  # the model's own, or a fault of ours. Python's 1 would be a failed check
         traceback.print_exc()
         sys.exit(BAD_INPUT)
+    if SAFEGUARD.received is not None:
+        sys.exit(_SIGNALLED + SAFEGUARD.received)
     sys.exit(0 if passed else FAILED_CHECK)
 
 

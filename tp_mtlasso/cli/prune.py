@@ -1,12 +1,10 @@
 """`tp-mtlasso prune`."""
 
 import copy
-import json
 import math
 import time
 import warnings
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import click
@@ -14,16 +12,14 @@ from torch import nn
 
 import tp_mtlasso as mtl
 from tp_mtlasso.cli.common import output_folder, samples_of, say, source_of, split, typical
-from tp_mtlasso.cli.quantization import as_table, side_by_side
+from tp_mtlasso.cli.delivery import Delivery, check_output
+from tp_mtlasso.cli.quantization import as_table
 from tp_mtlasso.errors import first_line
 from tp_mtlasso.model.calling import Runner
 from tp_mtlasso.model.checks import checked_run
 from tp_mtlasso.model.state import tentatively
 from tp_mtlasso.model.transaction import transaction
-from tp_mtlasso.sources.folder import reopen, save_folder
 
-ONNX_FILE = "model.onnx"
-ROUNDING = 1e-3  # of the outputs, between two runtimes
 _TARGETS = {
     "speedup": "speedup",
     "macs": "target_macs",
@@ -32,18 +28,19 @@ _TARGETS = {
     "ratio": "pruning_ratio",
 }
 _DEFAULT_TARGET = {"speedup": 1.5}
-_GRADES = ("close", "changed", "damaged")
+_FAILING_GRADES = {"never": (), "damaged": ("damaged",), "changed": ("changed", "damaged")}
 # Rough means over pretrained CNNs and transformers on a CPU.
 _SEARCH_PASSES, _RECOVERY_PASSES, _RECOVERY_SECONDS, _EXPORT_SECONDS = 20, (8, 150), 900, 10
 
 
 def run(options: Any) -> bool:
     keywords = _keywords(options)
-    with output_folder(options) as folder:
+    with output_folder(options, "prune") as output:
         source = source_of(options)
+        check_output(output, source)
         samples = samples_of(source, options)
         (fitted, held_out), example = split(source, samples), typical(samples, options.batch_size)
-        dense = _in_float32(source.model) if options.int8 else None
+        dense = copy.deepcopy(source.model).float() if options.int8 else None
         pruner = mtl.MultiTaskLassoPruner(
             _moved(source.model, options.device),
             example,
@@ -56,21 +53,11 @@ def run(options: Any) -> bool:
             report = pruner.step()  # which holds its warnings
         if report.params_after == report.params_before:
             raise mtl.InfeasibleError(f"Nothing was cut, so nothing is written.\n{report}")
-        say("Saving and exporting")
-        source.model.cpu()
-        opener, shapes = save_folder(source, pruner, folder), source.dynamic_shapes(example)
-        results = report.to_dict()
-        results["onnx"] = _exported(source.model, folder, example, shapes, held_out, options)
-        if dense is not None and results["onnx"]["passed"]:
-            say("Quantising")
-            path = folder / ONNX_FILE
-            results["int8"] = side_by_side(dense, path, example, shapes, fitted, held_out)
-        (folder / "report.json").write_text(json.dumps(_finite(results), indent=2), "utf-8")
-        if report.layers:
-            report.plot(folder / "report.png")
-    return _conclude(
-        report, results, f"Wrote {options.output}, which {opener} opens.", options.fail_on
-    )
+        # A factory has been run already, so the user has named or trusted it.
+        trusted = options.trust_remote_code or source.kind == "factory"
+        delivery = Delivery(output, source, example, fitted, held_out, dense, trusted)
+        delivery.run(pruner, report)
+    return _conclude(report, delivery, options.fail_on)
 
 
 def all_cuts(stock: bool) -> dict[str, bool]:
@@ -105,27 +92,6 @@ def _moved(model: nn.Module, device: str) -> nn.Module:
         ) from error
 
 
-def _in_float32(model: nn.Module) -> nn.Module:
-    """A copy, in the precision that ONNX Runtime has all its kernels for."""
-    return copy.deepcopy(model).float()
-
-
-def _exported(
-    model: nn.Module, folder: Path, example: Any, shapes: Any, batches: list[Any], options: Any
-) -> dict[str, Any]:
-    """A failure is reported and not raised, since the weights that took so long are still good."""
-    try:
-        path = mtl.export_onnx(
-            _in_float32(model), example, folder / ONNX_FILE, dynamic_shapes=shapes
-        )
-    except mtl.ModelError as error:
-        return {"passed": False, "output_error": None, "reasons": [str(error)]}
-    # Against what was saved, so that one check covers both ways of opening the model.
-    saved = reopen(folder, trusted=options.trust_remote_code).model.float()
-    found = mtl.verify_onnx(path, saved, batches, tolerance=ROUNDING, cost="same", cost_rtol=1e-5)
-    return {"passed": found.passed, "output_error": found.output_error, "reasons": found.reasons}
-
-
 def _minutes(model: nn.Module, batches: list[Any], keywords: dict[str, Any]) -> int:
     some, times = batches[len(batches) // 2], []
     trial = partial(checked_run, Runner(model), some)
@@ -142,26 +108,13 @@ def _minutes(model: nn.Module, batches: list[Any], keywords: dict[str, Any]) -> 
     return math.ceil(seconds / 60)
 
 
-def _finite(results: Any) -> Any:
-    """JSON has no NaN."""
-    return json.loads(json.dumps(results), parse_constant=lambda _: None)
-
-
-def _conclude(
-    report: mtl.PruningReport, results: dict[str, Any], written: str, fail_on: str | None
-) -> bool:
-    """The verdict comes last, where it is read."""
+def _conclude(report: mtl.PruningReport, delivery: Delivery, fail_on: str) -> bool:
+    """Print the report with the verdict last, where it is read, and return whether all is well."""
     opening, _, details = str(report).partition("\n\n")
-    onnx = results["onnx"]
-    checked = (
-        f"{ONNX_FILE} is verified."
-        if onnx["passed"]
-        else f"{ONNX_FILE} FAILED its check. {' '.join(onnx['reasons'])}"
-    )
-    tables = [as_table(results["int8"])] if "int8" in results else []
+    tables = [as_table(delivery.results["int8"])] if "int8" in delivery.results else []
     assert report.verdict is not None
     verdict = report.verdict.lines()
     figures = [line for line in opening.splitlines() if line not in verdict]
-    click.echo("\n\n".join([details, *tables, "\n".join([written, checked, *figures, *verdict])]))
-    too_poor = fail_on is not None and _GRADES.index(report.verdict.grade) >= _GRADES.index(fail_on)
-    return onnx["passed"] and not too_poor
+    ending = "\n".join([*delivery.outcomes, *figures, *verdict])
+    click.echo("\n\n".join([details, *tables, ending]))
+    return delivery.passed and report.verdict.grade not in _FAILING_GRADES[fail_on]

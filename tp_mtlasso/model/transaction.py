@@ -109,6 +109,16 @@ def transaction(
                 parameter.grad = grad
 
 
+def allow_recurrent_backward(model: nn.Module) -> None:
+    """Put the recurrent layers in training mode, without dropout. The caller must undo this.
+
+    Their outputs stay the same, and cuDNN refuses a backward pass through them in eval mode.
+    """
+    for module in model.modules():
+        if isinstance(module, nn.RNNBase):
+            module.training, module.dropout = True, 0.0
+
+
 def _fails(model: nn.Module, trial: Callable[[], object]) -> bool:
     """Some models go by a weight's dtype, or use it bare. Any other fault will recur."""
     with tentatively(model):

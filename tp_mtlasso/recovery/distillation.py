@@ -12,9 +12,11 @@ from tp_mtlasso.calibration.calibration import Calibration
 from tp_mtlasso.config import Settings
 from tp_mtlasso.data.pieces import count_of
 from tp_mtlasso.data.samples import leading
+from tp_mtlasso.errors import first_line
 from tp_mtlasso.model.calling import device_of
 from tp_mtlasso.model.checks import checked_run, is_finite
 from tp_mtlasso.model.state import Snapshot, Values, tentatively
+from tp_mtlasso.model.transaction import allow_recurrent_backward
 from tp_mtlasso.reconstruction.candidates import Candidate, Reconstructor, Recovery
 from tp_mtlasso.reconstruction.student import Student
 from tp_mtlasso.recovery.augmentation import augmented, default_augmentation
@@ -22,6 +24,7 @@ from tp_mtlasso.recovery.loss import Loss
 from tp_mtlasso.recovery.minibatches import Minibatches
 from tp_mtlasso.recovery.optimizer import WhitenedAdam
 from tp_mtlasso.recovery.whitening import measure_whitenings
+from tp_mtlasso.utils.safeguard import SAFEGUARD
 from tp_mtlasso.utils.trees import tensors
 
 Weights = dict[Tensor, Tensor]
@@ -67,11 +70,17 @@ def recovered(start: Candidate, reconstructor: Reconstructor, effort: float = 1.
     student, before = reconstructor.student, start.distance
     if not 0 < before.signal_error < math.inf:
         return replace(start, recovery=Recovery(0, before.error, before.signal_error))
-    with tentatively(student.model):
-        start.commit()
-        distillation = _Distillation(reconstructor, start, effort)
-        distillation.train()
-        found = _under_the_cap(start, distillation.best, reconstructor)
+    try:
+        with tentatively(student.model):
+            start.commit()
+            distillation = _Distillation(reconstructor, start, effort)
+            distillation.train()
+            found = _under_the_cap(start, distillation.best, reconstructor)
+    except Exception as error:
+        if not SAFEGUARD.is_protecting:
+            raise
+        failure = f"Recovery failed ({first_line(error)}), so the model is kept without it."
+        return replace(start, warnings=(*start.warnings, failure))
     recovery = Recovery(distillation.taken, before.error, before.signal_error)
     return replace(found, recovery=recovery, warnings=(*start.warnings, *distillation.warnings))
 
@@ -96,6 +105,7 @@ class _Distillation:
 
     def train(self) -> None:
         """A running average of the weights is judged, since it has less of their noise."""
+        allow_recurrent_backward(self._student.model)
         with self._student.edit.training(self._optimizer) as optimizer:
             self.best = {p: p.data for p in optimizer.param_groups[0]["params"]}
             self.warnings[:] = self._processes.chain(self.warnings)[:1]
@@ -110,6 +120,14 @@ class _Distillation:
         setbacks, batches = 0, iter(self._batches)
         average, since = {p: value.clone() for p, value in self.best.items()}, 0
         for step in self._calibration.progress(range(self._steps), "Recovering"):
+            if SAFEGUARD.stop_requested:
+                if since and self._judged(average) < least:
+                    self.best = average
+                self.warnings.append(
+                    f"Recovery was interrupted after {step:,} of {self._steps:,} steps. The best "
+                    "model so far was kept."
+                )
+                return
             since, self.taken = since + 1, step + 1
             batch = augmented(self._augment, next(batches), self._seed + step)
             optimizer.param_groups[0]["lr"] = rate * min(since / _WARM_UP, 1 - step / self._steps)

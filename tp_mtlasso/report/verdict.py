@@ -71,7 +71,7 @@ class Verdict:
 
     def lines(self) -> list[str]:
         undecided = self.grade == "changed" and self.doubts
-        lines = [f"{_UNDECIDED if undecided else _HEADLINES[self.grade]} {self._finding()}"]
+        lines = [f"{_UNDECIDED if undecided else _HEADLINES[self.grade]} {self.finding()}"]
         if others := [self._phrase(measure) for measure in self.measures[1:]]:
             lines.append(f"It also {', and '.join(others)}.")
         if self.task is None:
@@ -84,9 +84,10 @@ class Verdict:
         return lines
 
     def warning(self) -> str:
-        return f"{_HEADLINES['damaged']} {self._finding()} To do better, {self.remedies}."
+        return f"{_HEADLINES['damaged']} {self.finding()} To do better, {self.remedies}."
 
-    def _finding(self) -> str:
+    def finding(self) -> str:
+        """Return the sentence that gives the deciding measure and its interval."""
         which = "held-out" if self.held_out else "fitted"
         finding = f"On {self.samples:,} {which} samples it {self._phrase(self.measures[0])}"
         if self.signal_error is None:

@@ -21,10 +21,17 @@ _LOADING = ("pretrained", "checkpoint_path")  # by which timm would open other f
 
 
 def load_pretrained(folder: PathLike, *, trust_remote_code: bool = False) -> nn.Module:
-    """The slim model that `tp-mtlasso prune` wrote to `folder`, in eval mode, whatever was cut.
+    """Return the slim model that `tp-mtlasso prune` wrote to `folder`, in eval mode.
 
-    A sentence-transformers model comes with its pooling. One from `module:factory` is built by
-    that function, which must be importable. No code in the folder runs without `trust_remote_code`.
+    A sentence-transformers model comes with its pooling.
+
+    Args:
+        folder: The folder that the command wrote.
+        trust_remote_code: Whether to run code that the folder holds or names. A model that was
+            pruned as `module:factory` needs this, since that function is called to build it.
+
+    Raises:
+        FileError: The folder is damaged, or it names code and `trust_remote_code` is false.
     """
     return reopen(as_path(folder), trusted=trust_remote_code).model
 
@@ -39,10 +46,16 @@ def save_folder(source: Source, pruner: Any, folder: Path) -> str:
     return stock_call or "tp_mtlasso.load_pretrained"
 
 
-def reopen(folder: Path, *, trusted: bool) -> Source:
+def reopen(folder: Path, *, trusted: bool, named: str | None = None) -> Source:
+    """Open a folder that `prune` wrote.
+
+    Code that the folder names runs only if it is `trusted`, or if it is the factory that the
+    user has `named` themselves.
+    """
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
         version, kind, arguments = (manifest[key] for key in ("version", "source", "arguments"))
+        arguments = dict(arguments)
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise FileError(
             f"{folder} is not a folder that `tp-mtlasso prune` wrote ({first_line(error)})."
@@ -55,19 +68,33 @@ def reopen(folder: Path, *, trusted: bool) -> Source:
         source = TransformersSource(str(folder), trusted=trusted, weights=is_stock)
     elif kind == TimmSource.kind:
         source = TimmSource(**{k: v for k, v in arguments.items() if k not in _LOADING})
+    elif kind == FactorySource.kind and isinstance(name := arguments.get("name"), str):
+        # Even an installed module can do harm when it is imported, so no name is safe as such.
+        if not trusted and name != named:
+            raise FileError(
+                f"{folder} names the function {name!r} to build its model, and code that a folder "
+                "names runs only if you say so. If you trust it, pass --trust-remote-code, or in "
+                "Python trust_remote_code=True."
+            )
+        source = FactorySource(name, arguments.get("image_size"))
     else:
-        source = FactorySource(**arguments)
+        raise FileError(f"{folder / MANIFEST} is damaged: it names no known kind of model.")
     if not is_stock:
         load_untried(source.model, folder / SLIM_WEIGHTS, strict=False)
     source.model.eval()
     return source
 
 
+def names_factory(name: str) -> bool:
+    """Return whether a MODEL argument has the form `module:factory`."""
+    return ":" in name and not name.startswith("timm:") and not Path(name).exists()
+
+
 def open_source(
     name: str, weights: Path | None, image_size: int | None, *, trusted: bool
 ) -> Source:
     source: Source
-    is_factory = ":" in name and not name.startswith("timm:") and not Path(name).exists()
+    is_factory = names_factory(name)
     if image_size is not None and not is_factory:
         raise ArgumentError("--image-size is for module:factory. Other models bring their own.")
     if name.startswith("timm:"):

@@ -1,15 +1,20 @@
 """Writing a file so that it is either complete or not there."""
 
+import errno
 import os
 import secrets
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from tp_mtlasso.errors import ArgumentError, FileError, MTLassoError
+from filelock import FileLock
+
+from tp_mtlasso.errors import ArgumentError, FileError, MTLassoError, first_line
 
 PathLike = str | os.PathLike[str]
+
+DRAFT_PREFIX = ".tp-mtlasso-draft-"
 
 
 def as_path(path: PathLike) -> Path:
@@ -30,20 +35,63 @@ def writing(path: PathLike) -> Iterator[Path]:
         raise FileError(f"{path} is a folder. Give the name of the file to write.")
     if not target.parent.is_dir():
         raise FileError(f"Cannot write {path}: there is no folder {target.parent}. Create it.")
-    # Not by `tempfile`: on Windows, files keep its owner-only rights when they are moved out.
-    folder = target.with_name(f".draft-{secrets.token_hex(8)}")
     try:
-        folder.mkdir()
-        yield (draft := folder / target.name)
-        _publish(draft, target)
+        with draft_folder(target.parent) as folder:
+            yield (draft := folder / target.name)
+            _publish(draft, target)
     except MTLassoError:
         raise
     except OSError as error:
-        raise FileError(
-            f"Cannot write {path}: {error}. Check the folder's permissions and free space."
-        ) from error
+        raise explain_write_error(path, error) from error
+
+
+@contextmanager
+def draft_folder(parent: Path) -> Iterator[Path]:
+    """Yield an empty hidden folder in `parent`, and remove what is left of it after the block.
+
+    The folder is locked while it is in use. The system releases the lock of a process that is
+    killed, which is how a later call tells an abandoned draft from that of a running process.
+    """
+    remove_abandoned_drafts(parent)
+    # `tempfile` is not used, because on Windows its files keep owner-only rights when moved out.
+    holder = parent / f"{DRAFT_PREFIX}{secrets.token_hex(8)}"
+    try:
+        holder.mkdir()
+        with FileLock(holder / "lock"):
+            (holder / "files").mkdir()
+            yield holder / "files"
     finally:
-        shutil.rmtree(folder, ignore_errors=True)
+        shutil.rmtree(holder, ignore_errors=True)
+
+
+def remove_abandoned_drafts(parent: Path) -> None:
+    """Remove the drafts in `parent` that were left by processes which have been killed."""
+    for holder in parent.glob(f"{DRAFT_PREFIX}*"):
+        # The owner makes "files" only once it has the lock. A lock that is held raises an OSError.
+        with suppress(OSError):
+            if (holder / "files").is_dir() and not holder.is_symlink():
+                with FileLock(holder / "lock", blocking=False):
+                    pass
+                shutil.rmtree(holder)
+
+
+def is_disk_full(error: BaseException) -> bool:
+    """Return whether `error`, or an error that caused it, reports a full disk or quota."""
+    # Libraries written in Rust or C++ pass on the system's message, but not its number.
+    if any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT)):
+        return True
+    return error.__cause__ is not None and is_disk_full(error.__cause__)
+
+
+def explain_write_error(path: PathLike, error: BaseException) -> FileError:
+    """Return the error that tells the user why `path` could not be written, and what to do."""
+    if is_disk_full(error):
+        return FileError(
+            f"Cannot write {path}, because the disk is full. Free some space, or use another disk."
+        )
+    return FileError(
+        f"Cannot write {path} ({first_line(error)}). Check the folder's permissions and free space."
+    )
 
 
 def _publish(draft: Path, target: Path) -> None:
@@ -61,40 +109,3 @@ def _publish(draft: Path, target: Path) -> None:
         if draft.exists():
             for file in side_files:
                 target.with_name(file.name).unlink(missing_ok=True)
-
-
-@contextmanager
-def writing_folder(path: Path, *, replace: bool, keep_others: bool = False) -> Iterator[Path]:
-    """Give a draft folder, which becomes `path` if the block succeeds, and is gone if not.
-
-    With `keep_others`, a folder that is replaced loses only the files that the draft has too.
-    """
-    target = Path(os.path.realpath(path))
-
-    def check_free() -> None:
-        if target.is_file():
-            raise FileError(f"{path} is a file. Name a folder for the results.")
-        if not replace and target.exists() and any(target.iterdir()):
-            raise FileError(f"{path} is in use. Name a new folder, or pass --force to replace it.")
-
-    draft, old = (target.with_name(f".{kind}-{secrets.token_hex(8)}") for kind in ("draft", "old"))
-    try:
-        check_free()
-        draft.mkdir(parents=True)
-        yield draft
-        check_free()  # the work may have taken hours
-        if target.exists() and keep_others and any(target.iterdir()):
-            shutil.copytree(draft, target, copy_function=os.replace, dirs_exist_ok=True)
-            return
-        if target.exists():
-            target.rename(old)
-        draft.rename(target)
-    except MTLassoError:
-        raise
-    except OSError as error:
-        raise FileError(f"Cannot write {path}: {error}.") from error
-    finally:
-        if old.exists() and not target.exists():
-            old.rename(target)
-        for folder in (draft, old):
-            shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,71 @@
+"""Keeps signals and late failures from throwing away a model that has already been pruned.
+
+Only the command turns this on. A program that calls the library keeps its own signal handlers,
+and there any exception undoes the step.
+"""
+
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+_SIGNALS = [
+    getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)
+]
+_NOTICE = b"\nStopping as soon as the pruned model is saved. Press Ctrl-C again to give it up.\n"
+
+
+class Safeguard:
+    """Turns the signals that end a process into `KeyboardInterrupt`, or holds them back.
+
+    Attributes:
+        received: The number of the last signal. Long loops stop early once it is set.
+        is_protecting: Whether there is finished work that has not been saved yet.
+    """
+
+    def __init__(self) -> None:
+        self.received: int | None = None
+        self.is_protecting = False
+        self._is_handling = False
+
+    @contextmanager
+    def handling_signals(self) -> Iterator[None]:
+        """Handle Ctrl-C, SIGTERM and SIGHUP inside the block, so that clean-up code runs."""
+        self.received, self._is_handling = None, True
+        in_main_thread = threading.current_thread() is threading.main_thread()
+        with ExitStack() as undo:
+            undo.callback(self._turn_off)
+            for number in _SIGNALS if in_main_thread else ():
+                if signal.getsignal(number) is not signal.SIG_IGN:  # as it is under `nohup`
+                    undo.callback(signal.signal, number, signal.signal(number, self._handle))
+            yield
+
+    @property
+    def stop_requested(self) -> bool:
+        """Whether a signal is being held back, so that optional work should end now."""
+        return self.is_protecting and self.received is not None
+
+    def protect(self) -> None:
+        """Hold signals back from now on. This does nothing outside `handling_signals`."""
+        self.is_protecting = self._is_handling
+
+    def release(self) -> None:
+        """Let signals raise again, now that the work is saved."""
+        self.is_protecting = False
+
+    def _turn_off(self) -> None:
+        self._is_handling = self.is_protecting = False
+
+    def _handle(self, number: int, _: object) -> None:
+        # `timeout` sends SIGTERM twice, so only a second Ctrl-C counts as insisting.
+        insists = number == self.received == signal.SIGINT
+        is_repeated, self.received = self.received == number, number
+        if insists or not (self.is_protecting or is_repeated):
+            raise KeyboardInterrupt
+        if not is_repeated:
+            with suppress(OSError):  # after SIGHUP there is no terminal to write to
+                os.write(2, _NOTICE)  # `print` is not safe to call from a signal handler
+
+
+SAFEGUARD = Safeguard()
