@@ -123,3 +123,8 @@ def same_state(model, other):
 def untrained_digit_mlp():
     """A factory for the command: the architecture of `trained_mlp`."""
     return mlp(64, 96, 64, 10)
+
+
+def tiny_mlp():
+    """The factory that the fixture of the command's folder names."""
+    return mlp(4, 12, 2)

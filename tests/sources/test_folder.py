@@ -1,0 +1,19 @@
+"""Folders that earlier releases of the command wrote still open."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+import tp_mtlasso as mtl
+
+FIXTURES = Path(__file__).parent / "fixtures"
+
+
+@pytest.mark.parametrize("kind", ["factory", "transformers"])
+def test_a_folder_of_version_1_gives_the_outputs_that_it_gave_when_written(kind):
+    recorded = json.loads((FIXTURES / "folder-1/outputs.json").read_text())[kind]
+    model = mtl.load_pretrained(FIXTURES / "folder-1" / kind, trust_remote_code=kind == "factory")
+    output = model(torch.tensor(recorded["input"]))
+    torch.testing.assert_close(getattr(output, "logits", output), torch.tensor(recorded["output"]))
