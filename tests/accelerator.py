@@ -1,11 +1,13 @@
 """A simulated accelerator: it computes on the CPU, and refuses what CUDA refuses.
 
-Its tensors are plain ones on torch's spare device type, so views, `.data` and autograd are
-torch's own. `install` cannot be undone: call it in a process of its own. Unlike CUDA, it
-unties shared parameters in `Module.to`, and has no kernels for recurrent layers.
+Its tensors are plain ones on torch's spare device type, so views, `.data` and autograd are torch's
+own. As on CUDA, a kernel that meets a bad index or probability trips an assert, and all later calls
+fail. `install` cannot be undone: call it in a process of its own. Unlike CUDA, it unties shared
+parameters in `Module.to`, and has no kernels for recurrent layers.
 """
 
 import functools
+import re
 
 import torch
 from torch import Tensor
@@ -18,6 +20,13 @@ _CPU_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _INDEXING = ("index", "index_put_", "_index_put_impl_")
 # These have no kernel of the CPU's own, yet do not reduce to operators that have one.
 _COMPOSITES = ["copy_", "convolution", "convolution_backward"]
+# What the CPU's kernels say of values, which CUDA's can only check on the device.
+_ASSERTED = re.compile(
+    r"out of (DATA )?bounds|index out of range|out of range: tried|invalid max index"
+    r"|probability tensor|p_in >= 0|between 0 and 1|Number of elements of source"
+)
+
+tripped_asserts = []  # a test clears this in place of starting a new process
 
 
 @functools.cache
@@ -41,6 +50,8 @@ def install():
 
 
 def _compute(op, *args, **keywords):
+    if tripped_asserts:
+        raise RuntimeError(f"device-side assert triggered: {tripped_asserts[0]}")
     originals = {}
 
     def to_host(value):
@@ -64,7 +75,12 @@ def _compute(op, *args, **keywords):
     hosted = _map(to_host, args), {key: _map(to_host, value) for key, value in keywords.items()}
     # Python numbers arrive as such even where the schema has a tensor.
     is_bare = any(isinstance(args[place], int | float) for place in _tensor_places(op))
-    return _map(to_device, (op.overloadpacket if is_bare else op)(*hosted[0], **hosted[1]))
+    try:
+        return _map(to_device, (op.overloadpacket if is_bare else op)(*hosted[0], **hosted[1]))
+    except (IndexError, RuntimeError) as error:
+        if _ASSERTED.search(str(error)):
+            tripped_asserts.append(f"{op}: {error}")
+        raise
 
 
 def _check(op, stray, args, keywords):

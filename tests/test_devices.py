@@ -10,11 +10,13 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import tp_mtlasso as mtl
 from tests import accelerator, stock
 from tests.accelerator import DEVICE
 from tp_mtlasso.data.processes import Processes
+from tp_mtlasso.model.calling import result_or_error
 
 pytestmark = pytest.mark.skipif(not accelerator.IS_POSSIBLE, reason="needs a newer torch")
 
@@ -23,7 +25,12 @@ pytestmark = pytest.mark.skipif(not accelerator.IS_POSSIBLE, reason="needs a new
 def simulated():
     """Calls a function in a process that has the accelerator."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), start) as pool:
-        yield lambda function, *args: pool.submit(function, *args).result()
+        yield lambda function, *args: pool.submit(on_a_sound_device, function, *args).result()
+
+
+def on_a_sound_device(function, *args):
+    accelerator.tripped_asserts.clear()
+    return function(*args)
 
 
 def start():
@@ -138,6 +145,86 @@ def make_mistake(name):
 def test_the_simulator_refuses_mixed_devices(simulated, name):
     with pytest.raises(RuntimeError, match="same device"):
         simulated(make_mistake, name)
+
+
+# Each takes a 4 × 4 matrix of probabilities and two indices, and fails if an index is 4.
+LOOKUPS = {
+    "index": lambda x, i: x[:, i],
+    "index_select": lambda x, i: x.index_select(1, i),
+    "gather": lambda x, i: x.gather(1, i[None]),
+    "take": lambda x, i: x.take(4 * i),
+    "embedding": lambda x, i: F.embedding(i, x),
+    "embedding of integers": lambda x, i: F.embedding(i, (9 * x).long()),
+    "assignment": lambda x, i: x.index_put_((i,), x[0] + 1, accumulate=True),
+    "index_add_": lambda x, i: x.index_add_(0, i, x[:2] + 1),
+    "index_copy": lambda x, i: x.index_copy(0, i, x[:2] + 1),
+    "index_fill": lambda x, i: x.index_fill(0, i, 2),
+    "scatter_": lambda x, i: x.scatter_(1, i[None], 2),
+    "scatter_add": lambda x, i: x.scatter_add(1, i[None], x),
+    "scatter_reduce": lambda x, i: x.scatter_reduce(1, i[None], x, "amax"),
+    "cross_entropy": lambda x, i: F.cross_entropy(x[:2], i),
+    "multinomial": lambda x, i: torch.multinomial((3 - i).float(), 1),
+    "binary_cross_entropy": lambda x, i: F.binary_cross_entropy(i / 3, x[0, :2]),
+}
+
+
+def look_up(name, last, device):
+    x = torch.linspace(0, 1, 16).view(4, 4).to(device)
+    return LOOKUPS[name](x, torch.tensor([0, last]).to(device)).cpu()
+
+
+def fail_in_an_experiment_and_go_on(name):
+    failure = result_or_error(partial(look_up, name, 4, DEVICE))
+    return isinstance(failure, Exception), result_or_error(partial(look_up, name, 3, DEVICE))
+
+
+@pytest.mark.parametrize("name", LOOKUPS)
+def test_an_experiment_that_indexes_out_of_range_leaves_the_device_usable(simulated, name):
+    failed, found = simulated(fail_in_an_experiment_and_go_on, name)
+    assert failed
+    torch.testing.assert_close(found, look_up(name, 3, "cpu"))
+
+
+def fail_and_go_on(name):
+    with pytest.raises((IndexError, RuntimeError)):
+        look_up(name, 4, DEVICE)
+    torch.ones(1).to(DEVICE)
+
+
+@pytest.mark.parametrize("name", LOOKUPS)
+def test_the_simulator_is_unusable_after_an_index_out_of_range(simulated, name):
+    with pytest.raises(RuntimeError, match="device-side assert"):
+        simulated(fail_and_go_on, name)
+
+
+class FixedChannels(torch.nn.Module):
+    """Reorders the channels of its first layer by a table, in one of the two modes."""
+
+    def __init__(self, in_training):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first, self.second = torch.nn.Linear(6, 8), torch.nn.Linear(8, 16)
+        self.head, self.in_training = torch.nn.Linear(16, 3), in_training
+        self.register_buffer("order", torch.arange(8).flip(0))
+
+    def forward(self, x):
+        x = self.first(x).relu()
+        if self.training == self.in_training:
+            x = x[:, self.order]
+        return self.head(self.second(x).relu())
+
+
+def prune_fixed_channels(in_training):
+    model = FixedChannels(in_training).eval().to(DEVICE)
+    step(model, VECTORS, pruning_ratio=0.25)
+    return model.first.out_features, model.second.out_features
+
+
+@pytest.mark.parametrize("in_training", [False, True])
+def test_a_layer_whose_trial_cut_indexes_out_of_range_stays_and_the_next_is_cut(
+    simulated, in_training
+):
+    assert simulated(prune_fixed_channels, in_training) == (8, 12)
 
 
 def refit_to_a_model_on_the_cpu():

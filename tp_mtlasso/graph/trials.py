@@ -22,6 +22,7 @@ from tp_mtlasso.model.distance import OutputError
 from tp_mtlasso.model.state import tentatively
 from tp_mtlasso.replacement.stand_ins import bypassing
 from tp_mtlasso.utils import compat
+from tp_mtlasso.utils.dispatch.rehearsal import raising_device_asserts
 from tp_mtlasso.utils.noise import Noise
 from tp_mtlasso.utils.trees import tensors
 
@@ -123,7 +124,7 @@ class Trials:
 
     def _record(self, layers: Iterable[HiddenLayer]) -> _Record:
         outputs: dict[nn.Module, list[Tensor]] = defaultdict(list)
-        with tentatively(self._run.model):
+        with tentatively(self._run.model), raising_device_asserts():
             for module in {port.module for layer in layers for port in layer.consumers}:
                 module.register_forward_hook(lambda m, _, y: outputs[m].append(y.clone()))
             output = self._run(self._probe)

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from tp_mtlasso.utils.dispatch.rehearsal import raising_device_asserts
 from tp_mtlasso.utils.noise import Noise
 from tp_mtlasso.utils.trees import map_tensors, tensors
 
@@ -71,15 +72,19 @@ class Runner:
 
 
 def result_or_error(experiment: Callable[[], T]) -> T | Exception:
-    """What `experiment` returns or raises. An error that does not recur goes up instead."""
-    try:
-        return experiment()
-    except Exception as error:
+    """Return what `experiment` returns or raises. An error that does not recur goes up instead.
+
+    Whatever may fail runs through here, so that a failure leaves an accelerator usable.
+    """
+    with raising_device_asserts():
         try:
-            experiment()
-        except Exception:
-            return error
-        raise
+            return experiment()
+        except Exception as error:
+            try:
+                experiment()
+            except Exception:
+                return error
+            raise
 
 
 def failing(items: list[T], passes: Callable[[list[T]], bool]) -> list[T]:

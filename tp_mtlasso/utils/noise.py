@@ -56,12 +56,14 @@ class Noise(compat.DispatchMode):
         device = torch.device(kwargs.get("device") or like)
         if device.type not in ("cpu", "cuda"):
             return func(*args, **kwargs)
+        if device.type == "cuda" and device.index is None:  # "cuda" means the current device
+            device = torch.device("cuda", torch.cuda.current_device())
         if device not in self.generators:
             self.generators[device] = torch.Generator(device).manual_seed(self._seed)
         generator = self.generators[device]
         if compat.takes_generator(func.overloadpacket):
             return func.overloadpacket(*args, **kwargs | {"generator": generator})
-        with _lent(generator):
+        with _lent(generator, device):
             return func(*args, **kwargs)
 
 
@@ -75,11 +77,11 @@ def _draws(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
 
 
 @contextmanager
-def _lent(generator: torch.Generator) -> Iterator[None]:
+def _lent(generator: torch.Generator, device: torch.device) -> Iterator[None]:
     """Let `generator` stand in for the shared one, for an operator that takes no other."""
     shared = torch.default_generator
-    if (device := generator.device).type == "cuda":
-        shared = torch.cuda.default_generators[device.index or torch.cuda.current_device()]
+    if device.type == "cuda":
+        shared = torch.cuda.default_generators[device.index]
     with PROCESS_LOCK:
         state = shared.get_state()
         try:

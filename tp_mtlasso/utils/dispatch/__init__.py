@@ -1,0 +1,1 @@
+"""Modes that step in between torch's operators and their kernels."""
