@@ -12,6 +12,7 @@ from tp_mtlasso.errors import ModelError
 from tp_mtlasso.model.agreement import Agreement, Measure
 from tp_mtlasso.model.calling import result_or_error
 from tp_mtlasso.model.distance import Distance, ErrorFn, OutputError, Pick
+from tp_mtlasso.model.generation import compare_texts
 from tp_mtlasso.model.outputs import main_outputs
 from tp_mtlasso.model.teacher import Teacher
 from tp_mtlasso.utils.trees import tensors
@@ -34,6 +35,7 @@ class Validation:
         self._run, self._teacher, self._error_fn = calibration.run, teacher, error_fn
         self._processes, self._room = calibration.processes, calibration.memory.for_outputs
         self.needs_spread = False  # of an `error_fn`, which takes more calls of it
+        self.doubts: tuple[str, ...] = ()  # why the last `assess` cannot show that it is close
         self._task = calibration.task
         self._outputs: dict[int, tuple[Any, Any]] = {}  # each with its batch, which holds the id
 
@@ -45,7 +47,17 @@ class Validation:
         return error.distance(self._processes.gather)
 
     def assess(self, distance: Distance) -> tuple[tuple[Measure, ...], Distance]:
-        """The agreement that goes with `distance`, and the distance on some fitted samples."""
+        """Return the measures that go with `distance`, and the distance on some fitted samples.
+
+        For an encoder-decoder, the share of generated texts that are unchanged comes first.
+        """
+        measures, fitted = self._measure_agreement(distance)
+        gather = self._processes.gather
+        texts = compare_texts(self._run, self._teacher, self.samples.measured, gather)
+        self.doubts = texts.doubts
+        return texts.measures + measures, fitted
+
+    def _measure_agreement(self, distance: Distance) -> tuple[tuple[Measure, ...], Distance]:
         samples, agreement = self.samples, Agreement(self._task, distance.worst)
         for outputs in self._outputs_for(samples.measured):
             agreement.add(*outputs)

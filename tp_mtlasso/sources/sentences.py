@@ -20,8 +20,13 @@ class SentenceEncoder(nn.Module):
         super().__init__()
         self.encoder, self.mode, self.normalised = encoder, mode, normalised
 
-    def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
-        states = self.encoder(input_ids=input_ids, attention_mask=attention_mask).last_hidden_state
+    def forward(
+        self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor | None = None
+    ) -> Tensor:
+        inputs = {"input_ids": input_ids, "attention_mask": attention_mask}
+        if token_type_ids is not None:  # not every encoder has that argument
+            inputs["token_type_ids"] = token_type_ids
+        states = self.encoder(**inputs).last_hidden_state
         real = attention_mask[..., None].to(states.dtype)
         if self.mode == "max":
             pooled = states.masked_fill(real == 0, -torch.inf).amax(1)

@@ -1,24 +1,31 @@
 """A transformers name or folder, with its tokenizer or image processor."""
 
 import copy
+import inspect
+import json
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch.nn.utils.rnn import pad_sequence
+import torch.nn.functional as F
 
 from tp_mtlasso.errors import FileError, MissingPackageError, ModelError, MTLassoError, first_line
 from tp_mtlasso.export.pretrained import update_config
+from tp_mtlasso.model.calling import evaluating
+from tp_mtlasso.model.generation import (
+    MOST_NEW_TOKENS,
+    generate_greedily,
+    is_generator,
+    start_token,
+)
 from tp_mtlasso.readers.arrays import holds_arrays
-from tp_mtlasso.readers.texts import read_texts
 from tp_mtlasso.sources.hub import fetched
 from tp_mtlasso.sources.sentences import Pooling
-from tp_mtlasso.sources.source import FEWEST_SAMPLES, Request, Source
+from tp_mtlasso.sources.source import Request, Source
+from tp_mtlasso.sources.tokens import Inputs, TextInputs
+from tp_mtlasso.sources.trust import check_settings, check_weights, drop_named_code
 from tp_mtlasso.utils.extras import optional
-
-_TEXTS, _WINDOWS = 2048, 64
-_TEXTS_PER_WINDOW = 32  # enough even of short lines
-_BATCH = 32
 
 
 class TransformersSource(Source):
@@ -31,6 +38,8 @@ class TransformersSource(Source):
         )
         self._tokenizer: Any = None
         self._processor: Any = None
+        self._texts: TextInputs | None = None
+        self._sizes_vary = False  # of the images, as the processor gives them
         try:
             self._load(name, weights)
         except MTLassoError:
@@ -49,15 +58,26 @@ class TransformersSource(Source):
 
     def _load(self, name: str, weights: bool) -> None:
         hf, options = self._hf, self._options
+        trusted = options["trust_remote_code"]
+        if not trusted:  # before the configuration is built, since that can fetch another
+            check_settings(name, hf.PreTrainedConfig.get_config_dict(name)[0])
         config = hf.AutoConfig.from_pretrained(name, **options)
+        if not trusted:
+            drop_named_code(config)
         if {"text_config", "vision_config"} <= config.sub_configs.keys():
             raise ModelError(f"{name} takes both text and images. Prune it from Python.")
         modules = fetched(name, "modules.json")
         self._pooling = Pooling(name, modules) if modules else None
         self._dense_config, kind = copy.deepcopy(config), self._class_for(config)
         if weights:
+            check_weights(name, config)
             self._core, found = kind.from_pretrained(
-                name, use_safetensors=True, output_loading_info=True, **options
+                name,
+                config=config,
+                use_safetensors=True,
+                use_kernels=False,  # they are downloaded, and replace the layers' own code
+                output_loading_info=True,
+                **options,
             )
             if missing := sorted(key for key in found["missing_keys"] if "pooler" not in key):
                 raise FileError(f"{name} has no weights for {', '.join(missing[:3])}.")
@@ -69,13 +89,33 @@ class TransformersSource(Source):
             )
             if fetched(name, "generation_config.json"):
                 self._core.generation_config = hf.GenerationConfig.from_pretrained(name)
-        if self._core.main_input_name == "pixel_values" and fetched(
-            name, "preprocessor_config.json"
+        self._load_preprocessing(name)
+
+    def _load_preprocessing(self, name: str) -> None:
+        hf, options, core = self._hf, self._options, self._core
+        if core.main_input_name == "pixel_values" and (
+            settings := fetched(name, "preprocessor_config.json")
         ):
-            self._processor = processor = hf.AutoImageProcessor.from_pretrained(name, **options)
-            self.transform = lambda image: dict(processor(image, return_tensors="pt"))
+            if not options["trust_remote_code"]:
+                for file in filter(None, (settings, fetched(name, "processor_config.json"))):
+                    check_settings(name, json.loads(file.read_bytes()))
+            self._processor = hf.AutoImageProcessor.from_pretrained(name, **options)
+            self.transform = self._process_image
         elif any(fetched(name, file) for file in ("tokenizer_config.json", "tokenizer.json")):
             self._tokenizer = hf.AutoTokenizer.from_pretrained(name, **options)
+            if core.main_input_name == "input_ids":
+                self._texts = TextInputs(
+                    # A tokenizer saves the truncation and padding of its last call.
+                    copy.deepcopy(self._tokenizer),
+                    core,
+                    self._pooling.longest if self._pooling else None,
+                    single=bool(self._pooling) or "TokenClassification" in type(core).__name__,
+                )
+
+    def _process_image(self, image: Any) -> Inputs:
+        read = inspect.signature(self._core.forward).parameters
+        given = self._processor(image, return_tensors="pt")
+        return {name: value for name, value in given.items() if name in read}
 
     def _class_for(self, config: Any) -> Any:
         stated = next(iter(config.architectures or ()), "AutoModel")
@@ -91,79 +131,106 @@ class TransformersSource(Source):
         )
 
     def samples(self, request: Request) -> list[Any]:
-        if self._tokenizer is None or holds_arrays(request.path):
-            return super().samples(request)
-        limits: tuple[Any, ...] = (
-            self._pooling and self._pooling.longest,
-            self._tokenizer.model_max_length,
-            getattr(self._core.config, "max_position_embeddings", None),
-        )
-        length = min(request.length, *filter(None, limits))
-        if self._core.can_generate() and not self._core.config.is_encoder_decoder:
-            return self._windows(request, length)
-        texts = read_texts(request.path, request.samples or _TEXTS, request.seed, request.column)
-        ids = (
-            self._tokenizer(texts, truncation=True, max_length=length)["input_ids"] if texts else []
-        )
-        return [self._inputs(torch.tensor([row], device="cpu")) for row in ids if row]
+        if self._texts is not None and not holds_arrays(request.path):
+            samples = self._texts.read(request)
+        else:
+            samples = list(map(self._complete, super().samples(request)))
+        images = (s["pixel_values"] for s in samples if _has(s, "pixel_values"))
+        self._sizes_vary = len({image.shape for image in images}) > 1
+        return self._add_decoder_inputs(samples, min(request.length, MOST_NEW_TOKENS))
 
-    def _windows(self, request: Request, length: int) -> list[Any]:
-        """A language model reads running text, so lines are joined and cut to one length."""
-        count, ids = request.samples or _WINDOWS, list[int]()
-        for text in read_texts(
-            request.path, count * _TEXTS_PER_WINDOW, request.seed, request.column
-        ):
-            if len(ids) < count * length:
-                ids += self._tokenizer(text + "\n", verbose=False)["input_ids"]
-        length = max(min(length, len(ids) // min(count, FEWEST_SAMPLES)), 2)
-        rows = torch.tensor(ids, device="cpu")[: len(ids) // length * length].view(-1, 1, length)
-        return [self._inputs(row) for row in rows[:count]]
+    def _complete(self, sample: Any) -> Any:
+        """Add to the user's arrays the inputs that the tokenizer or the processor would give."""
+        main = self._core.main_input_name
+        named = {main: sample} if isinstance(sample, torch.Tensor) else sample
+        if not _has(named, main):
+            return sample
+        if self._texts is not None:
+            return sample if named[main].is_floating_point() else self._texts.complete(named)
+        if self._processor is not None and self._gives_pixel_mask and "pixel_mask" not in named:
+            return named | {"pixel_mask": torch.ones_like(named[main][:, 0], dtype=torch.long)}
+        return named if is_generator(self._core) else sample
 
-    def _inputs(
-        self, ids: torch.Tensor, mask: torch.Tensor | None = None
-    ) -> dict[str, torch.Tensor]:
-        inputs = {
-            "input_ids": ids,
-            "attention_mask": torch.ones_like(ids) if mask is None else mask,
-        }
-        if self._core.config.is_encoder_decoder:  # the decoder reads the same text
-            inputs |= {f"decoder_{key}": value for key, value in inputs.items()}
-        return inputs
+    @cached_property
+    def _gives_pixel_mask(self) -> bool:
+        return "pixel_mask" in super().example()
+
+    def _add_decoder_inputs(self, samples: list[Any], new_tokens: int) -> list[Any]:
+        """Give a decoder what generation feeds it: the start token, and the model's own output."""
+        core = self._core
+        if not samples or not isinstance(samples[0], dict) or "decoder_input_ids" in samples[0]:
+            return samples
+        if is_generator(core):
+            try:
+                texts = generate_greedily(core, samples, new_tokens)
+            except Exception as error:
+                raise ModelError(
+                    f"The model cannot generate from these samples ({first_line(error)}). Check "
+                    "the data and its generation_config.json."
+                ) from error
+            rows = [text[None, :-1] for text in texts]  # the last token is never fed back
+        elif self._lacks_decoder_inputs(samples[0]):
+            # Without a head there is no output to feed back, so it reads the text, as BART does.
+            start = start_token(core) or 0
+            rows = [F.pad(sample["input_ids"], (1, -1), value=start) for sample in samples]
+        else:
+            return samples
+        return [
+            sample | {"decoder_input_ids": ids, "decoder_attention_mask": torch.ones_like(ids)}
+            for sample, ids in zip(samples, rows, strict=True)
+        ]
+
+    def _lacks_decoder_inputs(self, sample: Inputs) -> bool:
+        """Return whether the model needs some. A classifier makes its decoder's inputs itself."""
+        read = inspect.signature(self.model.forward).parameters
+        if "input_ids" not in sample or "decoder_input_ids" not in read:
+            return False
+        try:
+            with evaluating(self._core):
+                self._core(**sample)
+        except (ValueError, TypeError):
+            return True
+        return False
 
     def shown(self, sample: Any) -> str:
-        if self._tokenizer is None or not isinstance(sample, dict) or "input_ids" not in sample:
+        if self._texts is None or not _has(sample, "input_ids"):
             return super().shown(sample)
-        return ascii(self._tokenizer.decode(sample["input_ids"][0], skip_special_tokens=True)[:70])
+        return self._texts.describe(sample)
 
     def example(self) -> Any:
         if self._core.main_input_name != "input_ids":
-            return super().example()
-        return self._inputs(torch.arange(3, 11, device="cpu")[None])
+            sample = super().example()
+        else:
+            ids = torch.arange(3, 11, device="cpu")[None]
+            sample = self._complete({"input_ids": ids, "attention_mask": torch.ones_like(ids)})
+        if not is_generator(self._core):
+            return self._add_decoder_inputs([sample], 0)[0]
+        # Any tokens show the structure, and generation could end after a single one.
+        ids = F.pad(torch.arange(3, 9, device="cpu")[None], (1, 0), value=start_token(self._core))
+        return sample | {"decoder_input_ids": ids, "decoder_attention_mask": torch.ones_like(ids)}
 
     def batches(self, samples: list[Any]) -> list[Any]:
-        """Texts of like lengths are padded together."""
-        if (
-            self._tokenizer is None
-            or self._tokenizer.pad_token_id is None
-            or not isinstance(samples[0], dict)
-            or samples[0].keys() != self.example().keys()
-        ):
+        if self._texts is None or not _has(samples[0], "input_ids"):
             return samples
-        rows = sorted((sample["input_ids"][0] for sample in samples), key=len)
-        groups = (rows[first : first + _BATCH] for first in range(0, len(rows), _BATCH))
-        return [
-            self._inputs(
-                pad_sequence(own, True, self._tokenizer.pad_token_id),
-                pad_sequence(list(map(torch.ones_like, own)), True),
-            )
-            for own in groups
-        ]
+        return self._texts.batch(samples)
+
+    def varied_batches(self, batches: list[Any]) -> list[Any]:
+        if self._texts is not None and _has(batches[0], "input_ids"):
+            return batches + self._texts.vary(batches)
+        if _has(batches[0], "pixel_mask"):
+            return [*batches, _pad_images(batches[0])]
+        return batches
 
     def dynamic_shapes(self, example: Any) -> dict[str, Any] | None:
-        if self._core.main_input_name != "input_ids":
-            return None
-        names = list(example) if isinstance(example, dict) else ["input_ids"]
-        return {name: {1: "decoder_length" if "decoder" in name else "length"} for name in names}
+        main, shapes = self._core.main_input_name, {}
+        for name in example if isinstance(example, dict) else [main]:
+            if name.startswith("decoder_"):
+                shapes[name] = {1: "decoder_length"}
+            elif main == "input_ids":
+                shapes[name] = {1: "length"}
+            elif self._sizes_vary and name in ("pixel_values", "pixel_mask"):
+                shapes[name] = {-2: "height", -1: "width"}
+        return shapes or None
 
     def save(self, folder: Path) -> tuple[dict[str, Any], str | None]:
         for part in (self._tokenizer, self._processor):
@@ -184,3 +251,17 @@ class TransformersSource(Source):
         if self._core.can_generate():
             self._core.generation_config.save_pretrained(folder)
         return {}, None
+
+
+def _has(sample: Any, name: str) -> bool:
+    return isinstance(sample, dict) and name in sample
+
+
+def _pad_images(batch: Inputs) -> Inputs:
+    """Return three copies of an image, of which two are masked as smaller ones would be padded."""
+    padded = {name: x[:1].repeat_interleave(3, 0) for name, x in batch.items()}
+    height, width = padded["pixel_mask"].shape[-2:]
+    for name in ("pixel_values", "pixel_mask"):
+        padded[name][1, ..., height // 2 :, :] = 0
+        padded[name][2, ..., width // 2 :] = 0
+    return padded

@@ -16,12 +16,14 @@ from tp_mtlasso.utils.trees import map_tensors, tensors, with_tensors
 
 def batches(
     inputs: Any, ports: list[Port], signature: Signature, batch_fn: BatchFn | None
-) -> Iterator[Any]:
-    ranks = {port.name: len(port.shape) for port in ports}
+) -> Iterator[tuple[Any, Any]]:
+    """Yield each batch that the file takes, and the item of `inputs` that it was taken from."""
+    ranks, latest = {port.name: len(port.shape) for port in ports}, None
 
     def example_for(item: Any) -> Any:
         """A file has no `example_inputs`, so its ports say which part of `item` is one."""
-        item = map_tensors(Tensor.detach, item)
+        nonlocal latest
+        latest = item = map_tensors(Tensor.detach, item)
         example = item if batch_fn is not None else _trimmed(item, ports, signature)
         if len(given := signature.inputs(example)) < len(ports):
             return _for_plain_numbers(item, ports)
@@ -37,7 +39,7 @@ def batches(
         for name, tensor in signature.inputs(batch).items():
             if tensor.isnan().any():
                 raise DataError(f"`inputs` holds NaN in {name}. Remove those samples.")
-        yield batch
+        yield batch, latest
 
 
 def _for_plain_numbers(item: Any, ports: list[Port]) -> Any:

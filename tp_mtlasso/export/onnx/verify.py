@@ -16,6 +16,7 @@ from tp_mtlasso.errors import ArgumentError, DataError, FileError, first_line
 from tp_mtlasso.export.onnx.difference import Difference
 from tp_mtlasso.export.onnx.initializers import account, read_graph
 from tp_mtlasso.export.onnx.inputs import batches
+from tp_mtlasso.export.onnx.omitted import find_omitted
 from tp_mtlasso.export.onnx.runtime import Runtime
 from tp_mtlasso.export.onnx.usage import unused
 from tp_mtlasso.model.calling import ForwardFn, device_of, evaluating
@@ -82,7 +83,8 @@ def verify_onnx(
     Args:
         reference: The exported model, or the dense one that it was pruned from.
         inputs: One batch (a tensor, an array, a tuple of arguments or a dict) or an iterable of
-            batches. Labels and whatever else the file does not take are left out.
+            batches. Labels and whatever else the file does not take are left out. The file fails
+            if it lacks an entry of a dict that changes the reference's output, such as a mask.
         tolerance: The largest output error that passes. The signal error may be three times that.
         cost: The file's weight-decay cost must be `"not_higher"` than the reference's or the
             `"same"`, in both cases to within `cost_rtol`. `None` checks outputs alone.
@@ -109,7 +111,7 @@ def verify_onnx(
     with evaluating(model), full_precision(device_of(model)):
         data = batches(inputs, runtime.inputs, signature, batch_fn)
         with own_randomness("inputs", inputs, batch_fn):
-            difference, batch = _compared(runtime, signature, data, task, error_fn)
+            difference, batch, omitted = _compared(runtime, signature, data, task, error_fn)
         absent = {name: model.get_parameter(name).data for name in held.missing}
         idle = unused(absent, lambda: signature(batch))
 
@@ -123,6 +125,11 @@ def verify_onnx(
     before = math.fsum(sum_of_squares(p) for name, p in counted.items() if name not in idle)
     after = math.fsum(squares for name, squares in held.squares.items() if name in counted)
     reasons = list(difference.faults(tolerance))
+    if omitted:
+        reasons.append(
+            f"The file does not take {_some(omitted)}, which `inputs` holds and which changes the "
+            "reference's output. Export it with an example that has every input."
+        )
     if held.not_finite:
         reasons.insert(0, f"The file holds NaN or infinity in {_some(held.not_finite)}.")
     if unaccounted := list(_accounting_faults(lost, held.unknown)):
@@ -145,13 +152,14 @@ def _check_arguments(cost: CostCheck, **bounds: Any) -> None:
 def _compared(
     runtime: Runtime,
     signature: Signature,
-    data: Iterable[Any],
+    data: Iterable[tuple[Any, Any]],
     task: TaskName | None,
     error_fn: ErrorFn | None,
-) -> tuple[Difference, Any]:
-    """The difference over all of `data`, and the last batch."""
+) -> tuple[Difference, Any, list[str]]:
+    """Return the difference over `data`, the last batch, and the inputs that the file lacks."""
     difference = batch = None
-    for index, batch in enumerate(data):
+    omitted: list[str] = []
+    for index, (batch, item) in enumerate(data):
         try:
             expected = signature(batch)
         except Exception as cause:
@@ -163,9 +171,10 @@ def _compared(
         found = runtime.run(signature.inputs(batch), like=expected)
         difference = difference or Difference(signature.run, batch, task, error_fn)
         difference.add(found, expected, batch)
+        omitted += list(find_omitted(signature, item, batch, omitted))
     if difference is None:
         raise DataError("`inputs` holds no samples. A generator can be read only once.")
-    return difference, batch
+    return difference, batch, omitted
 
 
 def _accounting_faults(lost: list[str], unknown: list[str]) -> Iterator[str]:
