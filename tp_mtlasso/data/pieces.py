@@ -47,7 +47,7 @@ def unstacked(batches: Iterable[Any]) -> Iterator[Any]:
 
 
 @dataclass(frozen=True, eq=False)
-class _Source:
+class SourceBatch:
     """One of the user's batches."""
 
     batch: Any
@@ -59,7 +59,7 @@ class _Source:
 class Piece:
     """One sample, or one batch where samples cannot be taken apart. There may be millions."""
 
-    source: _Source
+    source: SourceBatch
     row: int
     digest: bytes
 
@@ -105,7 +105,7 @@ def varied(pieces: list[Piece], count: int) -> list[Piece]:
 
 
 def joined(pieces: list[Piece]) -> Any:
-    places: dict[_Source, list[int]] = defaultdict(list)
+    places: dict[SourceBatch, list[int]] = defaultdict(list)
     for place, piece in enumerate(pieces):
         places[piece.source].append(place)
     first = pieces[0].source
@@ -127,14 +127,17 @@ def _taken_apart(
     common = [t for t, own in zip(found, stacked, strict=True) if not own]
     salt = _digest(repr([t.shape[1:] for t in found]).encode(), [_bytes(t) for t in common])
     kind = salt + repr(map_tensors(lambda _: None, batch)).encode()  # with its other arguments
-    source = _Source(batch, stacked, kind if shared is not None else salt + b"%d" % id(batch))
+    source = SourceBatch(batch, stacked, kind if shared is not None else salt + b"%d" % id(batch))
     masks = [real for _, real in padding.real(batch)]
-    contents = [_bytes(_unpadded(t, masks)) for t, own in zip(found, stacked, strict=True) if own]
+    contents = [
+        _bytes(without_padding(t, masks)) for t, own in zip(found, stacked, strict=True) if own
+    ]
     for row in range(count_of(batch) if shared is not None else 1):
         yield Piece(source, row, _digest(b"%d" % seed + salt, [c[row] for c in contents]))
 
 
-def _unpadded(tensor: Tensor, masks: list[Tensor]) -> Tensor:
+def without_padding(tensor: Tensor, masks: list[Tensor]) -> Tensor:
+    """Return `tensor` with zeros at its padded positions."""
     for real in masks:
         if tensor.shape[:2] == real.shape:
             tensor = tensor.masked_fill(~real.view(*real.shape, *[1] * (tensor.dim() - 2)), 0)

@@ -28,6 +28,10 @@ class Processes:
         running = wanted and dist.is_available() and dist.is_initialized()
         return cls(dist.get_world_size() if running else 1, device)
 
+    @property
+    def rank(self) -> int:
+        return dist.get_rank() if self.count > 1 else 0
+
     def gather(self, part: T) -> list[T]:
         """All parts, in the order of the ranks."""
         if self.count == 1:

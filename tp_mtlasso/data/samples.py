@@ -8,6 +8,7 @@ from operator import itemgetter
 from typing import Any
 
 from tp_mtlasso.data.batching import Batching, batching_for
+from tp_mtlasso.data.holdout import drop_copies, hold_out
 from tp_mtlasso.data.pieces import (
     Piece,
     by_kind,
@@ -20,7 +21,6 @@ from tp_mtlasso.data.pieces import (
     volume_of,
 )
 from tp_mtlasso.data.processes import Processes
-from tp_mtlasso.errors import DataError
 from tp_mtlasso.model.calling import Runner
 from tp_mtlasso.model.checks import checked_run
 from tp_mtlasso.model.padding import Padding
@@ -39,6 +39,8 @@ class Samples:
     shared: set[int] | None  # the tensors that are not of samples; None if batches must stay whole
     padding: Padding
     fewest: int = 2  # samples that the model is known to take at once
+    dropped_copies: int = 0  # held-out samples that are not counted, in all processes together
+    all_copies: bool = False  # whether each of the user's validation samples copies a fitted one
 
     def __getitem__(self, number: int) -> Any:
         """A batch by its number. Those set aside come after the others."""
@@ -104,8 +106,14 @@ def arrange(
         shared, batching = None, Batching()
         pieces, aside = (pieces_of(given, padding, shared, seed) for given in (batches, own))
     _try_each_shape(run, pieces + aside, separable=shared is not None)
-    if not isinstance(validation, list):
-        pieces, aside = _split(pieces, validation, processes, separable=shared is not None)
+    all_copies, total = False, len(pieces) + len(aside)
+    if isinstance(validation, list):
+        independent = drop_copies(aside, pieces, padding, processes)
+        # Copies still give the error on fitted samples, and the verdict says that they are such.
+        all_copies = not processes.sum(len(independent)) and bool(processes.sum(len(aside)))
+        aside = aside if all_copies else independent
+    elif validation > 0:
+        pieces, aside = hold_out(pieces, validation, padding, processes)
     few = varied(pieces, min(batching.probe_samples, _PROBE_SAMPLES))
     _, probe = min(processes.gather((few[0].digest, joined(few))), key=itemgetter(0))
     alike = max(by_kind(pieces + aside), key=lambda alike: volume_of(alike[0].batch))
@@ -120,29 +128,13 @@ def arrange(
         shared,
         padding,
         min(batching.probe_samples, 2),
+        processes.sum(total - len(pieces) - len(aside)),
+        all_copies,
     )
 
 
 def _sample_volume(batch: Any) -> float:
     return volume_of(batch) / count_of(batch)
-
-
-def _split(
-    pieces: list[Piece], share: float, processes: Processes, separable: bool
-) -> tuple[list[Piece], list[Piece]]:
-    if share == 0:
-        return pieces, []
-    # Copies of one sample go to the same side, or the validation would flatter.
-    parts = processes.gather([piece.digest for piece in pieces])
-    distinct = sorted({digest for part in parts for digest in part})
-    chosen = set(distinct[: min(math.ceil(share * len(distinct)), len(distinct) - 1)])
-    if not chosen or any(chosen.issuperset(part) for part in parts):
-        unit = "distinct sample" if separable else "batch (and the model's batches cannot be split)"
-        raise DataError(
-            f"`calibration` has too few samples to set any aside: {len(distinct)} {unit}. Pass "
-            "more, separate `validation` data, or validation=0."
-        )
-    return [p for p in pieces if p.digest not in chosen], [p for p in pieces if p.digest in chosen]
 
 
 def _try_each_shape(run: Runner, pieces: list[Piece], *, separable: bool) -> None:

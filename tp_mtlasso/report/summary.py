@@ -10,6 +10,7 @@ from tp_mtlasso.libraries.torchvision import NOTE, before_postprocessing
 from tp_mtlasso.model.outputs import side_outputs
 from tp_mtlasso.reconstruction.candidates import Candidate, Reconstructor
 from tp_mtlasso.reconstruction.ranks import Ranks
+from tp_mtlasso.report.doubts import find_doubts
 from tp_mtlasso.report.layers import LayerReport
 from tp_mtlasso.report.reach import out_of_reach, untouched
 from tp_mtlasso.report.report import PruningReport
@@ -32,12 +33,14 @@ def summarise(best: Candidate, reconstructor: Reconstructor) -> PruningReport:
     beside = (
         validation.distance(samples.measured, side_outputs) if validation.unmeasured else distance
     )
+    count = calibration.processes.sum(sum(map(count_of, samples.measured)))
     verdict = Verdict.of(
         calibration.task.head(distance.worst).kind,
         measures,
         max(distance.signal_error, beside.signal_error),
-        calibration.processes.sum(sum(map(count_of, samples.measured))),
-        held_out=samples.validated,
+        count,
+        held_out=samples.validated and not samples.all_copies,
+        doubts=find_doubts(reconstructor, count),
         untried=["factorize"] * (bool(best.losses) and not student.factorable and not student.whole)
         + ["recover"] * (best.recovery is None and bool(best.sweep.choices)),
     )

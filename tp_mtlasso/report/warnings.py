@@ -36,6 +36,7 @@ def warnings_about(
     """`beside` is that of the outputs beside the logits, which `unmeasured` names."""
     if report.verdict is not None and report.verdict.grade == "damaged":
         yield report.verdict.warning()
+    yield from report.verdict.doubts if report.verdict is not None else ()
     yield from best.warnings
     yield from calibration.warnings
     if not calibration.processes.agree(student.model, calibration.seed):

@@ -1,0 +1,36 @@
+"""Reasons why the data cannot show that the slim model is close, however small its error is."""
+
+from collections.abc import Iterator
+
+from tp_mtlasso.calibration.mismatch import find_mismatch
+from tp_mtlasso.data.samples import Samples
+from tp_mtlasso.reconstruction.candidates import Reconstructor
+
+_FEWEST_INDEPENDENT = 30  # with fewer, not even full agreement rules out a loss of a tenth
+
+
+def find_doubts(reconstructor: Reconstructor, count: int) -> list[str]:
+    """Return a message for each doubt. `count` is the number of samples that were measured."""
+    calibration = reconstructor.sweep.calibration
+    first = next(iter(calibration.task.heads.values()), None)
+    # Other kinds are partly inferred from the outputs' values, which the wrong data distorts.
+    classifies = first is not None and first.kind == "classes"
+    task = reconstructor.settings.task or ("classes" if classifies else None)
+    with reconstructor.teacher.active() as run:
+        mismatch = find_mismatch(run, calibration.samples, reconstructor.student.example, task)
+    mismatches = [found for found in calibration.processes.gather(mismatch) if found is not None]
+    return [*mismatches[:1], *_about_copies(calibration.samples, count)]
+
+
+def _about_copies(samples: Samples, count: int) -> Iterator[str]:
+    if samples.all_copies:
+        yield (
+            "Every `validation` sample is a copy or a near-copy of a calibration sample, so the "
+            "error on new inputs is unknown. Pass other samples, or leave `validation` out."
+        )
+    elif count < _FEWEST_INDEPENDENT and samples.dropped_copies >= count:
+        yield (
+            f"Only {count} held-out sample(s) are independent, since {samples.dropped_copies:,} "
+            "more are copies or near-copies of those or of fitted ones. Pass more varied data, "
+            "such as frames from many recordings."
+        )
