@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tp_mtlasso.model.columns.entities import Tagging
 from tp_mtlasso.model.distance import Distance, Gather
-from tp_mtlasso.model.entities import Tagging
 from tp_mtlasso.model.outputs import cache_sized, main_outputs, unmasked
 from tp_mtlasso.model.task import Head, Rows, Task
 from tp_mtlasso.utils.trees import tensors
@@ -115,8 +115,8 @@ class Agreement:
         return torch.stack([ones, agree * ones, kl], 1)
 
 
-def find_doubts(measures: Sequence[Measure]) -> list[str]:
-    """Return the reasons why `measures` cannot show that two models are close."""
+def find_entity_doubts(measures: Sequence[Measure]) -> list[str]:
+    """Return a doubt for the verdict if the dense model found no entity to compare."""
     empty = any(m.name == "entities" and (m.low, m.high) == (0, 1) for m in measures[1:])
     return [_NO_ENTITIES] * empty
 

@@ -109,7 +109,12 @@ class OutputError:
         top = max(outputs.values(), key=lambda sums: nan_last(sums.error), default=ErrorSums())
         held = max(top.error, signal / SIGNAL_SLACK, key=nan_last)
         ceiling = max((math.sqrt(sums.ceiling()) for sums in outputs.values()), default=0.0)
-        return Distance(top.error, signal, held, ceiling, top.carriers(), worst)
+        for name, sums in outputs.items():
+            ceiling = max(ceiling, sums.signal_ceiling(self.task.head(name)) / SIGNAL_SLACK)
+        carriers = top.carriers()
+        if worst in outputs and outputs[worst].by_group:
+            carriers = outputs[worst].carriers(self.task.head(worst))
+        return Distance(top.error, signal, held, ceiling, carriers, worst)
 
 
 def output_error(run: Runner, batch: Any, expected: Any) -> float:

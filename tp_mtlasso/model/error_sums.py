@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from tp_mtlasso.model.checks import is_finite
+from tp_mtlasso.model.columns.units import FEW_COLUMNS, group_by_scale, hides_columns, sum_by_group
 from tp_mtlasso.model.outputs import cache_sized, is_discrete, masked_entries
 from tp_mtlasso.model.task import Head, Rows
-from tp_mtlasso.model.units import FEW_COLUMNS, group_by_scale, hides_columns, sum_by_group
 
 _SAME_FILL = 2e-3  # of it: what a mask was added to may have changed
 
@@ -65,6 +65,8 @@ class ErrorSums:
     noise: float = 0.0
     samples: list[Tensor] = field(default_factory=list)  # each one's share of `apart` and `size`
     moments: _Moments | None = None
+    # The same as samples × groups × 2, where groups of columns are of unlike scale.
+    by_group: list[Tensor] = field(default_factory=list)
 
     def add(self, found: Tensor, expected: Rows, head: Head, noise: float) -> None:
         if is_discrete(dense := expected.values):
@@ -72,7 +74,7 @@ class ErrorSums:
             self.count += dense.numel()
             return
         self.noise, self.count, energies = noise, self.count + len(dense), []
-        masked = masked_entries(dense)
+        masked, units, grouped = masked_entries(dense), head.units_for(dense), []
         if not is_finite(found):
             masked = found.isinf() if masked is None else masked | found.isinf()
             self.apart += math.nan if found.isnan().any() else 0
@@ -88,11 +90,15 @@ class ErrorSums:
             if head.centred:
                 errors, theirs = centred(errors, counted), centred(theirs, counted)
             energies.append(torch.stack([_squares(t, -1).flatten() for t in (errors, theirs)], 1))
+            if units is not None and units.differ:
+                squares = torch.stack([errors, theirs], -2).flatten(0, 1).double().square()
+                grouped.append(sum_by_group(squares, units.groups).mT)
             moments = _Moments.of(theirs, errors, counted)
             self.moments = moments if self.moments is None else self.moments.merged(moments)
         if energies:
-            rows, samples = torch.cat(energies).cpu(), expected.samples.cpu()
-            self.note(rows.new_zeros(int(samples.max()) + 1, 2).index_add_(0, samples, rows))
+            self.note(_sum_by_sample(torch.cat(energies), expected.samples))
+        if grouped:
+            self.by_group.append(_sum_by_sample(torch.cat(grouped), expected.samples))
 
     def note(self, samples: Tensor, total: Sequence[float] | None = None) -> None:
         """Each sample's `apart` and `size`, and the `total` of both if that is not their sum."""
@@ -110,6 +116,7 @@ class ErrorSums:
             max(self.noise, other.noise),
             self.samples + other.samples,
             reduce(_Moments.merged, moments) if moments else None,
+            self.by_group + other.by_group,
         )
 
     @property
@@ -119,8 +126,28 @@ class ErrorSums:
 
     def signal_error(self, head: Head) -> float:
         """Return the error relative to the variation, in the worst group of columns."""
-        if (moments := self.moments) is None or not math.isfinite(self.error):
+        if self.moments is None or not math.isfinite(self.error):
             return self.error
+        return math.sqrt(float(self._unexplained(self.moments, head).max()))
+
+    def signal_ceiling(self, head: Head) -> float:
+        """Return an upper confidence bound on the signal error of groups of unlike scale, or 0.
+
+        The bound on the output error sees only the large values, while the error of scores that
+        seldom fire comes from a few samples.
+        """
+        if self.moments is None or not self.by_group or not math.isfinite(self.error):
+            return 0.0
+        apart, size = torch.cat(self.by_group).unbind(2)
+        excess = apart - size * (apart.sum(0) / size.sum(0)).nan_to_num(0, 0)
+        margins = ((2 * excess.norm(dim=0) + excess.amax(0)) / apart.sum(0)).nan_to_num(0, 0)
+        unexplained = self._unexplained(self.moments, head).cpu()
+        if len(unexplained) != len(margins):  # the number of columns changed between batches
+            return 0.0
+        return math.sqrt(float((unexplained * (1 + margins)).max()))
+
+    def _unexplained(self, moments: _Moments, head: Head) -> Tensor:
+        """Return the squared signal error of each group of columns."""
         moments = moments if moments.count.max() > 1 else moments.flat()
         size = (moments.variation + moments.count * moments.mean.square()).sum(0)
         rounding = self.noise**2 * size
@@ -131,8 +158,7 @@ class ErrorSums:
         )
         # What never varies, or was seen once, has only its size to go by.
         scale = variation.where(variation > 1e-4 * rounding, size.maximum(variation.mean()))
-        ratios = ((apart - rounding).clamp(min=0) / scale).nan_to_num(0, math.inf)
-        return math.sqrt(float(ratios.max()))
+        return ((apart - rounding).clamp(min=0) / scale).nan_to_num(0, math.inf)
 
     def ceiling(self) -> float:
         """Of apart / size: two standard errors up, with one more sample like the worst."""
@@ -142,11 +168,22 @@ class ErrorSums:
         excess = apart - size * ratio(float(apart.sum()), float(size.sum()))
         return ratio(self.apart + float(2 * excess.norm() + excess.max()), self.size)
 
-    def carriers(self) -> float:
+    def carriers(self, head: Head | None = None) -> float:
+        """Return the effective number of samples that the error of the worst group comes from."""
         if not self.samples or not self.apart > 0:
             return math.inf
         apart = torch.cat(self.samples)[:, 0]
+        if head is not None and self.by_group and self.moments is not None:
+            groups = torch.cat(self.by_group)[..., 0]
+            worst = int(self._unexplained(self.moments, head).argmax())
+            if worst < groups.shape[1] and groups[:, worst].any():
+                apart = groups[:, worst]
         return float(apart.sum() / apart.norm()) ** 2
+
+
+def _sum_by_sample(rows: Tensor, samples: Tensor) -> Tensor:
+    rows, samples = rows.cpu(), samples.cpu()
+    return rows.new_zeros(int(samples.max()) + 1, *rows.shape[1:]).index_add_(0, samples, rows)
 
 
 def _group_columns(head: Head, variation: Tensor) -> Tensor:

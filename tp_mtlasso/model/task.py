@@ -16,11 +16,11 @@ from torch import Tensor, nn
 
 from tp_mtlasso.model.calling import Runner
 from tp_mtlasso.model.checks import checked_run
-from tp_mtlasso.model.entities import MOST_TAGS, Tagging, read_labels, read_padding_id
+from tp_mtlasso.model.columns.entities import MOST_TAGS, Tagging, read_labels, read_padding_id
+from tp_mtlasso.model.columns.units import FEW_COLUMNS, Units, find_units, measure_contrast
 from tp_mtlasso.model.outputs import is_discrete, logits_of, unmasked
 from tp_mtlasso.model.padding import Padding
 from tp_mtlasso.model.state import tentatively
-from tp_mtlasso.model.units import FEW_COLUMNS, Units, find_units, measure_contrast
 from tp_mtlasso.utils import compat
 from tp_mtlasso.utils.trees import named_tensors, tensors
 
@@ -28,6 +28,10 @@ TaskName = Literal["classes", "multilabel", "tokens", "embeddings", "regression"
 
 _ROWS = 256  # that are looked at
 _FEW_ROWS = 8  # fewer than these say little about a column's standard deviation
+# Ratios between the standard deviations of columns.
+_SURELY_UNITS = 30
+_LIKELY_UNITS = 4
+_OVERRULES_LAYER = 10  # which outweighs a layer that has as many channels as another axis is long
 _NORM = re.compile("(Layer|RMS|Batch|Group)Norm")
 _PROBLEMS: dict[object, TaskName] = {
     "regression": "regression",
@@ -186,7 +190,7 @@ class _Evidence:
         # No layer shows the axis along which boxes and scores were joined, but their scales do.
         ((other_axis, other_rows),) = others
         own, other = (measure_contrast(unmasked(r.values)) for r in (rows, other_rows))
-        if other > max(2 * own, 4 if self.columns[0] is None else 10):
+        if other > max(2 * own, _LIKELY_UNITS if self.columns[0] is None else _OVERRULES_LAYER):
             turned = self._head_along(other_axis, other_rows, stated, has_logits)
             return turned if turned.units is not None else head
         return head
@@ -198,13 +202,13 @@ class _Evidence:
         scores = is_logits or probabilities
         known = stated or self._known_kind(few, scores)
         kind, units = known or self._guess_kind(few), None
-        if known is None and few.shape[1] <= FEW_COLUMNS:
-            kind = "regression" if measure_contrast(unmasked(rows.values)) > 30 else kind
-        elif known in ("classes", "embeddings") and not (stated or scores) and _has_units(few, 30):
-            kind, known = "regression", None  # whatever the names say
         is_wide = few.shape[1] > FEW_COLUMNS
-        may_differ = kind == "regression" or (is_wide and known is None)
-        if may_differ and not (is_wide and known is None and self._is_normalised(few)):
+        is_open = known is None or (known in ("classes", "embeddings") and not (stated or scores))
+        if is_open and _has_units(few, _SURELY_UNITS):
+            kind, known = "regression", None  # whatever the names say
+        # Many columns of unknown kind are quantities only if their scales show it.
+        may_differ = not self._is_normalised(few) if is_wide and not known else kind == "regression"
+        if may_differ:
             if is_wide and len(rows.values) < _FEW_ROWS:
                 return Head(kind, axis, probabilities=probabilities, units_unknown=True)
             units = find_units(unmasked(rows.values), rows.positions, stated=known is not None)
@@ -230,8 +234,11 @@ class _Evidence:
         if not has_positions or not 1 < rows.shape[1] <= MOST_TAGS or kind == "embeddings":
             return None
         if kind == "regression":  # which is only a guess, and an offset is enough to suggest it
-            differ = _has_units(rows, 30) if reads_tokens else units is not None and units.differ
-            if differ or self._follows_input():
+            differ = units is not None and units.differ
+            if reads_tokens:  # the scores of rare tags vary far less than the background's
+                differ = _has_units(rows, _SURELY_UNITS)
+            grouped = units is not None and bool(units.groups.bincount().max() > 1)
+            if differ or grouped or self._follows_input():
                 return None
         labels = read_labels(self.model, rows.shape[1])
         return Tagging(kind == "classes" or "O" in labels, labels, read_padding_id(self.model))
@@ -289,7 +296,7 @@ class _Evidence:
 
     def _guess_kind(self, rows: Tensor) -> TaskName | None:
         """Return the kind that the shape and the values suggest."""
-        if _has_units(rows, 30) or self.y.shape == self.x.shape:
+        if _has_units(rows, _SURELY_UNITS) or self.y.shape == self.x.shape:
             return "regression"
         if rows.shape[1] > FEW_COLUMNS and self.columns[1] is None and self.y.dim() < 4:
             return "embeddings"
@@ -306,7 +313,7 @@ def _kind_by_values(rows: Tensor) -> TaskName | None:
         return None
     spreads = rows.std(0)
     offset = rows.shape[1] <= FEW_COLUMNS and (rows.mean(0).abs() > 10 * spreads).any()
-    if offset or _has_units(rows, 4):
+    if offset or _has_units(rows, _LIKELY_UNITS):
         return "regression"
     # The gradient of a cross-entropy sums to zero over the classes, so training leaves the sum be.
     level = rows.sum(1).var() < 0.1 * spreads.square().sum()

@@ -39,7 +39,9 @@ def _doubt(found: Candidate, calibration: Calibration, tolerance: float) -> str 
     rare = rare_share(calibration.samples.fit, calibration.processes)
     if math.sqrt(rare) > 2 * tolerance:
         return f"{rare:.1%} of the inputs' variance is in columns that few samples use"
-    if found.distance.carriers < _FEWEST_CARRIERS and found.distance.error > tolerance / 4:
+    # Beside large values, the output error says nothing of the small ones.
+    error = found.distance.held if calibration.task.mixes_units else found.distance.error
+    if found.distance.carriers < _FEWEST_CARRIERS and error > tolerance / 4:
         return f"the error rests on about {found.distance.carriers:.0f} held-out sample(s)"
     return None
 
@@ -48,8 +50,10 @@ def _with_margin(candidate: Candidate, reconstructor: Reconstructor) -> float:
     """The search keeps whatever happens to measure well, so the estimate's spread must fit too."""
     errors = [candidate.error, candidate.distance.ceiling / _LEEWAY]
     calibration = reconstructor.sweep.calibration
-    if calibration.samples.validated and is_table(calibration.samples.fit, calibration.processes):
-        # Rare combinations of columns show among the many fitted rows alone, and rows are cheap.
+    if calibration.samples.validated and (
+        calibration.task.mixes_units or is_table(calibration.samples.fit, calibration.processes)
+    ):
+        # Rare detections, and rare combinations of columns, show only in the many fitted samples.
         errors.append(
             reconstructor.measured(candidate, calibration.samples.fit).distance.ceiling / _LEEWAY
         )
