@@ -15,6 +15,7 @@ from tp_mtlasso.sources.source import FEWEST_SAMPLES, Request
 Inputs = dict[str, Tensor]
 
 _TEXTS, _WINDOWS = 2048, 64
+_PROMPTS = 512  # for an encoder-decoder, of which every generated token is a target
 _TEXTS_PER_WINDOW = 32  # enough even of short lines
 _BATCH = 32
 _VARIED_SIZES = (5, 1, 2)  # of the batches that are added to check a file
@@ -34,6 +35,7 @@ class TextInputs:
         limits = longest, tokenizer.model_max_length, getattr(config, "max_position_embeddings", 0)
         self._longest = min(limit for limit in limits if limit and limit > 0)
         self._is_causal = model.can_generate() and not config.is_encoder_decoder
+        self._count = _PROMPTS if model.can_generate() else _TEXTS
         given = {"input_ids", "attention_mask", *tokenizer.model_input_names}
         read = inspect.signature(model.forward).parameters
         self.names = [name for name in read if name in given and name in _PER_TOKEN]
@@ -50,7 +52,9 @@ class TextInputs:
         length = min(request.length, self._longest)
         if self._is_causal:
             return self._read_windows(request, length)
-        texts = read_texts(request.path, request.samples or _TEXTS, request.seed, request.column)
+        texts = read_texts(
+            request.path, request.samples or self._count, request.seed, request.column
+        )
         separator, samples = self._takes_pairs and self._tokenizer.sep_token, []
         for text in texts:
             draw = random.Random(text)  # so that copies of a text stay copies
@@ -97,7 +101,7 @@ class TextInputs:
         """Pad texts of like lengths together, if the model and its tokenizer allow padding."""
         if self._tokenizer.pad_token_id is None or not self._can_pad(samples[0]):
             return samples
-        ordered = sorted(samples, key=lambda sample: sample["input_ids"].shape[1])
+        ordered = sorted(samples, key=lambda sample: sum(x.shape[1] for x in sample.values()))
         side = "right" if self._is_causal else self._tokenizer.padding_side
         return [self._pad(ordered[i : i + _BATCH], side) for i in range(0, len(ordered), _BATCH)]
 
