@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from tp_mtlasso.data.copies import Copies
+from tp_mtlasso.data.copies.groups import Copies
 from tp_mtlasso.data.pieces import Piece, pieces_of, shared_positions
 from tp_mtlasso.data.processes import Processes
 from tp_mtlasso.errors import DataError

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from tp_mtlasso.calibration.mismatch import find_mismatch
+from tp_mtlasso.calibration.suitability.mismatch import find_mismatch
 from tp_mtlasso.data.samples import Samples
 from tp_mtlasso.reconstruction.candidates import Reconstructor
 

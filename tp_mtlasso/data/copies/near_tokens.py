@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.sparse import csr_array
 
-from tp_mtlasso.data.near_values import NO_LINKS, Links
+from tp_mtlasso.data.copies.near_values import NO_LINKS, Links
 
 Tokens = NDArray[np.int64]
 

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from scipy.spatial.distance import pdist
 from torch import Tensor
 
-from tp_mtlasso.data.neighbourhoods import (
+from tp_mtlasso.data.copies.neighbourhoods import (
     BLOCK,
     RESOLUTION,
     Neighbourhoods,
@@ -41,7 +41,7 @@ def sketch(values: Tensor) -> Points:
     rows = np.nan_to_num(values.reshape(len(values), -1).numpy(), posinf=0, neginf=0)
     rows *= np.sign(np.random.default_rng(0).random(rows.shape[1], np.float32) - 0.5)
     if rows.shape[1] <= _SKETCH_WIDTH:
-        return rows
+        return np.asarray(rows)
     rows = np.pad(rows, ((0, 0), (0, -rows.shape[1] % _SKETCH_WIDTH)))
     return np.asarray(rows.reshape(len(rows), -1, _SKETCH_WIDTH).sum(1))
 

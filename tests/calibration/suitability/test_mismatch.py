@@ -10,7 +10,7 @@ from torch import nn
 
 import tp_mtlasso as mtl
 from tests.networks import digits, mlp, prune, trained_mlp, trained_resnet
-from tp_mtlasso.calibration.mismatch import find_mismatch
+from tp_mtlasso.calibration.suitability.mismatch import find_mismatch
 from tp_mtlasso.data.processes import Processes
 from tp_mtlasso.data.samples import arrange
 from tp_mtlasso.model.calling import Runner, evaluating

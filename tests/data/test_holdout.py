@@ -1,6 +1,9 @@
 """Copies and near-copies never count as held out, and other data is split by its digests alone."""
 
 import math
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 
 import pytest
 import torch
@@ -165,3 +168,29 @@ def test_a_few_scenes_in_many_frames_are_never_close():
         _, report = prune(trained_mlp(), NEAR_COPIES["rounded frames"](), pruning_ratio=0.1)
     assert any("Only 3 held-out" in str(warning.message) for warning in caught)
     assert report.verdict.grade != "close" and report.verdict.samples == 3
+
+
+@pytest.mark.parametrize("size", [0, 0.01])
+def test_ranks_that_share_the_copies_hold_out_what_one_process_does(size):
+    x = jitter(digits()[0][:SCENES], size)
+    barrier, parts = threading.Barrier(2, timeout=60), [None, None]
+
+    @dataclass(frozen=True)
+    class Thread(Processes):
+        rank: int = 0
+
+        def gather(self, part):
+            parts[self.rank] = part
+            barrier.wait()
+            gathered = list(parts)
+            barrier.wait()
+            return gathered
+
+    def digests(rows, processes):
+        sides = hold_out(pieces_of([rows], Padding(), set(), 0), 0.25, Padding(), processes)
+        return [[piece.digest for piece in side] for side in sides]
+
+    with ThreadPoolExecutor(2) as pool:
+        shares = pool.map(digests, x.tensor_split([130]), [Thread(2, rank=r) for r in (0, 1)])
+    together = [sorted(first + second) for first, second in zip(*shares, strict=True)]
+    assert together == digests(x, Processes())

@@ -16,9 +16,9 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
-from tp_mtlasso.data.near_tokens import Tokens, link_tokens
-from tp_mtlasso.data.near_values import NO_LINKS, Links, link_values, sketch
-from tp_mtlasso.data.neighbourhoods import Points
+from tp_mtlasso.data.copies.near_tokens import Tokens, link_tokens
+from tp_mtlasso.data.copies.near_values import NO_LINKS, Links, link_values, sketch
+from tp_mtlasso.data.copies.neighbourhoods import Points
 from tp_mtlasso.data.pieces import Piece, SourceBatch, without_padding
 from tp_mtlasso.data.processes import Processes
 from tp_mtlasso.model.calling import named_arguments

@@ -14,12 +14,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tp_mtlasso.calibration.response import Response
+from tp_mtlasso.calibration.suitability.response import Response
+from tp_mtlasso.calibration.suitability.training_signs import (
+    has_moved_weights,
+    has_structured_weights,
+)
 from tp_mtlasso.data.pieces import count_of
 from tp_mtlasso.data.samples import Samples, leading
 from tp_mtlasso.model.calling import Runner, result_or_error
 from tp_mtlasso.model.task import TaskName
-from tp_mtlasso.model.training_signs import has_moved_weights, has_structured_weights
 from tp_mtlasso.utils.trees import map_tensors, tensors
 
 _SAMPLES = 32  # that are tried

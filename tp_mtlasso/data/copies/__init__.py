@@ -1,0 +1,1 @@
+"""Finding the copies and near-copies among samples."""
