@@ -193,7 +193,8 @@ def _group_columns(head: Head, variation: Tensor) -> Tensor:
     if head.kind in (None, "regression") and len(variation) <= FEW_COLUMNS:
         return torch.arange(len(variation), device=variation.device)
     if head.units_unknown and hides_columns(variation.sqrt()):
-        return group_by_scale(variation.sqrt()).unique(return_inverse=True)[1]
+        groups: Tensor = group_by_scale(variation.sqrt()).unique(return_inverse=True)[1]
+        return groups
     return torch.zeros_like(variation, dtype=torch.long)
 
 

@@ -233,6 +233,8 @@ class _Evidence:
         has_positions = self.y.shape[1:].numel() > rows.shape[1] or is_flattened
         if not has_positions or not 1 < rows.shape[1] <= MOST_TAGS or kind == "embeddings":
             return None
+        if kind != "classes" and rows.shape[1] > FEW_COLUMNS and self._is_normalised(rows):
+            return None  # a feature map, in which one channel is often the largest everywhere
         if kind == "regression":  # which is only a guess, and an offset is enough to suggest it
             differ = units is not None and units.differ
             if reads_tokens:  # the scores of rare tags vary far less than the background's

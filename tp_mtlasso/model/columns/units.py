@@ -65,12 +65,15 @@ def find_units(rows: Tensor, positions: int, *, stated: bool = False) -> Units |
         if positions > 1:
             groups[_find_rare_scores(rows)] = -1
         return Units.of(groups, spreads)
-    are_labels = positions == 1 and rows.min() >= 0 and rows.max() <= 1
+    if not stated and positions == 1 and rows.min() >= 0 and rows.max() <= 1:
+        return None  # the probabilities of a sample's labels
     # Features after a ReLU are mostly exact zeros where they are small.
     active = ((rows != 0).sum(0) > len(rows) / 2).cpu()
-    if (not stated and are_labels) or not hides_columns(spreads[active], stated=stated):
-        return None
     scores = _find_rare_scores(rows)
+    # Boxes given as fractions of the image are not much larger than the scores beside them.
+    mostly_scores = positions > 1 and 2 * (scores & active).sum() > len(scores)
+    if not mostly_scores and not hides_columns(spreads[active], stated=stated):
+        return None
     groups = group_by_scale(spreads.masked_fill(scores, 0)).masked_fill(scores, -1)
     return Units.of(groups, spreads) if len(groups.unique()) > 1 else None
 
