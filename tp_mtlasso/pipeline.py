@@ -52,6 +52,7 @@ from tp_mtlasso.search.widths import Limits
 from tp_mtlasso.sequential.schedule import Schedule, make_schedule
 from tp_mtlasso.size.counts import Sizes
 from tp_mtlasso.timing.clocks import clock_for
+from tp_mtlasso.utils.safeguard import SAFEGUARD
 from tp_mtlasso.utils.units import parse_limit
 
 
@@ -74,6 +75,7 @@ def prune(
         in_half = target.in_half and not widening
         with _reconstructing(model, data, scope, settings, in_half=in_half) as reconstructor:
             best = target.search(reconstructor, limits)
+            SAFEGUARD.protect()  # from here on, the command has a model to save
             result = _committed(_finished(best, reconstructor), reconstructor)
         _deliver(model, scope)
     return result

@@ -201,3 +201,30 @@ def test_text_gets_new_words_and_keeps_its_markers():
     )
     assert 0.05 < (changed[ids >= 3] >= 50).float().mean() < 0.2
     assert default_augmentation(Runner(nn.Embedding(50, 4)), [ids]) is None
+
+
+class Recurrent(nn.Module):
+    """Like cuDNN, it refuses to prepare a backward pass of its LSTM in eval mode."""
+
+    def __init__(self):
+        super().__init__()
+        self.before, self.head = mlp(4, 32, 8), nn.Linear(8, 3)
+        self.lstm = nn.LSTM(8, 8, 2, batch_first=True, dropout=0.5)
+
+    def forward(self, x):
+        states = self.lstm(self.before(x))[0]
+        if states.requires_grad and not self.lstm.training:
+            states.register_hook(self.refuse)
+        return self.head(states[:, -1])
+
+    def refuse(self, _):
+        raise RuntimeError("cudnn RNN backward can only be called in training mode")
+
+
+def test_recovery_trains_through_a_recurrent_layer_that_needs_training_mode():
+    dense, x = Recurrent().eval(), torch.randn(512, 5, 4)
+    slim = copy.deepcopy(dense)
+    slim.before[0].weight.data *= 0.7
+    report = mtl.recover(slim, dense, x, steps=60)
+    assert report.output_error < 0.7 * report.recovery.output_error_before
+    assert not slim.lstm.training and slim.lstm.dropout == 0.5

@@ -26,6 +26,7 @@ from tp_mtlasso.model.error_sums import centred
 from tp_mtlasso.model.outputs import cache_sized, main_outputs, unmasked
 from tp_mtlasso.model.state import tentatively
 from tp_mtlasso.model.task import Head, Task
+from tp_mtlasso.model.transaction import allow_recurrent_backward
 from tp_mtlasso.utils.trees import tensors
 
 _ENOUGH_SAMPLES = 2048
@@ -188,9 +189,7 @@ def _send_back(
     """One part's backward pass. Returns what share of enough it is, or NaN if it fails."""
     anchor, samples = torch.zeros((), requires_grad=True, device="cpu"), count_of(batch)
     with tentatively(run.model), torch.enable_grad():
-        for module in run.model.modules():
-            if isinstance(module, nn.RNNBase):  # cuDNN's have no backward pass in eval mode
-                module.training, module.dropout = True, 0.0
+        allow_recurrent_backward(run.model)
         for tally in tallies:
             tally.site.module.register_forward_hook(partial(tally.tap, number, samples, anchor))
         compared = _compared(run, task, batch)

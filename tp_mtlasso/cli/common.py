@@ -10,14 +10,14 @@ from typing import Any
 import click
 
 from tp_mtlasso.cli.output import OutputFolder
+from tp_mtlasso.data.holdout import split_samples
 from tp_mtlasso.data.pieces import volume_of
 from tp_mtlasso.errors import DataError, FileError
 from tp_mtlasso.sources.folder import names_factory, open_source
 from tp_mtlasso.sources.source import FEWEST_SAMPLES, Request, Source
-from tp_mtlasso.utils.fingerprint import fingerprint
-from tp_mtlasso.utils.trees import map_tensors, named_tensors, tensors
+from tp_mtlasso.utils.trees import map_tensors, tensors
 
-_HELD_OUT_SHARE = 8  # one sample in so many
+_HELD_OUT_SHARE = 1 / 8
 
 
 def say(text: str) -> None:
@@ -62,18 +62,10 @@ def _describe_range(samples: list[Any]) -> str:
     return f", with values from {float(min(lows)):.3g} to {float(max(highs)):.3g}"
 
 
-def split(source: Source, samples: list[Any]) -> tuple[list[Any], list[Any]]:
-    """Batches to fit on, and batches of other samples. Copies of one go to the same side."""
-    keys = [fingerprint(named_tensors(sample)) for sample in samples]
-    distinct = list(dict.fromkeys(keys))
-    if len(distinct) < 2:
-        raise DataError("All samples are the same. Pruning needs hundreds that differ.")
-    aside = set(distinct[: max(len(distinct) // _HELD_OUT_SHARE, 1)])
-    fitted, held_out = (
-        source.batches([s for s, key in zip(samples, keys, strict=True) if (key in aside) == side])
-        for side in (False, True)
-    )
-    return fitted, held_out
+def split(source: Source, samples: list[Any], seed: int) -> tuple[list[Any], list[Any]]:
+    """Return the batches to fit on, and batches of other samples that copy none of those."""
+    fitted, held_out = split_samples(samples, _HELD_OUT_SHARE, seed)
+    return source.batches(fitted), source.batches(held_out)
 
 
 def typical(samples: list[Any], count: int) -> Any:

@@ -19,7 +19,8 @@ def run(options: Any) -> bool:
         output.check_names([_TABLE, _PICTURE])
         source = source_of(options)
         samples = samples_of(source, options)
-        (fitted, held_out), dense = split(source, samples), Runner(source.model.float())
+        fitted, held_out = split(source, samples, options.seed)
+        dense = Runner(source.model.float())
 
         def explained(model: nn.Module) -> float:
             """The share of the dense outputs' variation, on samples that no method has seen."""

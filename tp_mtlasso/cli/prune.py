@@ -39,7 +39,8 @@ def run(options: Any) -> bool:
         source = source_of(options)
         check_output(output, source)
         samples = samples_of(source, options)
-        (fitted, held_out), example = split(source, samples), typical(samples, options.batch_size)
+        fitted, held_out = split(source, samples, options.seed)
+        example = typical(samples, options.batch_size)
         dense = copy.deepcopy(source.model).float() if options.int8 else None
         pruner = mtl.MultiTaskLassoPruner(
             _moved(source.model, options.device),
@@ -48,6 +49,8 @@ def run(options: Any) -> bool:
             validation=held_out,
             **keywords,
         )
+        if "speedup" in keywords and options.device != "cpu":
+            say(f"The speed-up is measured on one CPU thread. Only pruning uses {options.device}.")
         say(f"Pruning, which may take about {_minutes(source.model, fitted, keywords)} minute(s)")
         with warnings.catch_warnings(action="ignore", category=mtl.MTLassoWarning):
             report = pruner.step()  # which holds its warnings

@@ -7,6 +7,8 @@ from tp_mtlasso.data.pieces import count_of
 from tp_mtlasso.errors import ModelError
 from tp_mtlasso.graph.layer import HiddenLayer
 from tp_mtlasso.libraries.torchvision import NOTE, before_postprocessing
+from tp_mtlasso.model.agreement import find_entity_doubts
+from tp_mtlasso.model.calling import device_of
 from tp_mtlasso.model.outputs import side_outputs
 from tp_mtlasso.reconstruction.candidates import Candidate, Reconstructor
 from tp_mtlasso.reconstruction.ranks import Ranks
@@ -18,6 +20,10 @@ from tp_mtlasso.report.verdict import Verdict
 from tp_mtlasso.report.warnings import warnings_about
 
 _CURVE_POINTS = 32
+_TIMED_ON_THE_CPU = (
+    "The speed-up was measured in ONNX Runtime on one CPU thread, and not on the device that the "
+    "model was pruned on. To time it there, pass `latency_fn` to the pruner in Python."
+)
 
 
 def summarise(best: Candidate, reconstructor: Reconstructor) -> PruningReport:
@@ -40,10 +46,11 @@ def summarise(best: Candidate, reconstructor: Reconstructor) -> PruningReport:
         max(distance.signal_error, beside.signal_error),
         count,
         held_out=samples.validated and not samples.all_copies,
-        doubts=find_doubts(reconstructor, count),
+        doubts=find_doubts(reconstructor, count) + find_entity_doubts(measures),
         untried=["factorize"] * (bool(best.losses) and not student.factorable and not student.whole)
         + ["recover"] * (best.recovery is None and bool(best.sweep.choices)),
     )
+    is_timed_in_onnx = best.speedup is not None and reconstructor.settings.latency_fn is None
     report = PruningReport(
         layers=tuple(_layer(layer, best, sweep.ranks) for layer in student.layers),
         skipped=student.skipped
@@ -52,7 +59,8 @@ def summarise(best: Candidate, reconstructor: Reconstructor) -> PruningReport:
             for name, reason in student.whole.items()
         },
         out_of_reach=out_of_reach(student),
-        notes=(NOTE,) * (student.run.forward_fn is before_postprocessing),
+        notes=(NOTE,) * (student.run.forward_fn is before_postprocessing)
+        + (_TIMED_ON_THE_CPU,) * (is_timed_in_onnx and device_of(student.model).type != "cpu"),
         ranks={layer.name: rank for layer, rank in best.ranks.items()},
         recovery=best.recovery,
         blocks=tuple(block.name for block in best.blocks),
