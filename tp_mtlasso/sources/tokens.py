@@ -15,7 +15,6 @@ from tp_mtlasso.sources.source import FEWEST_SAMPLES, Request
 Inputs = dict[str, Tensor]
 
 _TEXTS, _WINDOWS = 2048, 64
-_PROMPTS = 512  # for an encoder-decoder, of which every generated token is a target
 _TEXTS_PER_WINDOW = 32  # enough even of short lines
 _BATCH = 32
 _VARIED_SIZES = (5, 1, 2)  # of the batches that are added to check a file
@@ -35,7 +34,6 @@ class TextInputs:
         limits = longest, tokenizer.model_max_length, getattr(config, "max_position_embeddings", 0)
         self._longest = min(limit for limit in limits if limit and limit > 0)
         self._is_causal = model.can_generate() and not config.is_encoder_decoder
-        self._count = _PROMPTS if model.can_generate() else _TEXTS
         given = {"input_ids", "attention_mask", *tokenizer.model_input_names}
         read = inspect.signature(model.forward).parameters
         self.names = [name for name in read if name in given and name in _PER_TOKEN]
@@ -52,9 +50,7 @@ class TextInputs:
         length = min(request.length, self._longest)
         if self._is_causal:
             return self._read_windows(request, length)
-        texts = read_texts(
-            request.path, request.samples or self._count, request.seed, request.column
-        )
+        texts = read_texts(request.path, request.samples or _TEXTS, request.seed, request.column)
         separator, samples = self._takes_pairs and self._tokenizer.sep_token, []
         for text in texts:
             draw = random.Random(text)  # so that copies of a text stay copies
