@@ -36,7 +36,9 @@ def raising_device_asserts() -> AbstractContextManager[Any]:
 
     It covers torch's own operators, and costs nothing until an accelerator is in use.
     """
-    return _Rehearsal() if _is_accelerator_in_use() else nullcontext()
+    if not _is_accelerator_in_use():
+        return nullcontext()
+    return _Rehearsal()  # type: ignore[no-untyped-call]
 
 
 def _is_accelerator_in_use() -> bool:
