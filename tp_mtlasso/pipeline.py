@@ -185,7 +185,7 @@ def prepare(
     heap = HeapTrimmer(aim - data.nbytes)  # the copy of the data is there already
     samples = arrange(teacher.run, data.batches, data.validation, settings.seed, processes)
 
-    task = Task.of(teacher.run, samples.fit[0], samples.padding, settings.task)
+    task = Task.of(teacher.run, samples.first, samples.padding, settings.task)
     task = replace(task, heads=processes.gather(task.heads)[0])
 
     with following(model) as route:

@@ -12,9 +12,20 @@ import torch.distributed as dist
 import tp_mtlasso as mtl
 from tests.networks import digits, error, mlp, prune, same_state, trained_resnet, widths
 
-TARGETS = [{"lam_ratio": 0.1}, {"target_macs": 0.5}]
+TARGETS = [{"lam_ratio": 0.1}, {"target_macs": 0.5}, {"pruning_ratio": 0.5}]
 RECOVERED = {"target_macs": 0.3, "factorize": True, "recover": 60}
+REGRESSED = {"pruning_ratio": 0.75, "validation": 0}
+# These fit in one batch and all their positions are used, so nothing is left to chance. They are
+# also more than the influence is measured on, while each rank's share is fewer.
 SAMPLES = 100
+
+
+def regressor():
+    """Return a network whose outputs differ in scale, and samples for it."""
+    torch.manual_seed(0)
+    dense = mlp(4, 32, 3)
+    dense[-1].weight.data *= torch.tensor([[1.0], [10.0], [100.0]])
+    return dense, torch.randn(SAMPLES, 4)
 
 
 def rank(folder, number):
@@ -27,6 +38,9 @@ def rank(folder, number):
     torch.save([prune(dense, x, **target) for target in TARGETS], folder / f"{number}.pt")
     torch.save(prune(dense, x, **RECOVERED), folder / f"recovered {number}.pt")
     lopsided(number, folder)
+    dense, x = regressor()
+    share = x.tensor_split([2])[number]  # two samples do not show that the outputs have units
+    torch.save(prune(dense, share, **REGRESSED)[0], folder / f"regressor {number}.pt")
     dist.destroy_process_group()
 
 
@@ -76,6 +90,9 @@ def test_all_ranks_end_with_one_model_as_good_as_a_single_process_gives(tmp_path
     assert same_state(
         *(torch.load(tmp_path / f"lopsided {n}.pt", weights_only=False) for n in "01")
     )
+    dense, x = regressor()
+    slim = torch.load(tmp_path / "regressor 0.pt", weights_only=False)
+    assert error(slim, prune(dense, x, **REGRESSED)[0], torch.randn(SAMPLES, 4)) < 1e-3
 
 
 if __name__ == "__main__":

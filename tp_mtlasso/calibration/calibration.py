@@ -43,7 +43,15 @@ class Calibration:
         batches = self.progress(self.samples.fit + self.samples.validation, "Weighing")
         sites, parts_of = self.schedule.sites(self.schedule.stops), self.memory.backward_parts
         influence = measure_influence(
-            self.run, self.task, sites, batches, self.seed, self.processes, parts_of
+            self.run,
+            self.task,
+            sites,
+            batches,
+            self.seed,
+            self.processes,
+            parts_of,
+            first=self.samples.first,
+            share=self.samples.volumes[0] / self.samples.total_volumes[0],
         )
         if not influence:
             self.warnings.append(

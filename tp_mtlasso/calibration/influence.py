@@ -11,7 +11,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -29,6 +29,8 @@ from tp_mtlasso.model.task import Head, Task
 from tp_mtlasso.model.transaction import allow_recurrent_backward
 from tp_mtlasso.utils.trees import tensors
 
+Key = TypeVar("Key")
+
 _ENOUGH_SAMPLES = 2048
 _ENOUGH_IMAGES = 64  # each has many positions, and those of the others are much alike
 _ENOUGH_TOKENS = 1024  # for a model that scores each, since then all of them send a signal back
@@ -45,14 +47,14 @@ class Influence:
 
     channels: Tensor | None = None  # comparable between sites
     positions: dict[int, Tensor] = field(default_factory=dict)  # by the number of their batch
+    # The mean weights of one sample in all processes together, for each shape that samples have.
+    typical: dict[torch.Size, Tensor] = field(default_factory=dict)
 
     @classmethod
     def shared(cls, influences: Sequence[Influence]) -> Influence:
         """The mean weight of each position, among sites that read the same ones."""
-        known = [influence.positions for influence in influences if influence.positions]
-        numbers = {number: None for positions in known for number in positions}
-        stacks = {n: [positions[n] for positions in known if n in positions] for n in numbers}
-        return cls(None, {number: torch.stack(stack).mean(0) for number, stack in stacks.items()})
+        positions = _average_by_key([influence.positions for influence in influences])
+        return cls(None, positions, _average_by_key([each.typical for each in influences]))
 
     def of_batch(self, number: int, samples: int, count: int) -> Tensor | None:
         """The weights of a batch's `count` positions, which are one on average.
@@ -61,10 +63,23 @@ class Influence:
         """
         if number in self.positions:
             return self.positions[number].flatten()
-        alike = [w for w in self.positions.values() if w[:, 0].numel() * samples == count]
-        if not alike:
-            return None
-        return _joined(alike).mean(1, keepdim=True).repeat(1, samples, 1).flatten()
+        alike = next((w for w in self.typical.values() if w.numel() * samples == count), None)
+        return None if alike is None else alike.repeat(1, samples, 1).flatten()
+
+
+def _average_by_key(mappings: list[dict[Key, Tensor]]) -> dict[Key, Tensor]:
+    keys = {key: None for mapping in mappings for key in mapping}
+    return {key: torch.stack([m[key] for m in mappings if key in m]).mean(0) for key in keys}
+
+
+def _average_samples(batches: Iterable[Tensor], processes: Processes) -> dict[torch.Size, Tensor]:
+    """Return the mean weights of a sample of each shape, over the batches of all processes."""
+    parts = processes.chain([(w.sum(1, keepdim=True), w.shape[1]) for w in batches])
+    sums: dict[torch.Size, tuple[Tensor | float, int]] = {}
+    for weights, samples in parts:
+        total, count = sums.get(weights.shape, (0.0, 0))
+        sums[weights.shape] = total + weights, count + samples
+    return {shape: torch.div(total, count) for shape, (total, count) in sums.items()}
 
 
 def _joined(weights: list[Tensor]) -> Tensor:
@@ -113,7 +128,8 @@ class _Tally:
         weights = {n: (squares / mean + _FLOOR).sqrt() for n, squares in positions.items()}
         level = processes.sum(sum(float(w.sum()) for w in weights.values())) / max(count, 1)
         weights = {number: values / level for number, values in weights.items()}
-        return Influence(channels + _floor(channels, energies), weights)
+        typical = _average_samples(weights.values(), processes)
+        return Influence(channels + _floor(channels, energies), weights, typical)
 
     def _note(self, number: int, samples: int, gradient: Tensor) -> None:
         axis = self.site.adapter.channel_axis(self.site.module) % gradient.dim()
@@ -145,15 +161,24 @@ def measure_influence(
     seed: int,
     processes: Processes,
     parts_of: Callable[[Any], Iterable[Any]] = lambda batch: [batch],
+    *,
+    first: Any = None,
+    share: float = 1.0,
 ) -> dict[str, Influence]:
-    """The influence of each site, by name. Empty if autograd cannot go back through the model."""
+    """The influence of each site, by name. Empty if autograd cannot go back through the model.
+
+    `first` is a batch that all processes have, on which the sizes of several outputs are compared.
+    `share` is the part of all processes' data that this one has. It measures that part of the
+    samples that are enough, so that together they measure what a single process would.
+    """
     tallies, done = [_Tally(site, mixed_units=task.mixes_units) for site in sites], 0.0
     sizes: dict[str, Tensor] = {}
     for number, batch in enumerate(batches):
         if not sizes and len(task.heads) > 1:
-            sizes = _output_sizes(run, task, batch)  # of a whole batch, however it is parted
+            # These are of a whole batch, however it is parted.
+            sizes = _output_sizes(run, task, batch if first is None else first)
         done += sum(_send_back(run, task, tallies, number, p, seed, sizes) for p in parts_of(batch))
-        if not done < 1:
+        if not done < share:
             break
     if math.isnan(processes.sum(done)):
         return {}

@@ -33,6 +33,7 @@ _PROBE_SAMPLES = 8
 class Samples:
     fit: list[Any]
     validation: list[Any]  # empty if none were set aside
+    first: Any  # a full batch to fit, drawn from all processes, which shows what the outputs mean
     probe: Any  # a few real samples, for experiments
     largest: Any  # as few of the largest samples, or None if they are no larger
     total_volumes: tuple[int, int]  # `volumes`, in all processes together
@@ -122,6 +123,7 @@ def arrange(
     return Samples(
         fit,
         held_out,
+        _merge_batches(processes.gather(fit[0]), batching, padding, shared, seed),
         probe,
         joined(alike[: min(batching.probe_samples, 2)]) if larger else None,
         (processes.sum(sum(map(volume_of, fit))), processes.sum(sum(map(volume_of, held_out)))),
@@ -131,6 +133,16 @@ def arrange(
         processes.sum(total - len(pieces) - len(aside)),
         all_copies,
     )
+
+
+def _merge_batches(
+    batches: list[Any], batching: Batching, padding: Padding, shared: set[int] | None, seed: int
+) -> Any:
+    """Return the first batch that one process would form from the samples of all `batches`."""
+    if len(batches) == 1:
+        return batches[0]
+    shared = None if shared is None else shared | shared_positions(batches)
+    return batching.batches(pieces_of(batches, padding, shared, seed))[0]
 
 
 def _sample_volume(batch: Any) -> float:
