@@ -82,7 +82,7 @@ def test_sentence_transformers_opens_a_stock_folder_and_int8_is_set_beside_it(
 @pytest.mark.parametrize("stock", [["--stock"], []])
 def test_a_language_model_opens_and_generates_with_its_cache(stock, command, files, tmp_path):
     options = "--params", 0.6, "--length", 12, "--steps", 2, *stock, "-o", tmp_path / "slim"
-    command("prune", files / "llama", "--data", files / "text.txt", *options)
+    command("prune", files / "llama", "--data", files / "text.txt", *options, "--fail-on", "never")
     slim = (hf.AutoModelForCausalLM.from_pretrained if stock else mtl.load_pretrained)(
         tmp_path / "slim"
     )

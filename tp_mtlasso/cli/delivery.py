@@ -19,6 +19,7 @@ from tp_mtlasso.cli.common import say
 from tp_mtlasso.cli.output import OutputFolder
 from tp_mtlasso.cli.quantization import side_by_side
 from tp_mtlasso.errors import first_line
+from tp_mtlasso.export.checkpoint.extra import encode_extra_state
 from tp_mtlasso.sources.folder import MANIFEST, reopen, save_folder
 from tp_mtlasso.sources.source import SLIM_WEIGHTS, Source
 from tp_mtlasso.utils.files import explain_write_error, is_disk_full
@@ -42,6 +43,7 @@ _TRANSFORMERS_FILES = (
 def check_output(output: OutputFolder, source: Source) -> None:
     """Raise now, and not after the work, if the slim model could not be written to `output`."""
     output.check_names(_OWN_FILES + _TRANSFORMERS_FILES * (source.kind == "transformers"))
+    encode_extra_state(source.model)  # which raises for state that no checkpoint can hold
     # The slim weights are written twice, and they are seldom less than half of the dense ones.
     needed = sum(parameter.nbytes for parameter in source.model.parameters())
     if (free := shutil.disk_usage(output.draft).free) < needed:

@@ -46,7 +46,11 @@ def summarise(best: Candidate, reconstructor: Reconstructor) -> PruningReport:
         max(distance.signal_error, beside.signal_error),
         count,
         held_out=samples.validated and not samples.all_copies,
-        doubts=find_doubts(reconstructor, count) + find_entity_doubts(measures),
+        doubts=[
+            *find_doubts(reconstructor, count),
+            *find_entity_doubts(measures),
+            *validation.doubts,
+        ],
         untried=["factorize"] * (bool(best.losses) and not student.factorable and not student.whole)
         + ["recover"] * (best.recovery is None and bool(best.sweep.choices)),
     )

@@ -10,15 +10,15 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from tp_mtlasso.errors import FileError, MissingPackageError, ModelError, MTLassoError, first_line
-from tp_mtlasso.export.pretrained import update_config
-from tp_mtlasso.model.calling import evaluating
-from tp_mtlasso.model.generation import (
+from tp_mtlasso.calibration.generation import (
     MOST_NEW_TOKENS,
     generate_greedily,
     is_generator,
     start_token,
 )
+from tp_mtlasso.errors import FileError, MissingPackageError, ModelError, MTLassoError, first_line
+from tp_mtlasso.export.pretrained import update_config
+from tp_mtlasso.model.calling import evaluating
 from tp_mtlasso.readers.arrays import holds_arrays
 from tp_mtlasso.sources.hub import fetched
 from tp_mtlasso.sources.sentences import Pooling

@@ -4,7 +4,7 @@ import torch
 import transformers as hf
 
 import tp_mtlasso as mtl
-from tp_mtlasso.model.generation import generate_greedily
+from tp_mtlasso.calibration.generation import generate_greedily
 
 TOKENS = {"vocab_size": 96, "pad_token_id": 0, "eos_token_id": 1, "bos_token_id": 2}
 SIZES = {"layers": 1, "attention_heads": 2, "ffn_dim": 32}
