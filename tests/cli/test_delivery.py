@@ -1,11 +1,13 @@
 """Once a model is pruned, no failure and no signal throws it away."""
 
 import errno
+import io
 import json
 import os
 import re
 import shutil
 import signal
+import sys
 import tempfile
 
 import pytest
@@ -13,6 +15,7 @@ import pytest
 import tp_mtlasso as mtl
 from tests.networks import digits, error, parameters, trained_mlp
 from tp_mtlasso.cli import delivery
+from tp_mtlasso.cli.main import main
 from tp_mtlasso.cli.output import OutputFolder
 from tp_mtlasso.reconstruction.candidates import Reconstructor
 from tp_mtlasso.recovery.optimizer import WhitenedAdam
@@ -122,3 +125,21 @@ def test_a_users_file_of_the_same_name_is_refused_before_the_work(command, digit
     output = command("prune", *digit_net, *QUICK, "-o", tmp_path, "--force", code=2)
     assert "holds model.onnx" in output and "Pruning" not in output
     assert [file.read_text() for file in tmp_path.iterdir()] == ["mine"]
+
+
+def test_a_damaged_model_does_not_replace_an_earlier_one(command, digit_net, tmp_path):
+    command("prune", *digit_net, *QUICK, "-o", out := tmp_path / "slim")
+    command("prune", *digit_net, "--ratio", 0.97, "--no-recover", "-o", out, "--force", code=1)
+    assert_holds_the_pruned_model(out)
+    assert "model.onnx" in names(tmp_path / "slim-2")
+
+
+def test_the_model_is_saved_when_nobody_reads_the_output(digit_net, tmp_path, monkeypatch):
+    reading, writing = os.pipe()
+    os.close(reading)
+    with io.TextIOWrapper(io.FileIO(writing, "w"), "utf-8", write_through=True) as broken:
+        monkeypatch.setattr(sys, "stdout", broken)
+        monkeypatch.setattr(sys, "stderr", broken)
+        with pytest.raises(SystemExit, match="0"):
+            main(list(map(str, ["prune", *digit_net, *QUICK, "-o", tmp_path])))
+    assert_holds_the_pruned_model(tmp_path)

@@ -32,13 +32,22 @@ class ApproximateCheck:
     finding: str  # a sentence that says how near the file is to the model, or why it failed
 
 
-def check_approximation(path: Path, model: nn.Module, batches: list[Any]) -> ApproximateCheck:
-    """Check that the file runs on `batches`, and that its outputs are not graded as damaged."""
+def check_approximation(
+    path: Path, model: nn.Module, batches: list[Any], varied: list[Any]
+) -> ApproximateCheck:
+    """Check that the file runs, and that its outputs are not graded as damaged.
+
+    The finding is about the user's `batches`, unless the file fails only on the `varied` ones.
+    """
+    made_up = [batch for batch in varied if not any(batch is given for given in batches)]
     try:
         verdict = _judge_file(path, model, batches)
+        if made_up and verdict.grade != "damaged":
+            wider = _judge_file(path, model, varied)
+            verdict = wider if wider.grade == "damaged" else verdict
     except (mtl.FileError, mtl.DataError) as error:
         return ApproximateCheck(False, str(error))
-    return ApproximateCheck(verdict.grade != "damaged", verdict.finding())
+    return ApproximateCheck(verdict.grade != "damaged", verdict.finding(which=""))
 
 
 def _judge_file(path: Path, model: nn.Module, batches: list[Any]) -> Verdict:

@@ -63,6 +63,7 @@ class Delivery:
         trusted: Whether code that the saved folder names may run when it is opened again.
         results: What goes into `report.json`.
         outcomes: A sentence for the user on each file that was checked, or stage that failed.
+        passed: Whether the verdict is good enough, and no stage has failed so far.
     """
 
     output: OutputFolder
@@ -102,8 +103,8 @@ class Delivery:
             SAFEGUARD.received = SAFEGUARD.received or signal.SIGINT
             self._note_failure("The run was interrupted, so the remaining files were not made.")
         self._attempt(f"Writing {_REPORT}", self._write_report)
-        # Whoever interrupts a run may be trying to save the results that it would replace.
-        place = self.output.publish(replace=SAFEGUARD.received is None)
+        # Earlier results may be in service, so a run that does not succeed leaves them in place.
+        place = self.output.publish(replace=self.passed and SAFEGUARD.received is None)
         self.outcomes.insert(0, f"Wrote {place}, which {opener} opens.")
 
     def _rescue(self, pruner: mtl.MultiTaskLassoPruner) -> str:
@@ -179,8 +180,10 @@ class Delivery:
         table = side_by_side(
             self.dense, draft / ONNX_FILE, self.example, shapes, self.fitted, self.held_out
         )
-        slim, batches = self.source.model.float(), self.source.varied_batches(self.held_out)
-        check = check_approximation(draft / INT8_FILE, slim, batches)
+        varied = self.source.varied_batches(self.held_out)
+        check = check_approximation(
+            draft / INT8_FILE, self.source.model.float(), self.held_out, varied
+        )
         self.results["int8"] = table
         if check.passed:
             self.outcomes.append(f"{INT8_FILE} was compared with the slim model. {check.finding}")

@@ -59,8 +59,11 @@ def run(options: Any) -> bool:
         # A factory has been run already, so the user has named or trusted it.
         trusted = options.trust_remote_code or source.kind == "factory"
         delivery = Delivery(output, source, example, fitted, held_out, dense, trusted)
+        assert report.verdict is not None
+        delivery.passed = report.verdict.grade not in _FAILING_GRADES[options.fail_on]
         delivery.run(pruner, report)
-    return _conclude(report, delivery, options.fail_on)
+    _conclude(report, delivery)
+    return delivery.passed
 
 
 def all_cuts(stock: bool) -> dict[str, bool]:
@@ -111,8 +114,8 @@ def _minutes(model: nn.Module, batches: list[Any], keywords: dict[str, Any]) -> 
     return math.ceil(seconds / 60)
 
 
-def _conclude(report: mtl.PruningReport, delivery: Delivery, fail_on: str) -> bool:
-    """Print the report with the verdict last, where it is read, and return whether all is well."""
+def _conclude(report: mtl.PruningReport, delivery: Delivery) -> None:
+    """Print the report with the verdict last, where it is read."""
     opening, _, details = str(report).partition("\n\n")
     tables = [as_table(delivery.results["int8"])] if "int8" in delivery.results else []
     assert report.verdict is not None
@@ -120,4 +123,3 @@ def _conclude(report: mtl.PruningReport, delivery: Delivery, fail_on: str) -> bo
     figures = [line for line in opening.splitlines() if line not in verdict]
     ending = "\n".join([*delivery.outcomes, *figures, *verdict])
     click.echo("\n\n".join([details, *tables, ending]))
-    return delivery.passed and report.verdict.grade not in _FAILING_GRADES[fail_on]

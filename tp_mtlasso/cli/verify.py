@@ -33,7 +33,7 @@ def run(options: Any) -> bool:
         elif is_exact:
             passed.append(_verify(path, slim, varied, ROUNDING, is_exact=True))
         else:
-            check = check_approximation(path, slim, varied)
+            check = check_approximation(path, slim, batches, varied)
             click.echo(f"{path}: {'passed' if check.passed else 'FAILED'}\n  {check.finding}")
             passed.append(check.passed)
     if dense is not None:

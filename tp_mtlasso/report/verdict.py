@@ -86,10 +86,14 @@ class Verdict:
     def warning(self) -> str:
         return f"{_HEADLINES['damaged']} {self.finding()} To do better, {self.remedies}."
 
-    def finding(self) -> str:
-        """Return the sentence that gives the deciding measure and its interval."""
-        which = "held-out" if self.held_out else "fitted"
-        finding = f"On {self.samples:,} {which} samples it {self._phrase(self.measures[0])}"
+    def finding(self, which: str | None = None) -> str:
+        """Return the sentence that gives the deciding measure and its interval.
+
+        `which` replaces the word that says whether the samples were held out or fitted.
+        """
+        if which is None:
+            which = "held-out " if self.held_out else "fitted "
+        finding = f"On {self.samples:,} {which}samples it {self._phrase(self.measures[0])}"
         if self.signal_error is None:
             return f"{finding}."
         return (

@@ -6,14 +6,38 @@ and there any exception undoes the step.
 
 import os
 import signal
+import sys
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
+from typing import Any, TextIO
 
 _SIGNALS = [
     getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)
 ]
 _NOTICE = b"\nStopping as soon as the pruned model is saved. Press Ctrl-C again to give it up.\n"
+
+
+class _ForgivingStream:
+    """A stream that drops its text once nobody reads it, where a plain one would raise.
+
+    Ctrl-C also ends the `tee` that the output is piped to, and a terminal can be closed.
+    """
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        with suppress(OSError):
+            self._stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with suppress(OSError):
+            self._stream.flush()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
 
 
 class Safeguard:
@@ -36,6 +60,8 @@ class Safeguard:
         in_main_thread = threading.current_thread() is threading.main_thread()
         with ExitStack() as undo:
             undo.callback(self._turn_off)
+            undo.enter_context(redirect_stdout(_ForgivingStream(sys.stdout)))
+            undo.enter_context(redirect_stderr(_ForgivingStream(sys.stderr)))
             for number in _SIGNALS if in_main_thread else ():
                 if signal.getsignal(number) is not signal.SIG_IGN:  # as it is under `nohup`
                     undo.callback(signal.signal, number, signal.signal(number, self._handle))
@@ -64,7 +90,7 @@ class Safeguard:
         if insists or not (self.is_protecting or is_repeated):
             raise KeyboardInterrupt
         if not is_repeated:
-            with suppress(OSError):  # after SIGHUP there is no terminal to write to
+            with suppress(OSError):
                 os.write(2, _NOTICE)  # `print` is not safe to call from a signal handler
 
 
