@@ -11,7 +11,6 @@ from tests.graph.toys import Net
 from tests.networks import Block, error, parameters
 from tests.trust.witness import macs_of
 
-pytestmark = pytest.mark.filterwarnings("ignore::tp_mtlasso.MTLassoWarning")
 SIZES = {"vocab_size": 48, "hidden_size": 16, "num_hidden_layers": 4, "num_attention_heads": 2}
 SIZES |= {"intermediate_size": 24, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
 SIZES |= {"initializer_range": 0.3}

@@ -15,8 +15,6 @@ from tests.trust.witness import everything_about, macs_of
 from tests.zoo.catalogue import ZOO, text
 from tp_mtlasso.replacement.factors import is_factorised
 
-pytestmark = pytest.mark.filterwarnings("ignore::tp_mtlasso.MTLassoWarning")
-
 
 def of_rank_two(layer):
     """Two neurons, that read along the first axis with any extent and write along the rest."""

@@ -106,9 +106,9 @@ TRAPS = {
     ),
     "noise in training": (
         lambda: trap(lambda n, h, x: n.b(h + torch.randn(6) if n.training else h)),
-        r"runs in train\(\) alone",
+        r"runs only in train\(\)",
     ),
-    "auxiliary head": (lambda: trap(auxiliary, aux=nn.Linear(6, 3)), r"runs in train\(\) alone"),
+    "auxiliary head": (lambda: trap(auxiliary, aux=nn.Linear(6, 3)), r"runs only in train\(\)"),
 }
 
 

@@ -1,1 +1,1 @@
-"""Residual blocks, which may go as a whole."""
+"""Residual blocks, which can be removed as a whole."""

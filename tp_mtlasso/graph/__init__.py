@@ -1,1 +1,1 @@
-"""What Torch-Pruning knows of a model, as hidden layers that can be rescaled and cut."""
+"""Torch-Pruning's dependency graph, turned into hidden layers that can be rescaled and cut."""

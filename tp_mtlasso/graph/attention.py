@@ -1,4 +1,4 @@
-"""Attention as a hidden layer whose neurons are heads."""
+"""Attention blocks, as hidden layers whose neurons are heads."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -15,7 +15,7 @@ from tp_mtlasso.graph.grouping import (
     Unsupported,
     common_ancestor,
     integer_attributes,
-    losing_outputs,
+    members_losing_outputs,
     role_of,
 )
 from tp_mtlasso.graph.layer import HiddenLayer, Port, Role
@@ -23,34 +23,42 @@ from tp_mtlasso.graph.tracing import Node, Trace, operation, shape_of
 from tp_mtlasso.libraries.transformers import HEADS_IN_CONFIG
 from tp_mtlasso.replacement.modules import ancestors
 
+# These are the names under which attention modules commonly store their sizes.
 _HEAD_COUNTS = ("num_heads", "num_attention_heads", "n_heads", "n_head", "nhead", "heads")
 _HEAD_SIZES = ("head_dim", "attention_head_size")
 _INNER_SIZES = ("all_head_size", "attn_dim", "dim", "embed_dim", "inner_dim", "split_size")
 _NOT_A_HEAD_COUNT = re.compile("dim|size|len|idx|index|layer|features|^d_")
 
 
-def attention_groups(
+def find_attention_groups(
     trace: Trace, num_heads: Mapping[nn.Module, int] | None
 ) -> Iterator[CandidateGroup]:
-    """One candidate for each attention block. With `num_heads` None, all are left alone."""
+    """Yield one candidate group for each attention block in the traced model.
+
+    Args:
+        trace: The model's dependency graph.
+        num_heads: The head counts that the user gave, by projection or attention module. None means
+            that heads are not to be pruned, so every group is yielded with a reason to skip it.
+    """
     seen: set[Node] = set()
     for node in trace.nodes():
         kind = operation(node)
         if node in seen or not ("Softmax" in kind or "ScaledDotProduct" in kind):
             continue
-        inside, edge = _enclosed(node)
+        inside, boundary = _find_enclosed_region(node)
         seen |= inside
         kinds = {operation(other) for other in inside}
-        # Projections through `F.linear`, as in torchvision's Swin, leave no edge to cut at.
+        # A softmax without a batched product is not attention. Projections through `F.linear`, as
+        # in torchvision's Swin, leave no layer at which to cut.
         if ("Softmax" in kind and "Bmm" not in kinds) or kinds & {"Addmm", "Mm"}:
             continue
-        members = losing_outputs(trace, edge)
-        named = [layer for layer in trace.calls if any(layer is member for member in members)]
-        if not named or any(isinstance(member, nn.MultiheadAttention) for member in members):
+        members = members_losing_outputs(trace, boundary)
+        called = [layer for layer in trace.calls if any(layer is member for member in members)]
+        if not called or any(isinstance(member, nn.MultiheadAttention) for member in members):
             continue
-        name = trace.name(trace.module2node[named[0]])
+        name = trace.name(trace.module2node[called[0]])
         try:
-            layers = _heads(trace, name, node, inside, edge, num_heads or {})
+            layers = _guess_head_layers(trace, name, node, inside, boundary, num_heads or {})
             if num_heads is None:
                 raise Unsupported("it is attention; pass prune_num_heads=True to drop whole heads")
             yield CandidateGroup(name, members, layers)
@@ -58,38 +66,61 @@ def attention_groups(
             yield CandidateGroup(name, members, reason=str(reason))
 
 
-def _enclosed(start: Node) -> tuple[set[Node], list[Any]]:
-    """The operations around `start`, and the dependencies on the layers at their edge."""
+def _find_enclosed_region(start: Node) -> tuple[set[Node], list[Any]]:
+    """Return the region of the graph around `start` that is bounded by layers.
+
+    Returns:
+        The operations and norms connected to `start`, and Torch-Pruning's dependencies that lead
+        from them to the layers and parameters at the region's boundary.
+    """
     inside, pending = {start}, [start]
-    edge: dict[tuple[Node, Any], Any] = {}
+    boundary: dict[tuple[Node, Any], Any] = {}
     while pending:
         for dependency in pending.pop().dependencies:
             node = dependency.target
-            if not operation(node) and not is_joint_norm(node.module):  # of queries or keys
-                edge.setdefault((node, dependency.handler), dependency)
+            # A norm of the queries or keys counts as part of the attention.
+            if not operation(node) and not is_joint_norm(node.module):
+                boundary.setdefault((node, dependency.handler), dependency)
             elif node not in inside:
                 inside.add(node)
                 pending.append(node)
-    return inside, list(edge.values())
+    return inside, list(boundary.values())
 
 
-def _heads(
+def _guess_head_layers(
     trace: Trace,
     name: str,
     scores: Node,
     inside: set[Node],
-    edge: list[Any],
-    given: Mapping[nn.Module, int],
+    boundary: list[Any],
+    given_counts: Mapping[nn.Module, int],
 ) -> list[HiddenLayer]:
-    """Blocks that share a table of position biases, as T5's do, lose the same heads."""
+    """Return the ways to read one attention block as a hidden layer whose neurons are heads.
+
+    There are two if a fused projection could have either layout, and otherwise one. Blocks that
+    share a table of position biases, as T5's do, form one layer and lose the same heads.
+
+    Args:
+        trace: The model's dependency graph.
+        name: The name to give the hidden layer.
+        scores: The node of the softmax or of the fused attention kernel.
+        inside: The nodes between the block's projections.
+        boundary: The dependencies that lead to the projections and tables around those nodes.
+        given_counts: The head counts that the user gave, by module.
+
+    Raises:
+        Unsupported: If the heads cannot be cut.
+    """
     order = list(trace.calls)
-    tables = [d for d in edge if isinstance(d.target.module, nn.Parameter | nn.Embedding)]
-    edge = [dependency for dependency in edge if dependency not in tables]
-    if others := [d.target for d in edge if find_adapter(d.target.module) is None]:
-        raise Unsupported(f"its heads are bound to {trace.name(others[0])!r}, which cannot be cut")
-    edge.sort(key=lambda dependency: order.index(dependency.target.module))
-    producers = [d for d in edge if role_of(trace, d) is Role.PRODUCER]
-    consumers = [d for d in edge if role_of(trace, d) is Role.CONSUMER]
+    tables = [d for d in boundary if isinstance(d.target.module, nn.Parameter | nn.Embedding)]
+    boundary = [dependency for dependency in boundary if dependency not in tables]
+    if unknown := [d.target for d in boundary if find_adapter(d.target.module) is None]:
+        raise Unsupported(
+            f"its heads are coupled to {trace.name(unknown[0])!r}, which cannot be cut"
+        )
+    boundary.sort(key=lambda dependency: order.index(dependency.target.module))
+    producers = [d for d in boundary if role_of(trace, d) is Role.PRODUCER]
+    consumers = [d for d in boundary if role_of(trace, d) is Role.CONSUMER]
     widths = {trace.get_in_channels(dependency.target) for dependency in consumers}
     shares_table = len(consumers) > 1 and bool(tables)
     if (
@@ -97,62 +128,99 @@ def _heads(
         or (len(consumers) > 1 and not shares_table)
         or any(operation(n) == "Output" for n in inside)
     ):
-        raise Unsupported("its heads do not go to one output projection and nowhere else")
-    names, inner = [trace.name(dependency.target) for dependency in producers], widths.pop()
+        raise Unsupported(
+            "its heads do not go to one output projection and nowhere else; if the model returns "
+            "its attention weights, turn that off while pruning"
+        )
+    names = [trace.name(dependency.target) for dependency in producers]
+    inner_size = widths.pop()
     blocks = [common_ancestor(trace.model, names)]
     if shares_table:
         blocks = list({ancestors(trace.model, name)[-1]: None for name in names})
-    count = _count(blocks[0], [d.target.module for d in producers], inner, shape_of(scores), given)
+    count = _count_heads(
+        blocks[0], [d.target.module for d in producers], inner_size, shape_of(scores), given_counts
+    )
     sizes = {dependency: trace.get_out_channels(dependency.target) for dependency in producers}
-    tables += [d for d, size in sizes.items() if size == count < inner // count]  # a network's
+    # A layer with one output for each head ends a network that computes such a table.
+    tables += [d for d, size in sizes.items() if size == count < inner_size // count]
     sizes = {dependency: size for dependency, size in sizes.items() if dependency not in tables}
-    shared = _shared_heads(list(sizes.values()), inner, count)
-    if count < 2 or inner % count or (shared and count % shared):
-        raise Unsupported(f"it cannot be divided into {count} heads with one to spare")
-    width, size = count // (shared or 1), inner // count
+    kv_heads = _count_key_value_heads(list(sizes.values()), inner_size, count)
+    if count < 2 or inner_size % count or (kv_heads and count % kv_heads):
+        raise Unsupported(
+            f"it cannot be divided into {count} heads, or has only one; check num_heads"
+        )
+    width, size = count // (kv_heads or 1), inner_size // count
     heads = torch.arange(count, device="cpu").view(-1, width).T
     index = (heads[..., None] * size + torch.arange(size, device="cpu")).flatten(1)
-    attributes = tuple((b, a) for b in blocks for a in _following(b, count, inner, shared))
-    carriers = [*_carriers(trace, tables, inside, producers, {count: heads, inner: index})]
+    attributes = tuple(
+        (b, a) for b in blocks for a in _find_head_attributes(b, count, inner_size, kv_heads)
+    )
+    extra_ports = [
+        *_find_table_and_norm_ports(
+            trace, tables, inside, producers, {count: heads, inner_size: index}
+        )
+    ]
 
-    def layer(interleaved: bool) -> HiddenLayer:
+    def build_layer(interleaved: bool) -> HiddenLayer:
+        """Return the hidden layer, with fused projections laid out head by head or not."""
         ports = []
         for dependency, total in sizes.items():
-            fused = min(total // inner, 1) if shared else total // inner
-            for part in range(fused):
-                by_head = (index // size * fused + part) * size + index % size
-                own = by_head if interleaved else index + part * inner
+            parts = min(total // inner_size, 1) if kv_heads else total // inner_size
+            for part in range(parts):
+                by_head = (index // size * parts + part) * size + index % size
+                channels = by_head if interleaved else index + part * inner_size
                 ports.append(
-                    Port(trace.name(dependency.target), Role.PRODUCER, dependency, own, total)
+                    Port(trace.name(dependency.target), Role.PRODUCER, dependency, channels, total)
                 )
-        ports += [Port(trace.name(d.target), Role.CONSUMER, d, index, inner) for d in consumers]
+        ports += [
+            Port(trace.name(d.target), Role.CONSUMER, d, index, inner_size) for d in consumers
+        ]
         return HiddenLayer(
-            name, (*ports, *carriers), width, shared or 1, True, attributes=attributes
+            name, (*ports, *extra_ports), width, kv_heads or 1, True, attributes=attributes
         )
 
     # A fused projection holds q, k and v one after the other, or head by head.
-    return (
-        [layer(False), layer(True)]
-        if max(sizes.values()) > inner and not shared
-        else [layer(False)]
-    )
+    if max(sizes.values()) > inner_size and not kv_heads:
+        return [build_layer(interleaved=False), build_layer(interleaved=True)]
+    return [build_layer(interleaved=False)]
 
 
-def _shared_heads(sizes: list[int], inner: int, count: int) -> int:
-    """With grouped queries, the heads of keys and values. They stay, and so do the groups."""
-    keys = (sizes[0] - inner) // 2 if len(sizes) == 1 else min(sizes)
-    return keys * count // inner if 0 < keys < inner else 0
+def _count_key_value_heads(sizes: list[int], inner_size: int, count: int) -> int:
+    """Return the number of key and value heads in grouped-query attention, or 0 in any other.
+
+    Those heads are never cut, so the number of query groups stays too.
+
+    Args:
+        sizes: The output widths of the query, key and value projections, or of the one fused
+            projection.
+        inner_size: The total width of all query heads.
+        count: The number of query heads.
+    """
+    key_size = (sizes[0] - inner_size) // 2 if len(sizes) == 1 else min(sizes)
+    return key_size * count // inner_size if 0 < key_size < inner_size else 0
 
 
-def _carriers(
+def _find_table_and_norm_ports(
     trace: Trace,
     tables: list[Any],
     inside: set[Node],
     producers: list[Any],
     indices: dict[int, Tensor],
 ) -> Iterator[Port]:
-    """Tables and norms with an entry for each head, or for each channel of all the heads."""
-    count, inner = min(indices), max(indices)
+    """Yield a port for each bias table and norm that must be cut along with attention heads.
+
+    These have an entry for each head, or for each channel of all heads. A port records which of a
+    module's entries belong to each head.
+
+    Args:
+        trace: The model's dependency graph.
+        tables: The dependencies that lead to tables of position biases.
+        inside: The nodes between the projections, which include any norms.
+        producers: The dependencies that lead to layers whose outputs enter the attention.
+        indices: The port's index for each of the two sizes that a module may have: the number of
+            heads, and their total width.
+    """
+    count, inner_size = min(indices), max(indices)
     for dependency in tables:
         if (size := trace.get_out_channels(dependency.target)) in indices:
             role = Role.PRODUCER if dependency in producers else Role.CARRIER
@@ -160,7 +228,7 @@ def _carriers(
     for node in sorted((n for n in inside if is_joint_norm(n.module)), key=trace.name):
         function, size = trace.get_pruner_of_module(node.module), trace.get_out_channels(node)
         by_head = size == count and any(p.dim() == 2 for p in node.module.parameters())
-        if by_head or (size == inner == shape_of(node)[-1]):
+        if by_head or (size == inner_size == shape_of(node)[-1]):
             cut = tp.Dependency(
                 function.prune_out_channels, function.prune_out_channels, node, node
             )
@@ -169,36 +237,52 @@ def _carriers(
             )
 
 
-def _count(
+def _count_heads(
     block: nn.Module,
     producers: list[nn.Module],
-    inner: int,
-    scores: tuple[int, ...],
-    given: Mapping[nn.Module, int],
+    inner_size: int,
+    scores_shape: tuple[int, ...],
+    given_counts: Mapping[nn.Module, int],
 ) -> int:
-    stated = [given[layer] for layer in (*producers, block) if layer in given]
+    """Return the number of heads of the attention module `block`.
+
+    A count that the user gave for the block or one of its input projections, `producers`, comes
+    first. Then come the block's attributes, and last the shape of its attention scores.
+    `inner_size` is the total width of all heads.
+
+    Raises:
+        Unsupported: If none of these gives the number.
+    """
+    stated = [given_counts[layer] for layer in (*producers, block) if layer in given_counts]
     attributes = integer_attributes(block)
     counts = [attributes[name] for name in _HEAD_COUNTS if name in attributes]
-    counts += [inner // attributes[name] for name in _HEAD_SIZES if name in attributes]
-    counts += scores[1:2] if len(scores) == 4 else ()  # samples × heads × queries × keys
+    counts += [inner_size // attributes[name] for name in _HEAD_SIZES if name in attributes]
+    if len(scores_shape) == 4:  # The shape is samples × heads × queries × keys.
+        counts.append(scores_shape[1])
     if not stated and not counts:
         raise Unsupported("its number of heads is unknown; pass num_heads={query_layer: count}")
     return max(stated) if stated else counts[0]
 
 
-def _following(block: nn.Module, count: int, inner: int, shared: int) -> Iterator[str]:
-    """The attributes of an attention block that are in proportion to its number of heads."""
+def _find_head_attributes(
+    block: nn.Module, count: int, inner_size: int, kv_heads: int
+) -> Iterator[str]:
+    """Yield the names of an attention block's attributes that scale with its number of heads.
+
+    `count` is the number of query heads and `inner_size` their total width. `kv_heads` is the
+    number of key and value heads in grouped-query attention, and otherwise 0.
+    """
     attributes = integer_attributes(block)
-    if attributes.pop("num_key_value_groups", None) and shared:
+    if attributes.pop("num_key_value_groups", None) and kv_heads:
         yield "num_key_value_groups"
-    if shared:
+    if kv_heads:
         attributes.pop("num_key_value_heads", None)
     equal = [n for n, v in attributes.items() if v == count and not _NOT_A_HEAD_COUNT.search(n)]
-    # A window or a stride may be equal by chance, so other names are a last resort.
+    # A window or a stride may equal the count by chance, so names without "head" are a last resort.
     named = [name for name in equal if "head" in name]
     yield from named if named or attributes.keys() & _HEAD_SIZES else equal
     if hasattr(block, "qkv_proj") and hasattr(
         getattr(block, "config", None), "num_attention_heads"
     ):
         yield HEADS_IN_CONFIG
-    yield from (name for name in _INNER_SIZES if attributes.get(name) == inner)
+    yield from (name for name in _INNER_SIZES if attributes.get(name) == inner_size)

@@ -19,61 +19,85 @@ from tp_mtlasso.model.state import assign
 
 
 class Role(Enum):
-    PRODUCER = auto()  # its outputs are the neurons
-    CARRIER = auto()  # it acts on each channel alone, as BatchNorm and depthwise convolution do
-    CONSUMER = auto()  # it mixes the neurons into something else
+    """What a module does with a hidden layer's neurons."""
+
+    PRODUCER = auto()  # Its outputs are the neurons.
+    CARRIER = auto()  # It acts on each channel alone, as BatchNorm and depthwise convolution do.
+    CONSUMER = auto()  # It reads the neurons and mixes them into other channels.
 
 
 @dataclass(frozen=True, eq=False)
 class Port:
-    """Where a hidden layer's neurons are in one module or bare parameter."""
+    """The channels that a hidden layer's neurons occupy in one module or bare parameter.
+
+    Attributes:
+        name: The qualified name of the module or parameter.
+        role: Whether it produces, carries or consumes the neurons.
+        dependency: Torch-Pruning's dependency, which knows the module and how to cut it.
+        index: The channels of each neuron, as neurons × channels, ascending along both axes.
+        size: The number of channels on this side of the module, including those of other hidden
+            layers.
+        joint_axis: The channel axis if the module is a norm that takes statistics over several
+            channels, and otherwise None.
+    """
 
     name: str
     role: Role
-    dependency: Any  # Torch-Pruning's, which knows the module and how to cut it
-    index: Tensor  # neurons × the channels of each, ascending along both axes
-    size: int  # how many channels this side of the module has, other layers' included
-    joint_axis: int | None = None  # of the channels, in a norm that takes statistics over them
+    dependency: Any
+    index: Tensor
+    size: int
+    joint_axis: int | None = None
 
     @property
     def module(self) -> Any:
+        """The module or bare parameter that has these channels."""
         return self.dependency.target.module
 
     @property
     def side(self) -> tuple[str, bool]:
-        """The same for all ports that number their channels alike."""
+        """The module's name, and whether these channels are its inputs rather than its outputs.
+
+        Ports with equal sides index the same axis of the same module.
+        """
         return self.name, self.role is Role.CONSUMER
 
     @property
     def index_in_group(self) -> Tensor:
-        """`index` within one group of a convolution. All groups lose the same offsets."""
+        """Each neuron's channels within the first group of a convolution, as neurons × channels.
+
+        All groups lose the same offsets. For an ungrouped layer this equals `index`.
+        """
         return self.index[:, : self.index.shape[1] // adapter_of(self.module).groups(self.module)]
 
     @property
     def columns(self) -> Tensor:
-        """The features of a consumer that each neuron owns."""
+        """The input features of each neuron in a consuming layer, as neurons × features."""
         adapter = adapter_of(self.module)
         device = adapter.weight(self.module).device
         return adapter.columns(self.module, self.index_in_group.to(device))
 
     def parameters(self) -> list[Tensor]:
-        """The weight, then any bias, that rescaling the neurons here would change."""
+        """Return the weight, and then any bias, that rescaling the neurons here would change."""
         adapter = find_adapter(self.module)
         if adapter is None:
-            found = [self.module.weight, self.module.bias]
+            tensors = [self.module.weight, self.module.bias]
         elif self.role is Role.CONSUMER:
-            found = [adapter.weight(self.module)]
+            tensors = [adapter.weight(self.module)]
         else:
-            found = [adapter.weight(self.module), adapter.bias(self.module)]
-        return [parameter for parameter in found if parameter is not None]
+            tensors = [adapter.weight(self.module), adapter.bias(self.module)]
+        return [parameter for parameter in tensors if parameter is not None]
 
     def spread(self, factors: Tensor) -> Tensor:
-        """One factor for each channel, given one for each neuron."""
-        spread = torch.ones(self.size, dtype=torch.float64, device="cpu")
-        spread[self.index] = factors.to(spread)[:, None]
-        return spread
+        """Expand one factor per neuron into one per channel of the module, with 1 for the rest.
+
+        The result is in float64, on the CPU.
+        """
+        per_channel = torch.ones(self.size, dtype=torch.float64, device="cpu")
+        per_channel[self.index] = factors.to(per_channel)[:, None]
+        return per_channel
 
     def scale(self, factors: Tensor) -> None:
+        """Multiply each neuron's weights in this module by its entry in `factors`."""
         if (adapter := find_adapter(self.module)) is not None:
             adapter.scale(self.module, self.spread(factors), inputs=self.role is Role.CONSUMER)
             return
@@ -83,75 +107,106 @@ class Port:
 
 @dataclass(frozen=True, eq=False)
 class HiddenLayer:
-    """Neurons that are kept or dropped one by one, in every module that they pass through.
+    """A set of neurons that are kept or dropped one by one, in every module that they touch.
 
-    A neuron is usually one channel. It is several where they can only go together: an attention
+    A neuron is usually one channel. It is several where they can only be cut together: an attention
     head, or one offset in each group of a convolution or in each part of a split.
+
+    Attributes:
+        name: The name of the layer that identifies the group in reports.
+        ports: The neurons' channels in each module. The first is the root, the producer that has
+            all the channels.
+        width: The number of neurons.
+        unit: What one neuron adds to the width that users see, in channels or heads.
+        heads: Whether the neurons are attention heads.
+        sources: The indices of the ports that hold the in-weights. It is empty unless the layer is
+            homogeneous.
+        attributes: The integer attributes that a cut scales in proportion to the width, each as a
+            module and a name.
+        stream: Whether this is a transformer's residual width.
+        leader: The name of the hidden layer whose width this one must take, if any.
+        allowed_widths: The narrower widths that the layer may have, or None for all.
     """
 
     name: str
-    ports: tuple[Port, ...]  # the first is the root: the producer that has all the channels
-    width: int  # in neurons
-    unit: int = 1  # what one neuron adds to the width that users see, in channels or heads
+    ports: tuple[Port, ...]
+    width: int
+    unit: int = 1
     heads: bool = False
-    sources: tuple[int, ...] = ()  # the ports that hold the in-weights, if it is homogeneous
-    attributes: tuple[tuple[nn.Module, str], ...] = ()  # integers in proportion to the width
-    stream: bool = False  # whether it is a transformer's residual width
-    leader: str | None = None  # the layer whose width it takes
-    only: tuple[int, ...] | None = None  # the narrower widths that it may have, if not all
+    sources: tuple[int, ...] = ()
+    attributes: tuple[tuple[nn.Module, str], ...] = ()
+    stream: bool = False
+    leader: str | None = None
+    only: tuple[int, ...] | None = None
 
     @property
     def homogeneous(self) -> bool:
+        """Whether scaling a neuron's in-weights up and its out-weights down keeps the outputs."""
         return bool(self.sources)
 
     @property
     def consumers(self) -> list[Port]:
+        """The ports of the linear and convolutional layers that read the neurons."""
         return [port for port in self.ports if port.role is Role.CONSUMER]
 
     @property
     def is_normalised(self) -> bool:
+        """Whether the neurons pass through a LayerNorm, RMSNorm or GroupNorm."""
         return any(port.joint_axis is not None for port in self.ports)
 
     @property
     def chooses_early(self) -> bool:
-        """Whether its neurons must be known before a sweep has come to its last consumer."""
+        """Whether the neurons to keep must be chosen before the last layer that reads them.
+
+        A sweep refits the model from input to output, and normally chooses neurons at their
+        consumer. That is too late if there are several consumers, or a norm over the channels.
+        """
         return len(self.consumers) > 1 or self.is_normalised
 
     @property
     def source_ports(self) -> list[Port]:
+        """The ports of the modules that hold the in-weights, if the layer is homogeneous."""
         return [self.ports[source] for source in self.sources]
 
     def owns(self, modules: Iterable[object]) -> bool:
-        """Whether the outputs of one of `modules` are among this layer's neurons."""
-        own = {id(port.module) for port in self.ports if port.role is not Role.CONSUMER}
-        return any(id(module) in own for module in modules)
+        """Return whether the outputs of any of `modules` are among this layer's neurons."""
+        member_ids = {id(port.module) for port in self.ports if port.role is not Role.CONSUMER}
+        return any(id(module) in member_ids for module in modules)
 
     def dropped(self, kept: Tensor) -> Tensor:
+        """Return the ascending indices of the neurons that are not in `kept`."""
         return complement(kept, self.width)
 
     def rescale(self, inward: Tensor, outward: Tensor) -> None:
-        """Multiply each neuron's in-weights and its out-weights."""
+        """Multiply each neuron's in-weights by `inward`, and its out-weights by `outward`."""
         for port in self.source_ports:
             port.scale(inward)
         for port in self.consumers:
             port.scale(outward)
 
     def mask(self, kept: Tensor) -> None:
-        """Silence all other neurons, by zeroing their out-weights."""
+        """Zero the out-weights of every neuron whose index is not in `kept`."""
         for port in self.consumers:
             port.scale(torch.zeros(self.width, device="cpu").index_fill(0, kept, 1))
 
 
-Supports = Mapping[HiddenLayer, Tensor]  # the neurons to keep, ascending, on the CPU
+# For each hidden layer, this holds the indices of the neurons to keep, ascending and on the CPU.
+Supports = Mapping[HiddenLayer, Tensor]
 
 
 def complement(index: Tensor, size: int) -> Tensor:
+    """Return the integers below `size` that are not in `index`, in ascending order."""
     rest = torch.ones(size, dtype=torch.bool, device=index.device)
     return rest.index_fill(0, index.flatten(), False).nonzero().flatten()
 
 
 def removed_channels(supports: Supports) -> dict[tuple[str, bool], tuple[Port, Tensor]]:
-    """The channels that each side of each module loses, to all hidden layers together."""
+    """Return the channels that each module loses when only the neurons in `supports` are kept.
+
+    Returns:
+        A mapping from a module's name and whether its inputs are meant (`Port.side`) to one port on
+        that side and the sorted channels that it loses to all hidden layers together.
+    """
     removed: dict[tuple[str, bool], tuple[Port, Tensor]] = {}
     for layer, kept in supports.items():
         if len(dropped := layer.dropped(kept)):
@@ -163,12 +218,13 @@ def removed_channels(supports: Supports) -> dict[tuple[str, bool], tuple[Port, T
 
 
 def cut(model: nn.Module, layers: Iterable[HiddenLayer], supports: Supports) -> list[HiddenLayer]:
-    """Remove the neurons outside `supports`, and return `layers` as they are afterwards.
+    """Remove from `model` the neurons outside `supports`, and return `layers` renumbered to match.
 
-    Each module is cut once for all its groups, so that no offset in a concatenation goes stale.
+    `supports` has the neurons to keep in each hidden layer that is cut. Each side of a module is
+    cut once for all its hidden layers, so that no offset in a concatenation goes stale.
     """
     removed = removed_channels(supports)
-    with keeping_ties(model), following_widths(model):
+    with preserve_tied_parameters(model), following_widths(model):
         for port, channels in removed.values():
             _cut_port(model, port, channels.tolist())
         sizes = {
@@ -179,24 +235,29 @@ def cut(model: nn.Module, layers: Iterable[HiddenLayer], supports: Supports) -> 
         for (module, attribute), size in sizes.items():
             set_size(module, attribute, size)
 
-    def renumbered(port: Port, kept: Tensor) -> Port:
-        gone = removed[port.side][1] if port.side in removed else port.index.new_empty(0)
+    def renumber(port: Port, kept: Tensor) -> Port:
+        """Return `port` with only the `kept` neurons, at their channel indices after the cut."""
+        lost = removed[port.side][1] if port.side in removed else port.index.new_empty(0)
         index = port.index[kept]
         return replace(
-            port, index=index - torch.searchsorted(gone, index), size=port.size - len(gone)
+            port, index=index - torch.searchsorted(lost, index), size=port.size - len(lost)
         )
 
     narrowed = []
     for layer in layers:
         kept = supports.get(layer, torch.arange(layer.width, device="cpu"))
-        ports = tuple(renumbered(port, kept) for port in layer.ports)
+        ports = tuple(renumber(port, kept) for port in layer.ports)
         narrowed.append(replace(layer, ports=ports, width=len(kept)))
     return narrowed
 
 
 @contextmanager
-def keeping_ties(model: nn.Module) -> Iterator[None]:
-    """A cut gives each module a new parameter, even where two shared one."""
+def preserve_tied_parameters(model: nn.Module) -> Iterator[None]:
+    """Tie again, on leaving the context, the parameters that modules shared on entering it.
+
+    A cut gives each module a new parameter, even where two shared one. Parameters whose shapes now
+    differ stay separate.
+    """
     owners: dict[Tensor, list[tuple[nn.Module, str]]] = defaultdict(list)
     for module in model.modules():
         for name, parameter in module.named_parameters(recurse=False):
@@ -209,7 +270,10 @@ def keeping_ties(model: nn.Module) -> Iterator[None]:
 
 
 def _cut_port(model: nn.Module, port: Port, channels: list[int]) -> None:
-    """Call Torch-Pruning's pruning function, and give the new parameters the old ones' traits."""
+    """Remove `channels` from the port's module or bare parameter, through Torch-Pruning.
+
+    The new parameters get the old ones' `requires_grad` and channels-last memory format.
+    """
     bare = isinstance(port.module, nn.Parameter)
     path, _, attribute = port.name.rpartition(".")
     owner = model.get_submodule(path) if bare else port.module

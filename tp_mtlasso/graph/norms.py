@@ -1,7 +1,7 @@
 """Norms that take their statistics over several channels: LayerNorm, RMSNorm and GroupNorm.
 
-Zeroing such a channel's out-weights is not the same as cutting it. So it is masked inside the norm
-too, which then sees only the channels that stay.
+Zeroing the out-weights of such a channel is not the same as cutting it, because the channel still
+affects the statistics. So it is masked inside the norm too, which then sees only the kept channels.
 """
 
 import copy
@@ -16,23 +16,32 @@ from tp_mtlasso.graph.layer import Port, Supports, complement, removed_channels
 from tp_mtlasso.model.calling import Runner, only_input
 from tp_mtlasso.model.state import assign, tentatively
 
-_RIDGE = 1e-3  # of a channel's own variation
+# This ridge penalty pulls each refitted slope towards 1. It is relative to the channels' mean
+# variance, or to their mean square if the norm has no bias.
+_RIDGE = 1e-3
 
 
 def masked_norms(supports: Supports) -> dict[nn.Module, Callable[..., Tensor]]:
-    """For each norm that loses channels, a call that gives its result after the cut, and zeros."""
-    found: dict[nn.Module, Callable[..., Tensor]] = {}
-    for port, gone in removed_channels(supports).values():
+    """Return a replacement forward function for each norm over channels that a cut would narrow.
+
+    `supports` has the neurons to keep. Each function takes the full-width input, normalises the
+    kept channels as the cut norm would, and gives zeros in the others. The model is not changed.
+    """
+    forwards: dict[nn.Module, Callable[..., Tensor]] = {}
+    for port, removed in removed_channels(supports).values():
         if port.joint_axis is not None:
             narrow = copy.deepcopy(port.module)
-            port.dependency.handler(narrow, gone.tolist())
-            found[port.module] = partial(
-                _masked, narrow, complement(gone, port.size), port.joint_axis
+            port.dependency.handler(narrow, removed.tolist())
+            forwards[port.module] = partial(
+                _masked_forward, narrow, complement(removed, port.size), port.joint_axis
             )
-    return found
+    return forwards
 
 
-def _masked(narrow: nn.Module, kept: Tensor, axis: int, *args: Any, **kwargs: Any) -> Tensor:
+def _masked_forward(
+    narrow: nn.Module, kept: Tensor, axis: int, *args: Any, **kwargs: Any
+) -> Tensor:
+    """Apply the cut norm `narrow` to the `kept` input channels on `axis`, and zero the rest."""
     x = only_input(args, kwargs)
     kept = kept.to(x.device)
     y: Tensor = type(narrow).forward(narrow, x.index_select(axis, kept))
@@ -46,9 +55,16 @@ def refit_norms(
     frozen: Collection[Tensor],
     total: Callable[[Any], Any],
 ) -> None:
-    """Give each channel the scale and shift that best make up for the new statistics.
+    """Refit the scale and shift of each norm that loses channels, to make up for new statistics.
 
-    `total` adds up the sums of all processes.
+    Each channel is fitted by least squares to the norm's output with all channels present.
+
+    Args:
+        run: The runner that calls the model, which is not yet cut.
+        supports: The neurons to keep in each hidden layer.
+        batches: The inputs to fit on.
+        frozen: The parameters that must not change. A norm that has one is left alone.
+        total: A function that sums a tensor over all processes.
     """
     masked, sums = masked_norms(supports), dict[nn.Module, Tensor]()
     shapes: dict[nn.Module, torch.Size] = {}
@@ -56,7 +72,8 @@ def refit_norms(
         port.module: port for layer in supports for port in layer.ports if port.module in masked
     }
 
-    def note(norm: nn.Module, args: Any, kwargs: Any, dense: Tensor) -> None:
+    def accumulate(norm: nn.Module, args: Any, kwargs: Any, dense: Tensor) -> None:
+        """Add one call's count and sums of x, y, x² and xy, for masked output x and dense y."""
         pair = masked[norm](*args, **kwargs), dense
         x, y = (t.movedim(ports[norm].joint_axis or 0, -1).flatten(0, -2).double() for t in pair)
         parts = torch.stack([part.sum(0) for part in (torch.ones_like(x), x, y, x * x, x * y)])
@@ -64,16 +81,29 @@ def refit_norms(
 
     with tentatively(run.model):
         for norm in masked:
-            norm.register_forward_hook(note, with_kwargs=True)
+            norm.register_forward_hook(accumulate, with_kwargs=True)
         for batch in batches if masked else ():
             run(batch)
-    for norm, own in sums.items():
+    for norm, local_sums in sums.items():
         if all(p not in frozen for p in norm.parameters()):
-            _rescale(ports[norm], shapes[norm], *(total(own)[1:] / total(own)[0]))
+            _fit_scale_and_shift(
+                ports[norm], shapes[norm], *(total(local_sums)[1:] / total(local_sums)[0])
+            )
 
 
-def _rescale(port: Port, shape: torch.Size, x: Tensor, y: Tensor, xx: Tensor, xy: Tensor) -> None:
-    """By the regression of the dense output y on the masked one x, given their mean products."""
+def _fit_scale_and_shift(
+    port: Port, shape: torch.Size, x: Tensor, y: Tensor, xx: Tensor, xy: Tensor
+) -> None:
+    """Fold into a norm's weight and bias the regression of its dense output on its masked output.
+
+    Args:
+        port: The port that names the norm. Nothing happens unless it has a weight per channel.
+        shape: The shape of one sample's input to the norm, with a batch axis of 1.
+        x: The mean of the masked output in each channel.
+        y: The mean of the dense output.
+        xx: The mean square of the masked output.
+        xy: The mean product of the two.
+    """
     norm = port.module
     weight, bias = getattr(norm, "weight", None), getattr(norm, "bias", None)
     if weight is None or weight.shape != x.shape:
@@ -89,7 +119,10 @@ def _rescale(port: Port, shape: torch.Size, x: Tensor, y: Tensor, xx: Tensor, xy
 
 
 def _scales_by_one_plus_weight(norm: Any, shape: torch.Size) -> bool:
-    """As Gemma's do. With no weights, any other gives nothing."""
+    """Return whether `norm` multiplies by 1 + weight, as Gemma's norms do, and not by weight.
+
+    The test zeroes the parameters and runs an input of `shape`. Any other norm then gives zeros.
+    """
     x = torch.arange(shape.numel(), device=norm.weight.device).to(norm.weight).sin().view(shape)
     with tentatively(norm):
         for parameter in norm.parameters():

@@ -1,1 +1,1 @@
-"""How much a model holds and computes, at any widths."""
+"""A model's MACs, parameters and activations, as functions of its widths."""
