@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tp_mtlasso.model.columns import rare
 from tp_mtlasso.model.columns.entities import Tagging
 from tp_mtlasso.model.distance import Distance, Gather
 from tp_mtlasso.model.outputs import cache_sized, main_outputs, unmasked
@@ -23,6 +24,14 @@ _LEAST_EMBEDDING = 8  # columns, for an output of unknown kind to be possibly on
 _NO_ENTITIES = (
     "The dense model finds no entity in these samples, so they cannot show whether the slim one "
     "still does. Pass data that has some."
+)
+# The share of the dense model's answers from which one dominates, and the least that its
+# confidence bound may be, so that a few samples of a balanced classifier do not pass by chance.
+_DOMINANT, _SURELY_DOMINANT = 0.9, 0.85
+_FEW_RARE_ANSWERS = (
+    "The dense model gives the same answer for nearly all of these samples, and too few get "
+    "another to show whether the slim model keeps the rare answers. Pass more data, or "
+    "`validation` samples with more of the rare cases."
 )
 
 
@@ -43,6 +52,7 @@ class Agreement:
         self._queries: list[Tensor] = []  # each sample's embedding in the two models
         self._gallery: list[Tensor] = []
         self._finds: list[Tensor] = []  # each sample's counts of entities, by class
+        self._answers: list[tuple[bool, Tensor]] = []  # whether fitted, and the table of answers
 
     def add(self, slim: Any, dense: Any, batch: Any, *, fitted: bool = False) -> None:
         """Samples that were `fitted` are not judged, but may be the neighbours of others."""
@@ -66,6 +76,8 @@ class Agreement:
             self._samples.append(by_sample(torch.cat([self._scores(*part) for part in parts])))
         if not fitted and self._head.tagging is not None:
             self._add_finds(self._head.tagging, ours, theirs, batch)
+        if self._head.kind in ("classes", "multilabel") and self._head.tagging is None:
+            self._answers.append((fitted, self._count_answers(ours, theirs)))
 
     def measures(self, distance: Distance, gather: Gather) -> tuple[Measure, ...]:
         """The one that suits the task first. An output of unknown kind gets all that may."""
@@ -89,9 +101,16 @@ class Agreement:
             None: ["r2", "agreement", "neighbours"],
         }[self._head.kind]
         measures = tuple(found[name] for name in wanted if name in found) or (found["r2"],)
+        measures += _measure_rare([part for own in gather(self._answers) for part in own])
         if self._head.tagging is None or len({counts.shape[1] for counts in finds}) != 1:
             return measures
         return _with_entities(measures, self._head.tagging, torch.cat(finds))
+
+    def _count_answers(self, ours: Rows, theirs: Rows) -> Tensor:
+        if self._head.kind == "classes" and theirs.values.shape[1] > 1:
+            return rare.count_classes(ours.values, theirs.values)
+        threshold = 0.5 * self._head.probabilities
+        return rare.count_labels(ours.values > threshold, theirs.values > threshold, theirs.samples)
 
     def _add_finds(self, tagging: Tagging, ours: Rows, theirs: Rows, batch: Any) -> None:
         rows, classes = theirs.values.shape
@@ -116,9 +135,26 @@ class Agreement:
 
 
 def find_entity_doubts(measures: Sequence[Measure]) -> list[str]:
-    """Return a doubt for the verdict if the dense model found no entity to compare."""
+    """Return a doubt for the verdict if there were too few entities or rare answers to compare."""
     empty = any(m.name == "entities" and (m.low, m.high) == (0, 1) for m in measures[1:])
-    return [_NO_ENTITIES] * empty
+    close, damaged = rare.RARE_LIMITS
+    few = any(m.name == "rare" and m.low < damaged and m.high >= close for m in measures)
+    return [_NO_ENTITIES] * empty + [_FEW_RARE_ANSWERS] * few
+
+
+def _measure_rare(parts: list[tuple[bool, Tensor]]) -> tuple[Measure, ...]:
+    """Return the F1 on the dense model's rare answers, if another answer dominates them."""
+    judged = [table for fitted, table in parts if not fitted]
+    if not judged or len({table.shape[1] for _, table in parts}) > 1:
+        return ()
+    usual, hits, answers = rare.count_usual(torch.cat([table for _, table in parts]))
+    share = share_with_interval("usual", hits, answers)
+    if share.value < _DOMINANT or share.low < _SURELY_DOMINANT:
+        return ()
+    shared, given = rare.count_rare(torch.cat(judged), usual)
+    if not given.any():
+        return (Measure("rare", 1.0, 0.0, 1.0),)
+    return (share_with_interval("rare", shared, given),)
 
 
 def _with_entities(

@@ -181,7 +181,7 @@ class _Evidence:
     def head(self, by_axis: dict[int, Rows], stated: TaskName | None, has_logits: bool) -> Head:
         """Return what the output is, from its rows along each of the possible axes."""
         (axis, rows), *others = by_axis.items()
-        if not len(rows.values) or (self.y.dim() < 2 and stated != "multilabel"):
+        if not len(rows.values) or (self.y.dim() < 2 and stated not in ("classes", "multilabel")):
             return Head(stated or "regression")
         head = self._head_along(axis, rows, stated, has_logits)
         known = stated or self._known_kind(_thinned(rows), head.probabilities)
@@ -213,9 +213,11 @@ class _Evidence:
                 return Head(kind, axis, probabilities=probabilities, units_unknown=True)
             units = find_units(unmasked(rows.values), rows.positions, stated=known is not None)
             kind = kind if units is None else "regression"
-        if kind == "multilabel":
+        is_binary = kind == "classes" and few.shape[1] == 1  # one score, for a sigmoid
+        if kind == "multilabel" or is_binary:
             probabilities = bool(few.min() >= 0 and few.max() <= 1)
-        centred = is_logits and kind in ("classes", "tokens") and self.columns[0] is not None
+        has_softmax = kind in ("classes", "tokens") and not is_binary
+        centred = is_logits and has_softmax and self.columns[0] is not None
         tagging = self._find_tagging(few, kind, units) if known in (None, "classes") else None
         return Head(kind, axis, centred, probabilities, units, tagging=tagging)
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from tp_mtlasso.model.agreement import Measure
+from tp_mtlasso.model.columns.rare import RARE_LIMITS
 from tp_mtlasso.model.task import TaskName
 
 Grade = Literal["close", "changed", "damaged"]
@@ -13,6 +14,7 @@ Grade = Literal["close", "changed", "damaged"]
 _LIMITS = {
     "agreement": (0.97, 0.85),
     "entities": (0.99, 0.9),
+    "rare": RARE_LIMITS,
     "texts": (0.9, 0.5),
     "neighbours": (0.9, 0.7),
     "r2": (0.99, 0.9),
@@ -50,9 +52,9 @@ class Verdict:
         untried: Sequence[str],
         doubts: Sequence[str] = (),
     ) -> "Verdict":
-        first, (close, damaged) = measures[0], _LIMITS[measures[0].name]
-        sign = 1 if close > damaged else -1
-        by_measure = sum(sign * first.value < sign * limit for limit in (close, damaged))
+        if measures[-1].name == "rare" and _severity(measures[-1]) > _severity(measures[0]):
+            measures = (measures[-1], *measures[:-1])
+        by_measure = _severity(measures[0])
         by_signal = sum(not signal_error <= limit for limit in _SIGNAL_LIMITS)
         deciding = signal_error if by_signal > by_measure else None
         grades: tuple[Grade, ...] = ("close", "changed", "damaged")
@@ -108,8 +110,18 @@ class Verdict:
         return {
             "texts": f"changes {changed:,} of the generated texts and keeps {value}",
             "entities": f"finds the dense model's entities with an F1 of {value}",
+            "rare": f"reproduces the dense model's rare answers with an F1 of {value}",
             "agreement": f"agrees on {chosen.get(self.task or '', 'the top-1 class')} for {value}",
             "neighbours": f"keeps {value} of the nearest neighbours",
             "kl": f"has a KL divergence of {value} nats a token",
             "r2": f"follows the dense outputs with an R² of {value}",
         }[measure.name] + f" (95% interval {low} to {high})"
+
+
+def _severity(measure: Measure) -> int:
+    """Return 0 if `measure` is close, 1 if it has changed, and 2 if it shows damage."""
+    close, damaged = _LIMITS[measure.name]
+    if measure.name == "rare":  # among a few answers, two near ties must not count as damage
+        return (measure.value < close) + (measure.high < damaged)
+    sign = 1 if close > damaged else -1
+    return sum(sign * measure.value < sign * limit for limit in (close, damaged))
