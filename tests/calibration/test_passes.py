@@ -2,6 +2,7 @@
 
 import copy
 import math
+from dataclasses import replace
 from itertools import pairwise
 from unittest import mock
 
@@ -16,8 +17,6 @@ from tp_mtlasso.data import batching
 from tp_mtlasso.memory import limit as memory
 from tp_mtlasso.memory import plan, shapes, waiting
 from tp_mtlasso.sequential import streams
-
-pytestmark = pytest.mark.filterwarnings("ignore::tp_mtlasso.MTLassoWarning")
 
 
 def work(model, x, **keywords):
@@ -41,7 +40,7 @@ def test_the_work_is_linear_in_depth_and_in_the_data():
 
 def test_a_batch_that_only_some_layers_read_waits_through_the_others(monkeypatch):
     monkeypatch.setattr(batching, "_ACTIVATION", 1 << 12)
-    monkeypatch.setattr(shapes, "_LEAST_ROWS", 1)
+    monkeypatch.setattr(shapes, "TUNING", replace(shapes.TUNING, min_row_quota=1))
 
     def pruned(blocks):
         """A wide layer wants more rows than a narrow one, and so reads more of the batches."""
@@ -59,14 +58,14 @@ def test_a_batch_that_only_some_layers_read_waits_through_the_others(monkeypatch
 
     (model, starts), (_, fewest) = pruned(6), pruned(2)
     assert starts == fewest
-    monkeypatch.setattr(passes.Passes, "_with_room", lambda *_: {})
+    monkeypatch.setattr(passes.Passes, "_claims_that_fit", lambda *_: {})
     assert same_state(pruned(6)[0], model)
 
 
 def test_replaying_every_pass_gives_the_same_model(monkeypatch):
     dense, x = trained_resnet(), digits(spatial=True)[0][:300]
     waited, _ = prune(dense, x, pruning_ratio=0.5)
-    monkeypatch.setattr(passes.Passes, "_with_room", lambda *_: {})
+    monkeypatch.setattr(passes.Passes, "_claims_that_fit", lambda *_: {})
     assert same_state(prune(dense, x, pruning_ratio=0.5)[0], waited)
 
 
@@ -82,22 +81,22 @@ def test_a_tight_limit_trades_time_for_memory_and_nothing_else(monkeypatch):
 @pytest.mark.parametrize("share", [0.03, 0.1, 0.3])
 def test_any_room_gives_the_same_model_and_cached_outputs_spare_the_dense_pass(share, monkeypatch):
     monkeypatch.setattr(batching, "_ACTIVATION", 1 << 14)
-    monkeypatch.setattr(shapes, "_LEAST_ROWS", 256)
-    monkeypatch.setattr(shapes, "_ROWS_PER_FEATURE", 8)
+    few_rows = replace(shapes.TUNING, min_row_quota=256, rows_per_feature=8)
+    monkeypatch.setattr(shapes, "TUNING", few_rows)
     dense, x, most = trained_resnet(), digits(spatial=True)[0][:300], []
 
     def pruned(room):
         def granting(uses, sizes, held, _):
             most.append(2 * sum(sizes.values()))
-            return waiting.granted(uses, sizes, held, room)
+            return waiting.grant_claims(uses, sizes, held, room)
 
-        monkeypatch.setattr(passes, "granted", granting)
+        monkeypatch.setattr(passes, "grant_claims", granting)
         with mock.patch.object(streams, "checked_run", wraps=streams.checked_run) as run:
             return prune(dense, x, pruning_ratio=0.5)[0], run.call_count
 
     roomy, fewest = pruned(math.inf)
     tight, starts = pruned(room := share * max(most))
-    monkeypatch.setattr(teacher_outputs.TeacherOutputs, "_ahead", lambda *_: {})
+    monkeypatch.setattr(teacher_outputs.TeacherOutputs, "_compute_ahead", lambda *_: {})
     assert fewest < starts < pruned(room)[1]
     assert same_state(tight, roomy)
 

@@ -10,8 +10,6 @@ from torch import nn
 import tp_mtlasso as mtl
 from tests.networks import digits, error, prune, same_state, trained_resnet
 
-pytestmark = pytest.mark.filterwarnings("ignore::tp_mtlasso.MTLassoWarning")
-
 
 class Residual(nn.Module):
     """Its hidden neurons come in identical pairs, so that half of them are enough."""

@@ -17,8 +17,6 @@ from tp_mtlasso.model.calling import Runner, global_modes
 from tp_mtlasso.sequential import streams
 from tp_mtlasso.sequential.pass_state import PassState, SharedState
 
-pytestmark = pytest.mark.filterwarnings("ignore::tp_mtlasso.MTLassoWarning")
-
 
 @pytest.fixture(autouse=True)
 def small_batches(monkeypatch):
@@ -67,7 +65,7 @@ def waiting_and_replayed(model, batches):
         return slim, run.call_count
 
     roomy = pruned()
-    with mock.patch.object(passes.Passes, "_with_room", lambda *_: {}):
+    with mock.patch.object(passes.Passes, "_claims_that_fit", lambda *_: {}):
         return roomy, pruned()
 
 

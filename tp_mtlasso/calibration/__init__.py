@@ -1,1 +1,1 @@
-"""From batches to the moments of each layer's regression."""
+"""This package turns batches of data into the moments of each layer's regression."""

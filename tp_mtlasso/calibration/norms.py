@@ -1,8 +1,8 @@
-"""Keeping `train()` close to `eval()`, so that fine-tuning starts where pruning ended.
+"""Keep a BatchNorm's train mode close to its eval mode, so fine-tuning starts where pruning ended.
 
-In train mode a BatchNorm normalises by the batch, and so undoes any change in the mean or spread
-of its input. Moving that change from the running statistics into γ and β prevents this, and
-leaves the outputs of eval mode exactly as they are.
+In train mode a BatchNorm normalises by the batch, and so undoes any change in the mean or variance
+of its input. Moving that change from the running statistics into γ and β prevents this, and leaves
+the outputs in eval mode exactly as they are.
 """
 
 from __future__ import annotations
@@ -20,22 +20,30 @@ from tp_mtlasso.model.calling import Runner, only_input
 from tp_mtlasso.model.state import assign, tentatively
 from tp_mtlasso.utils import compat
 
-_MOST_STRETCH = 4.0
-_FAINT = 1e-4  # a variance, in units of the running one, too small to say anything
+# A channel's standardised input is scaled up or down by at most this factor.
+_MAX_STRETCH = 4.0
+# A variance below this, in units of the running variance, is too small to give a reliable ratio.
+_NEGLIGIBLE_VARIANCE = 1e-4
 
 
 @dataclass(frozen=True)
 class Spread:
-    """A norm's input, channel by channel, once its running statistics have standardised it."""
+    """The per-channel mean and variance of a BatchNorm's input, after it is standardised."""
 
     mean: Tensor
     variance: Tensor
 
     def of(self, channels: Tensor | None) -> Spread:
+        """Return the statistics of the given channels only, or of all if `channels` is None."""
         return self if channels is None else Spread(self.mean[channels], self.variance[channels])
 
 
 def measure_spreads(run: Runner, batches: Iterable[Any], processes: Processes) -> dict[str, Spread]:
+    """Run the model on `batches`, and return the statistics of each BatchNorm's input, by name.
+
+    Only affine BatchNorms with running statistics are measured. The statistics cover the batches of
+    all processes.
+    """
     norms = {
         name: module
         for name, module in run.model.named_modules()
@@ -45,7 +53,7 @@ def measure_spreads(run: Runner, batches: Iterable[Any], processes: Processes) -
     }
     sums: dict[str, Tensor] = {}
 
-    def note(name: str, norm: Any, args: Any, kwargs: Any) -> None:
+    def accumulate(name: str, norm: Any, args: Any, kwargs: Any) -> None:
         x = only_input(args, kwargs)
         mean, variance = torch.batch_norm_update_stats(x, None, None, 0.0)
         scale = (norm.running_var + norm.eps).double()
@@ -55,32 +63,42 @@ def measure_spreads(run: Runner, batches: Iterable[Any], processes: Processes) -
 
     with tentatively(run.model):
         for name, norm in norms.items():
-            norm.register_forward_pre_hook(partial(note, name), with_kwargs=True)
+            norm.register_forward_pre_hook(partial(accumulate, name), with_kwargs=True)
         for batch in batches if norms else ():
             run(batch)
-    spreads, parts = {}, processes.gather(sums)
+    parts = processes.gather(sums)
+    statistics = {}
     for name in (name for name in norms if any(name in part for part in parts)):
         count, first, second = torch.stack([part[name] for part in parts if name in part]).sum(0)
-        spreads[name] = Spread(first / count, (second / count - (first / count) ** 2).clamp(min=0))
-    return spreads
+        statistics[name] = Spread(
+            first / count, (second / count - (first / count) ** 2).clamp(min=0)
+        )
+    return statistics
 
 
 def restandardise(
-    norm: nn.Module, found: Spread, wanted: Spread, frozen: Collection[Tensor]
+    norm: nn.Module, current: Spread, wanted: Spread, frozen: Collection[Tensor]
 ) -> None:
-    """Change the norm's terms, not its function, so that its standardised input is as `wanted`."""
+    """Reparametrise a BatchNorm so that its standardised input has the `wanted` mean and variance.
+
+    The running statistics, weight and bias change together, so the output in eval mode stays the
+    same. `current` is what the standardised input has now. Nothing is done if the weight or the
+    bias is in `frozen`.
+    """
     assert isinstance(norm, compat.BatchNorm)
     assert norm.running_mean is not None and norm.running_var is not None
     if norm.weight in frozen or norm.bias is None or norm.bias in frozen:
         return
-    if torch.equal(found.mean, wanted.mean) and torch.equal(found.variance, wanted.variance):
+    if torch.equal(current.mean, wanted.mean) and torch.equal(current.variance, wanted.variance):
         return
-    stretch = ((wanted.variance + _FAINT) / (found.variance + _FAINT)).sqrt()
-    stretch = stretch.clamp(1 / _MOST_STRETCH, _MOST_STRETCH)
+    stretch = (
+        (wanted.variance + _NEGLIGIBLE_VARIANCE) / (current.variance + _NEGLIGIBLE_VARIANCE)
+    ).sqrt()
+    stretch = stretch.clamp(1 / _MAX_STRETCH, _MAX_STRETCH)
     variance = ((norm.running_var + norm.eps) / stretch**2 - norm.eps).clamp(min=0)
     deviation = (variance + norm.eps).sqrt()
     stretch = (norm.running_var + norm.eps).sqrt() / deviation
-    shift = wanted.mean - stretch * found.mean
+    shift = wanted.mean - stretch * current.mean
     assign(norm.running_mean, norm.running_mean - shift * deviation)
     assign(norm.running_var, variance)
     assign(norm.weight, norm.weight / stretch)

@@ -1,4 +1,4 @@
-"""Experts that too few samples are routed to."""
+"""Find the experts of a mixture that receive too few tokens to be refitted."""
 
 from collections import Counter
 from functools import partial
@@ -15,29 +15,33 @@ from tp_mtlasso.model.calling import Runner
 from tp_mtlasso.model.checks import checked_run
 from tp_mtlasso.model.state import tentatively
 
-_FEWEST_ROWS = 32
-_ROWS_PER_NEURON = 0.25
+# An expert is pruned only if it gets this many tokens, both in total and for each of its neurons.
+_MIN_TOKENS = 32
+_MIN_TOKENS_PER_NEURON = 0.25
 
 
 def seldom_routed(
     run: Runner, structure: Structure, samples: Samples, processes: Processes
 ) -> dict[str, str]:
-    """The reasons to leave such hidden layers alone."""
+    """Return the experts' hidden layers that too few tokens reach, as a skip reason for each name.
+
+    Tokens are counted by running the model on the fitted samples of all processes.
+    """
     routed = {module for module, site in structure.sites.items() if site.routed}
     layers = [x for x in structure.layers if all(port.module in routed for port in x.consumers)]
     rows: Counter[str] = Counter()
 
-    def count(layer: HiddenLayer, module: nn.Module, _: Any, y: Tensor) -> None:
+    def count_tokens(layer: HiddenLayer, module: nn.Module, _: Any, y: Tensor) -> None:
         rows[layer.name] += adapter_of(module).positions(module, y).numel()
 
     with tentatively(run.model):
         for layer in layers:
-            layer.consumers[0].module.register_forward_hook(partial(count, layer))
+            layer.consumers[0].module.register_forward_hook(partial(count_tokens, layer))
         for batch in samples.fit if layers else ():
             checked_run(run, batch)
     rows = processes.sum(rows)
     return {
         layer.name: f"only {rows[layer.name]} tokens were routed to it, too few to fit it on"
         for layer in layers
-        if rows[layer.name] < max(_FEWEST_ROWS, _ROWS_PER_NEURON * layer.width)
+        if rows[layer.name] < max(_MIN_TOKENS, _MIN_TOKENS_PER_NEURON * layer.width)
     }

@@ -1,4 +1,4 @@
-"""From one call of a site to rows of its regression."""
+"""Turn one call of a linear or convolutional layer into rows of its regression."""
 
 import torch
 from torch import Tensor
@@ -8,51 +8,73 @@ from tp_mtlasso.graph.sites import Site
 from tp_mtlasso.regression.moments import Rows
 from tp_mtlasso.sequential.streams import SiteCall
 
-_MUTED = 0.1  # a norm's gain, relative to its others, below which errors there are let be
+# Where a BatchNorm's gain is below this share of its root mean square over the channels, errors
+# after the norm are mostly left uncorrected.
+_GAIN_DAMPING = 0.1
 
 
 def rows_of(
     slim: SiteCall, dense: SiteOutput, influence: Tensor | None, *, less_bias: bool
 ) -> Rows:
-    """The slim site's features, and the targets that would bring the dense result back.
+    """Return regression rows with the slim layer's inputs as features and dense outputs as targets.
 
-    `influence` is that of each position. This overwrites `dense`.
+    For a residual layer, the targets also make up for the error in the skip connection. If a ReLU
+    follows, the rows record how much error it would hide.
+
+    Args:
+        slim: The call of the layer in the slim model.
+        dense: The dense layer's outputs at the sampled positions. They are overwritten.
+        influence: A weight for each output position, or None to weigh all positions equally.
+        subtract_bias: Whether to subtract the layer's bias from the targets.
     """
     site, rows = slim.site, dense.rows.to(slim.x.device)
     features = site.adapter.features(site.module, slim.x, dense.positions, rows)
-    weights, targets = _weights(dense, influence), dense.outputs
+    weights, targets = _row_weights(dense, influence), dense.outputs
 
-    def grouped(values: Tensor) -> Tensor:
+    def split_groups(values: Tensor) -> Tensor:
         return torch.unflatten(values, 1, (len(features), -1)).transpose(0, 1).to(features)
 
     skip: Tensor | float = 0.0
     if dense.skip is not None and slim.skip is not None:
-        # The branch makes up for what the skip connection has lost.
+        # The branch makes up for the difference between the dense and the slim skip connection.
         skip = site.adapter.outputs(site.module, slim.skip, rows)
         targets += (dense.skip - skip).mul_(_inverse_gain(site))
     slack = None
     if site.rectified and site.residual == isinstance(skip, Tensor):
-        slack = grouped((site.normalised(targets) + skip).clamp_(max=0).mul_(-_inverse_gain(site)))
+        slack = split_groups(
+            (site.normalised(targets) + skip).clamp_(max=0).mul_(-_inverse_gain(site))
+        )
     if less_bias and (bias := site.adapter.bias(site.module)) is not None:
         targets -= bias
-    return Rows(features, grouped(targets), weights.to(features), slack)
+    return Rows(features, split_groups(targets), weights.to(features), slack)
 
 
 def channel_rows(call: SiteCall, inputs: SiteOutput, influence: Tensor | None) -> Rows:
-    """The channels of a site's input as features, and for want of targets the first again."""
+    """Return regression rows whose features are a layer's input channels at the sampled positions.
+
+    Only the features' moments are needed, so the first channel serves as a dummy target.
+    """
     groups = call.site.adapter.groups(call.site.module)
     features = inputs.outputs.view(len(inputs.rows), groups, -1).transpose(0, 1)
-    return Rows(features, features[..., :1], _weights(inputs, influence).to(features))
+    return Rows(features, features[..., :1], _row_weights(inputs, influence).to(features))
 
 
-def _weights(output: SiteOutput, influence: Tensor | None) -> Tensor:
+def _row_weights(output: SiteOutput, influence: Tensor | None) -> Tensor:
+    """Return the weight of each sampled row: its sampling weight times its position's influence.
+
+    `influence` is ignored if it is None or does not have one entry for each position.
+    """
     if influence is None or len(influence) != output.positions.numel():
         return output.weights
     return output.weights * influence[output.rows]
 
 
 def _inverse_gain(site: Site) -> Tensor | float:
+    """Return a damped reciprocal of the per-channel scale of the BatchNorm that follows the layer.
+
+    It converts a difference after the norm into one at the layer's outputs. Without a norm it is 1.
+    """
     if site.norm is None:
         return 1.0
     gain = site.gain()
-    return (gain / (gain.square() + _MUTED**2 * gain.square().mean())).nan_to_num(0)
+    return (gain / (gain.square() + _GAIN_DAMPING**2 * gain.square().mean())).nan_to_num(0)

@@ -1,4 +1,4 @@
-"""Each site's regression: the dense model's outputs there, on the slim model's inputs."""
+"""Build each layer's regression of the dense model's outputs on the slim model's inputs."""
 
 from __future__ import annotations
 
@@ -25,7 +25,8 @@ from tp_mtlasso.regression.least_squares import Regression
 from tp_mtlasso.regression.moments import Accumulator, Moments, Rows
 from tp_mtlasso.sequential.streams import Stream
 
-_FAINT = 1e-12
+# This is the variance of the artificial input of an expert that no token reaches.
+_UNUSED_EXPERT_VARIANCE = 1e-12
 
 
 @contextmanager
@@ -40,11 +41,19 @@ def collecting(
     pointwise: Collection[Site] = (),
     targets: Mapping[Site, Site] | None = None,
 ) -> Iterator[Collector]:
-    """Without a `teacher`, each site's targets are its own outputs.
+    """Hook the layers in `sites`, and yield a `Collector` that builds their regressions in order.
 
-    `exact` takes every position, unweighted and in double precision. The sites in `restoring` are
-    those whose `restoration` will be asked for, likewise for `pointwise`, and those in `rough` get
-    few rows. `targets` gives each site another, whose outputs it is fitted to.
+    Args:
+        calibration: The student, its data and its memory plan.
+        sites: The linear and convolutional layers to visit, in the order of execution.
+        teacher: The dense model, which gives the targets. If it is None, each layer's targets are
+            its own outputs.
+        exact: Whether to use every position, without sampling, and in double precision.
+        restoring: The sites for which `Collector.restoration` will be called.
+        rough: The sites that get few rows, because they only need an estimate.
+        pointwise: The sites for which `Collector.pointwise` will be called.
+        targets: For each site, another site whose outputs in the teacher it is fitted to. By
+            default, each is fitted to its own counterpart.
     """
     samplings = {
         site: Sampling(
@@ -54,7 +63,7 @@ def collecting(
     }
     fitted_to = {s: targets[site] if targets else site for site, s in samplings.items()}
     student = Stream(
-        calibration.run, sites, edited=teacher is not None, bypassed=calibration.bypassed
+        calibration.run, sites, refitting=teacher is not None, bypassed=calibration.bypassed
     )
     dense = None if teacher is None else TeacherOutputs(teacher, fitted_to)
     passes = Passes(calibration, student, dense)
@@ -65,19 +74,28 @@ def collecting(
 
 
 @dataclass(frozen=True)
-class _Request:
-    """The rows that are wanted of one site."""
+class _RowRequest:
+    """A description of the regression rows that are wanted from one layer.
+
+    Attributes:
+        subtract_bias: Whether to subtract the layer's bias from the targets.
+        teacher_only: Whether to skip the batches for which the teacher gives no matching targets.
+        columns: The indices of the features to keep, or None for all.
+    """
 
     sampling: Sampling
     influence: Influence
     less_bias: bool = False
     teacher_only: bool = False
-    columns: Tensor | None = None  # of the features, if not all
+    columns: Tensor | None = None
 
 
 @dataclass(frozen=True)
 class Collector:
-    """Poses the regressions of one sweep, which must be asked for in the schedule's order."""
+    """The builder of the regressions of one sweep, which is one pass over the layers to refit.
+
+    The regressions must be requested in the order in which the model runs the layers.
+    """
 
     calibration: Calibration
     passes: Passes
@@ -86,21 +104,33 @@ class Collector:
     def regression(
         self, site: Site, columns: Tensor | None = None, *, has_intercept: bool, less_bias: bool
     ) -> Regression:
-        """With `less_bias`, the site's bias stays as it is and is taken off the targets."""
-        request = _Request(self.samplings[site], self._influence(site), less_bias, columns=columns)
-        moments, held_out, rectified = self._gathered(request)
+        """Run the data up to the layer `site`, and return the regression that refits its weights.
+
+        Args:
+            columns: The indices of the features to use, or None for all.
+            has_intercept: Whether the regression fits an intercept.
+            subtract_bias: Whether the layer's bias stays as it is, and so is subtracted from the
+                targets.
+        """
+        request = _RowRequest(
+            self.samplings[site], self._influence(site), less_bias, columns=columns
+        )
+        moments, held_out, rectified = self._gather_moments(request)
         prior = site.adapter.matrix(site.module)
         prior = (prior if columns is None else take_rows(prior, columns)).to(moments.feature_mean)
         importance = self.importance(site).double().view(len(prior), 1, -1)
         return Regression(moments, prior, has_intercept, importance, held_out, rectified)
 
     def pointwise(self, site: Site) -> Regression:
-        """A dense convolution as a pointwise layer, which has its outputs once for each tap.
+        """Return a cheap version of a convolution's regression that assumes uncorrelated taps.
 
-        That is its regression if the taps are uncorrelated, in a Gram matrix of its channels alone.
-        It has no intercept, since no bias could stand in for a tap that padding or a stride skips.
+        The convolution, with its dense weights, is treated as a pointwise layer that has one copy
+        of its outputs for each tap. That needs only the Gram matrix of the input channels. There is
+        no intercept, since no bias could stand in for a tap that padding or a stride skips.
         """
-        moments, _, _ = self._gathered(_Request(self.samplings[site], self._influence(site)))
+        moments, _, _ = self._gather_moments(
+            _RowRequest(self.samplings[site], self._influence(site))
+        )
         groups, _, inputs = moments.feature_mean.shape
         by_tap = site.matrix().to(moments.feature_mean).unflatten(1, (-1, inputs))
         prior, taps = by_tap.transpose(1, 2).flatten(2), by_tap.shape[1]
@@ -112,40 +142,63 @@ class Collector:
         return Regression(moments, prior, False, importance, taps=taps)
 
     def restoration(self, sites: Sequence[Site], *, has_intercept: bool) -> Regression:
-        """The regression of the input that `sites` share in the dense model on that in the slim."""
+        """Return the regression that predicts the dense input of `sites` from their slim input.
+
+        All of `sites` must read the same tensor, as attention's query, key and value layers do.
+        """
         sampling = self.samplings[sites[0]]
         assert sampling.restoring
         influence = Influence.shared([self._influence(site) for site in sites])
-        moments, held_out, _ = self._gathered(_Request(sampling, influence))
+        moments, held_out, _ = self._gather_moments(_RowRequest(sampling, influence))
         like = moments.feature_mean
         prior = torch.eye(sampling.shape.features, dtype=like.dtype, device=like.device)[None]
-        parts = [site.matrix().square() @ self._shares(site) for site in sites]
+        parts = [site.matrix().square() @ self._normalised_importance(site) for site in sites]
         importance = torch.stack(parts).double().sum(0)[:, None]
         return Regression(moments, prior, has_intercept, importance, held_out)
 
     def all_rows(self, site: Site) -> tuple[list[Rows], list[Rows]]:
-        """The rows to fit and those held out, themselves, for a fit that moments cannot serve."""
-        request = _Request(self.samplings[site], self._influence(site), teacher_only=True)
-        parts = self.calibration.processes.chain(list(self._parts(request)))
+        """Return the layer's fitted and held-out rows, for a fit that needs more than moments.
+
+        Each list has one entry for each call of the layer on a batch, from all processes.
+        """
+        request = _RowRequest(self.samplings[site], self._influence(site), teacher_only=True)
+        parts = self.calibration.processes.chain(list(self._iterate_rows(request)))
         return [p for fitted, p in parts if fitted], [p for fitted, p in parts if not fitted]
 
     def importance(self, site: Site) -> Tensor:
+        """Return the weight of each output channel of the layer in its regression's loss.
+
+        That is the channel's measured influence on the model's output. If there is none, it is the
+        squared gain of the BatchNorm that follows, or 1.
+        """
         channels = self._influence(site).channels
         return site.gain().square() + 1e-12 if channels is None else channels
 
-    def _shares(self, site: Site) -> Tensor:
+    def _normalised_importance(self, site: Site) -> Tensor:
+        """Return the importance of each output channel of the layer, normalised to sum to one."""
         importance = self.importance(site)
         return (importance / importance.sum()).to(site.gain())
 
     def _influence(self, site: Site) -> Influence:
+        """Return the measured influence of the layer's outputs, which may be empty."""
         return self.calibration.influence.get(site.name, Influence())
 
-    def _gathered(self, request: _Request) -> tuple[Moments, Rows | None, list[Rows]]:
-        """The moments, the held-out rows, and the fitted rows if they are worth keeping."""
+    def _gather_moments(self, request: _RowRequest) -> tuple[Moments, Rows | None, list[Rows]]:
+        """Run the batches up to the requested layer, and accumulate the moments of its regression.
+
+        Returns:
+            The moments of the fitted rows; the held-out rows, or None if there are none; and the
+                fitted rows themselves if a ReLU follows and they are worth keeping, or else an
+                empty list.
+
+        Raises:
+            DataError: No sample reaches the layer.
+            ModelError: The layer's activations are not finite.
+        """
         processes, name = self.calibration.processes, request.sampling.site.name
         keeping = self.passes.teacher is not None and request.sampling.shape.keeps_rows
         accumulator, held_out, rectified = Accumulator(), [], []
-        for fitted, part in self._parts(request):
+        for fitted, part in self._iterate_rows(request):
             if not fitted:
                 held_out.append(part)
                 continue
@@ -154,7 +207,7 @@ class Collector:
                 rectified.append(part)
         held_out, rectified = map(processes.chain, (held_out, rectified))
         if (moments := accumulator.moments(processes)) is None and request.sampling.site.routed:
-            moments = _unreached(request)
+            moments = _moments_for_unused_expert(request)
         if moments is None:
             raise DataError(
                 f"No calibration sample reaches {name!r}. Pass data that does, or put the layer "
@@ -166,21 +219,27 @@ class Collector:
                 "Check that the data is prepared as it was in training."
             )
         held_out_rows = Rows.joined(held_out) if held_out else None
-        del accumulator, held_out  # so that the batches' rows can be handed back to the system
+        del accumulator, held_out  # This lets the rows' memory be returned to the system.
         self.calibration.memory.heap.make_room(request.sampling.shape.working_bytes())
         return moments, held_out_rows, rectified
 
-    def _parts(self, request: _Request) -> Iterator[tuple[bool, Rows]]:
-        """The site's rows, a batch at a time, and whether they are to be fitted."""
-        with self.passes.at(sampling := request.sampling):
+    def _iterate_rows(self, request: _RowRequest) -> Iterator[tuple[bool, Rows]]:
+        """Yield the requested layer's rows a batch at a time, as pairs (is fitted, rows).
+
+        The flag is False for held-out rows.
+        """
+        sampling = request.sampling
+        with self.passes.at(sampling):
             for number in sampling.shares:
-                for part in self._of_batch(request, number):
+                for part in self._rows_of_batch(request, number):
                     fitted = number < len(self.calibration.samples.fit)
                     yield fitted, part.double() if sampling.exact else part
         self.calibration.memory.heap.make_room(sampling.shape.working_bytes())
 
-    def _of_batch(self, request: _Request, number: int) -> list[Rows]:
-        samples, parts = count_of(self.calibration.samples[number]), []
+    def _rows_of_batch(self, request: _RowRequest, number: int) -> list[Rows]:
+        """Return the regression rows from batch `number`, one entry for each call of the layer."""
+        samples = count_of(self.calibration.samples[number])
+        parts = []
         for slim, dense in self.passes.calls(
             request.sampling, number, teacher_only=request.teacher_only
         ):
@@ -194,12 +253,17 @@ class Collector:
         return parts
 
 
-def _unreached(request: _Request) -> Moments:
-    """For an expert that no token is routed to: faint noise, under which its weights stay."""
+def _moments_for_unused_expert(request: _RowRequest) -> Moments:
+    """Return artificial moments for an expert that no token reaches, which leave its weights as is.
+
+    They are the moments of faint white noise as the input, with the layer's own outputs as targets.
+    """
     site = request.sampling.site
     weights, bias = site.matrix(), site.adapter.bias(site.module)
-    gram = torch.diag_embed(torch.full_like(weights[..., 0], _FAINT))
+    gram = torch.diag_embed(torch.full_like(weights[..., 0], _UNUSED_EXPERT_VARIANCE))
     mean = torch.zeros_like(weights[:, :1])
     if bias is not None and not request.less_bias:
         mean += bias.view_as(mean)
-    return Moments(GramForm(gram, _FAINT * weights), torch.zeros_like(gram[:, :1]), mean, 1)
+    return Moments(
+        GramForm(gram, _UNUSED_EXPERT_VARIANCE * weights), torch.zeros_like(gram[:, :1]), mean, 1
+    )

@@ -1,1 +1,1 @@
-"""Getting the slim model out."""
+"""This package writes slim models out, as ONNX files, checkpoints or transformers models."""

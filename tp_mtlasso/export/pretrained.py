@@ -1,4 +1,4 @@
-"""Making a pruned transformers model open with stock `from_pretrained`."""
+"""Update a pruned transformers model's config, so that plain `from_pretrained` can load it."""
 
 import copy
 from collections.abc import Iterator
@@ -11,85 +11,128 @@ from tp_mtlasso.errors import ArgumentError
 from tp_mtlasso.libraries.transformers import is_pretrained, own_head_size, size_keys
 from tp_mtlasso.utils.noise import Noise
 
-Changes = dict[tuple[str, str], Any]  # by the name of a sub-configuration, or "", and a key
-Mismatches = list[tuple[str, int, int]]  # a tensor's name, and a size that it has and should have
+# New config values, by the name of the sub-configuration ("" for the top level) and the key.
+Changes = dict[tuple[str, str], Any]
+# Each entry is a tensor's name, a size that the config gives it, and the size that it should have.
+Mismatches = list[tuple[str, int, int]]
 
 
 def update_config(model: nn.Module) -> bool:
-    """Write the widths and heads into `model.config`, if a configuration can describe the model.
+    """Write a pruned model's widths and numbers of heads into `model.config`, if that is possible.
 
-    Then this returns True, and what `save_pretrained` writes opens without this package. If none
-    can, as with uneven widths, it returns False and changes nothing: use `save` and `load`.
-    Each guess is checked by building a model from it, on the meta device.
+    Each proposed config is checked by building a model from it on the meta device.
+
+    Args:
+        model: A pruned transformers model.
+
+    Returns:
+        True if the config now describes the model. Then `from_pretrained` can load what
+            `save_pretrained` writes, without this package. False if no config can describe the
+            model, as when its layers have different widths. Then nothing is changed: use `save` and
+            `load`.
+
+    Raises:
+        ArgumentError: `model` is not a transformers model, or has LoRA adapters that are not
+            merged.
     """
     if hasattr(model, "peft_config"):
         raise ArgumentError("`model` has LoRA adapters. Pass `model.merge_and_unload()`.")
     if not is_pretrained(model):
         raise ArgumentError(f"`model` must be a transformers model, not a {type(model).__name__}.")
-    if (changes := _describing(model)) is not None:
-        _write(model.config, changes)
+    if (changes := _find_config_changes(model)) is not None:
+        _apply_changes(model.config, changes)
     return changes is not None
 
 
-def _describing(model: Any) -> Changes | None:
-    """Found one key at a time, by how many sizes each guess puts right."""
+def _find_config_changes(model: Any) -> Changes | None:
+    """Return the config changes that make the config describe `model`, or None if none are found.
+
+    The search is greedy. It takes one key at a time, and keeps a value if fewer tensor sizes are
+    wrong with it.
+    """
     changes: Changes = {("", "head_dim"): size} if (size := own_head_size(model)) else {}
-    if (wrong := _mismatches(model, {})) == []:
-        return {} if _scales_alike(model, {}) else None
-    if wrong is None:
+    if (mismatches := _find_size_mismatches(model, {})) == []:
+        return {} if _has_same_scales(model, {}) else None
+    if mismatches is None:
         return None
-    wrong = _mismatches(model, changes)
+    mismatches = _find_size_mismatches(model, changes)
     for place, value in size_keys(model.config):
-        for guess in _guesses(value, wrong or []):
-            left = _mismatches(model, changes | {place: guess})
-            if left is not None and wrong is not None and len(left) < len(wrong):
-                wrong, changes[place] = left, guess
-    return changes if wrong == [] and _scales_alike(model, changes) else None
+        for guess in _guess_values(value, mismatches or []):
+            remaining = _find_size_mismatches(model, changes | {place: guess})
+            if (
+                remaining is not None
+                and mismatches is not None
+                and len(remaining) < len(mismatches)
+            ):
+                mismatches, changes[place] = remaining, guess
+    return changes if mismatches == [] and _has_same_scales(model, changes) else None
 
 
-def _guesses(value: Any, wrong: Mismatches) -> Iterator[Any]:
-    if isinstance(value, list):  # one for each layer
+def _guess_values(value: Any, mismatches: Mismatches) -> Iterator[Any]:
+    """Yield new values for a config size that is now `value`, which might fix some of `mismatches`.
+
+    A number is scaled by each mismatch's ratio of wanted to built size. A list has one size for
+    each layer, and takes each from that layer's mismatches.
+    """
+    if isinstance(value, list):  # The list has one size for each layer.
         yield [
-            next((new for name, old, new in wrong if old == size and f".{layer}." in name), size)
+            next(
+                (new for name, old, new in mismatches if old == size and f".{layer}." in name), size
+            )
             for layer, size in enumerate(value)
         ]
         return
-    scaled = {new * (value or old) / old for _, old, new in wrong if old}
+    scaled = {new * (value or old) / old for _, old, new in mismatches if old}
     yield from (int(guess) for guess in sorted(scaled) if guess.is_integer())
 
 
-def _write(config: Any, changes: Changes) -> None:
+def _apply_changes(config: Any, changes: Changes) -> None:
+    """Set each key of `changes` on `config` or on its sub-configuration, in place."""
     for (part, key), value in changes.items():
         setattr(getattr(config, part) if part else config, key, value)
 
 
-def _built(model: Any, changes: Changes, *, reloaded: bool = False) -> nn.Module | None:
+def _build_on_meta(model: Any, changes: Changes, *, reloaded: bool = False) -> nn.Module | None:
+    """Build the model's class on the meta device from a copy of its config with `changes` applied.
+
+    With `reloaded`, the config first goes through a dict, as it does when it is saved and loaded.
+    Return None if building fails.
+    """
     config = copy.deepcopy(model.config)
     try:
-        _write(config, changes)
+        _apply_changes(config, changes)
         config = type(config).from_dict(config.to_dict()) if reloaded else config
         with torch.device("meta"), Noise().supplied():
             built: nn.Module = type(model)(config)
-    except Exception:  # each architecture refuses sizes in its own way
+    except Exception:  # Each architecture rejects invalid sizes with a different exception.
         return None
     return built
 
 
-def _mismatches(model: nn.Module, changes: Changes) -> Mismatches | None:
-    """Of a model that is built with `changes`. None if that has other tensors altogether."""
-    built, wanted = _built(model, changes), model.state_dict()
-    if built is None or (found := built.state_dict()).keys() != wanted.keys():
+def _find_size_mismatches(model: nn.Module, changes: Changes) -> Mismatches | None:
+    """Return the tensor sizes that differ between `model` and one built with config `changes`.
+
+    Return None if that model cannot be built, or has tensors of other names.
+    """
+    built, wanted = _build_on_meta(model, changes), model.state_dict()
+    if built is None or (built_state := built.state_dict()).keys() != wanted.keys():
         return None
-    pairs = ((name, zip(found[name].shape, wanted[name].shape, strict=True)) for name in wanted)
+    pairs = (
+        (name, zip(built_state[name].shape, wanted[name].shape, strict=True)) for name in wanted
+    )
     return [(name, old, new) for name, sizes in pairs for old, new in sizes if old != new]
 
 
-def _scales_alike(model: nn.Module, changes: Changes) -> bool:
-    """Whether it loads, and computes alike too. Gemma scales by the root of its hidden size."""
+def _has_same_scales(model: nn.Module, changes: Changes) -> bool:
+    """Return whether the changed config can be reloaded, and gives the scale factors of `model`.
+
+    Equal shapes do not ensure equal outputs. Gemma, for example, scales by the square root of its
+    hidden size.
+    """
 
     def scales(net: nn.Module) -> dict[tuple[str, str], float]:
         attributes = ((name, *item) for name, m in net.named_modules() for item in vars(m).items())
         return {(n, key): v for n, key, v in attributes if type(v) is float and "scal" in key}
 
-    built = _built(model, changes, reloaded=True)
+    built = _build_on_meta(model, changes, reloaded=True)
     return built is not None and scales(built) == scales(model)

@@ -1,1 +1,1 @@
-"""The limit on memory, and sharing it out."""
+"""This package finds the memory limit, and divides it among the parts of the work."""

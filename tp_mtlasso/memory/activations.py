@@ -1,4 +1,4 @@
-"""How much memory a forward pass takes, found by watching one."""
+"""Measure how much memory a forward pass takes, by tracking the tensors of one."""
 
 from __future__ import annotations
 
@@ -21,16 +21,29 @@ from tp_mtlasso.utils.trees import tensors
 
 @dataclass(frozen=True)
 class Activations:
-    """The bytes that a pass takes, for each unit of its batch's volume."""
+    """The memory of a pass through the model, in bytes for each input element of its batch.
 
-    forward: float  # at its peak
-    backward: float  # with autograd, which keeps what the forward pass has made
-    graph: float  # what autograd still holds once the outputs are gone
-    output: float  # what the model returns
-    growth: float = 1.0  # of `forward`, over what it is for the probe
+    Multiply by `volume_of(batch)` to get bytes.
+
+    Attributes:
+        forward: The peak of a forward pass.
+        backward: The peak with autograd, which keeps the tensors that the forward pass creates.
+        graph: What autograd still keeps once the outputs are freed.
+        output: The size of the model's outputs.
+        growth: The ratio of `forward` to its value for the probe samples. It has no unit.
+    """
+
+    forward: float
+    backward: float
+    graph: float
+    output: float
+    growth: float = 1.0
 
     def or_else(self, other: Activations) -> Activations:
-        """Enough for either pass."""
+        """Return an estimate that is large enough for both this pass and `other`.
+
+        It takes the larger of each peak, keeps this `output`, and scales `growth` with `forward`.
+        """
         forward = max(self.forward, other.forward)
         backward, graph = max(self.backward, other.backward), max(self.graph, other.graph)
         growth = self.growth * forward / max(self.forward, 1)
@@ -38,11 +51,11 @@ class Activations:
 
 
 def watched_run(run: Runner, batch: Any) -> tuple[Any, Activations]:
-    """The model's output, and the memory that it took."""
+    """Run the model on `batch`, and return its output and an estimate of the pass's memory."""
     with tentatively(run.model):
         tracker = MemoryTracker(run.model, batch)
-        output = result_or_error(lambda: _Operators(tracker).watch(run, batch))
-        if isinstance(output, Exception):  # not every operator can be watched
+        output = result_or_error(lambda: _OperatorTracking(tracker).run_tracked(run, batch))
+        if isinstance(output, Exception):  # Not every operator works under a dispatch mode.
             output = checked_run(run, batch)
     # Kernels need scratch space, outputs are copied to be compared, and gradients come on top.
     forward = tracker.peak_bytes + 2 * tracker.largest_bytes
@@ -53,53 +66,72 @@ def watched_run(run: Runner, batch: Any) -> tuple[Any, Activations]:
     return output, Activations(*sizes)
 
 
-class _Operators(compat.DispatchMode):
-    """Shows a tracker what comes and goes within modules, as attention's scores do."""
+class _OperatorTracking(compat.DispatchMode):
+    """A dispatch mode that reports the result of every operator to a `MemoryTracker`.
+
+    Module hooks alone would miss tensors that exist only inside a module, such as attention scores.
+    """
 
     def __init__(self, tracker: MemoryTracker) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._tracker = tracker
 
-    def watch(self, run: Runner, batch: Any) -> Any:
+    def run_tracked(self, run: Runner, batch: Any) -> Any:
+        """Run the model on `batch` with every operator tracked, and return its output."""
         with self:
             return checked_run(run, batch)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self._tracker.note(result := func(*args, **kwargs or {}))
+        """Run one operator, and report its result to the tracker."""
+        self._tracker.track(result := func(*args, **kwargs or {}))
         return result
 
 
 class MemoryTracker:
-    """The memory of the tensors that go into and out of a model's modules, while `watching`.
+    """A tracker of the memory of the tensors that go into and out of a model's modules.
 
-    The weights and the batch are there anyway. Its hooks are for the caller to undo.
+    The weights and the batch are not counted, since they exist anyway.
+
+    Attributes:
+        total_bytes: The size of all storages that were seen.
+        peak_bytes: The most bytes that were alive at once.
+        largest_bytes: The size of the largest storage.
     """
 
     def __init__(
-        self, model: nn.Module, batch: Any, watching: Callable[[], bool] = lambda: True
+        self, model: nn.Module, batch: Any, is_active: Callable[[], bool] = lambda: True
     ) -> None:
-        self._watching = watching
-        self._given = set(_storages([*model.parameters(), *model.buffers(), *tensors(batch)]))
+        """Hook every module of `model`. The caller must remove the hooks.
+
+        Tensors are counted only while `is_active()` returns True.
+        """
+        self._is_active = is_active
+        self._preexisting = set(_storages([*model.parameters(), *model.buffers(), *tensors(batch)]))
         self._live: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self.total_bytes = self.peak_bytes = self.largest_bytes = 0
         for module in model.modules():
-            module.register_forward_pre_hook(lambda _, args: self.note(args))
-            module.register_forward_hook(lambda _, __, output: self.note(output), prepend=True)
+            module.register_forward_pre_hook(lambda _, args: self.track(args))
+            module.register_forward_hook(lambda _, __, output: self.track(output), prepend=True)
 
     def held_by(self, frame: FrameType | None, state: Any) -> int:
-        """By a pass that waits at `frame`: what it has shown, and its local variables too."""
-        held = {*self._live, *_storages(tensors(state))}
+        """Return the bytes of activations that a paused forward pass keeps alive.
+
+        That covers the tracked tensors that still exist, the tensors in `state`, and the local
+        variables of `frame` and of its callers.
+        """
+        alive = {*self._live, *_storages(tensors(state))}
         while frame is not None:
             for value in frame.f_locals.values():
-                held.update(_storages(value if isinstance(value, tuple | list) else [value]))
+                alive.update(_storages(value if isinstance(value, tuple | list) else [value]))
             frame = frame.f_back
-        return sum(storage.nbytes() for storage in held - self._given)
+        return sum(storage.nbytes() for storage in alive - self._preexisting)
 
-    def note(self, values: Any) -> None:
-        if not self._watching():
+    def track(self, values: Any) -> None:
+        """Start to track the new tensors in the nested `values`, and update the byte counts."""
+        if not self._is_active():
             return
         for storage in _storages(tensors(values)):
-            if storage not in self._live and storage not in self._given:
+            if storage not in self._live and storage not in self._preexisting:
                 self._live.add(storage)
                 self.total_bytes += storage.nbytes()
                 self.largest_bytes = max(self.largest_bytes, storage.nbytes())
@@ -107,6 +139,7 @@ class MemoryTracker:
 
 
 def _storages(values: Iterable[object]) -> Iterator[torch.UntypedStorage]:
+    """Yield the storage of each of `values` that is a tensor and has one."""
     for value in values:
         if isinstance(value, Tensor) and compat.has_storage(value):
             yield value.untyped_storage()

@@ -1,1 +1,1 @@
-"""Running a model one layer at a time."""
+"""This package runs a model one layer at a time, by pausing its forward passes."""

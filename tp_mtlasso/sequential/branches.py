@@ -1,7 +1,7 @@
-"""A residual branch's output, put off until it is known what it is added to.
+"""Defer a residual branch's output until the skip connection that it is added to is known.
 
-The branch is refitted to make up for what the skip connection has lost, so it can only be solved
-at the sum. Computing it any earlier would be computing it twice.
+The branch is refitted to make up for the error in the skip connection, so it can only be solved at
+the sum. If its output were computed any earlier, it would have to be computed twice.
 """
 
 from __future__ import annotations
@@ -22,44 +22,68 @@ _DROPOUTS = {F.dropout, F.dropout1d, F.dropout2d, F.dropout3d}
 
 
 class Branch(Tensor):
-    """Stands in for a tensor. A sum gets it from `meet(skip)`, and anything else from `peek()`."""
+    """A lazy placeholder for the output of a residual branch, which is computed when it is used.
 
-    peek: Callable[[], Tensor]
-    meet: Callable[[Tensor], Tensor]
+    Attributes:
+        compute: Returns the output. Any operation but a sum calls this.
+        compute_at_sum: Takes the skip connection's tensor and returns the branch's output, not yet
+            added to it. A sum calls this, and the forward pass may pause inside.
+    """
+
+    compute: Callable[[], Tensor]
+    compute_at_sum: Callable[[Tensor], Tensor]
 
     @classmethod
-    def of(cls, peek: Callable[[], Tensor], meet: Callable[[Tensor], Tensor]) -> Branch:
+    def of(
+        cls, compute: Callable[[], Tensor], compute_at_sum: Callable[[Tensor], Tensor]
+    ) -> Branch:
+        """Create a placeholder that calls `compute_at_sum` in a sum, and `compute` otherwise."""
         branch = torch.empty(0, device="cpu").as_subclass(cls)
-        branch.peek, branch.meet = peek, meet
+        branch.compute, branch.compute_at_sum = compute, compute_at_sum
         return branch
 
     def through(self, layer: Callable[[Tensor], Tensor]) -> Branch:
-        return Branch.of(cache(lambda: layer(self.peek())), lambda skip: layer(self.meet(skip)))
+        """Return a new lazy placeholder for `layer` applied to this branch's output."""
+        return Branch.of(
+            cache(lambda: layer(self.compute())), lambda skip: layer(self.compute_at_sum(skip))
+        )
 
-    def _settle(self, value: Tensor) -> Tensor:
-        """Stand for `value` from now on, with whatever is written to it."""
-        self.peek, self.meet = lambda: value, lambda _: value
+    def _fix_value(self, value: Tensor) -> Tensor:
+        """Make this placeholder stand for `value` from now on, and return `value`.
+
+        Later in-place changes to `value` are then seen through the placeholder too.
+        """
+        self.compute, self.compute_at_sum = lambda: value, lambda _: value
         return value
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        branch, kwargs = next((arg for arg in args if isinstance(arg, cls)), None), kwargs or {}
+        """Run a torch function on a placeholder, and compute the branch's output only if needed.
+
+        Inactive dropout and `contiguous` keep it deferred. A sum passes it the skip connection.
+        """
+        kwargs = kwargs or {}
+        branch = next((arg for arg in args if isinstance(arg, cls)), None)
         if branch is None:
-            return func(*_peeked(args), **_peeked(kwargs))
+            return func(*_compute_branches(args), **_compute_branches(kwargs))
         if func in _DROPOUTS and kwargs.get("training") is False:
             return branch
-        if func is Tensor.contiguous:  # which copies for some batches and not for others
+        if func is Tensor.contiguous:  # It copies for some batches and not for others.
             return branch.through(partial(func, **kwargs))
         if func in _SUMS and len(args) == 2:
-            skip = _peeked(args[1] if args[0] is branch else args[0])
-            output = branch._settle(branch.meet(skip))
+            skip = _compute_branches(args[1] if args[0] is branch else args[0])
+            output = branch._fix_value(branch.compute_at_sum(skip))
             return func(*((output, skip) if args[0] is branch else (skip, output)), **kwargs)
-        version = compat.version(value := branch.peek())
-        result = func(*_peeked(args), **_peeked(kwargs))
-        if compat.version(value) != version:
-            branch._settle(value)
+        value = branch.compute()
+        version = compat.version(value)
+        result = func(*_compute_branches(args), **_compute_branches(kwargs))
+        if compat.version(value) != version:  # The function wrote to the output in place.
+            branch._fix_value(value)
         return branch if result is value else result
 
 
-def _peeked(tree: Any) -> Any:
-    return map_tensors(lambda tensor: tensor.peek() if isinstance(tensor, Branch) else tensor, tree)
+def _compute_branches(tree: Any) -> Any:
+    """Return `tree` with each `Branch` placeholder replaced by its computed tensor."""
+    return map_tensors(
+        lambda tensor: tensor.compute() if isinstance(tensor, Branch) else tensor, tree
+    )

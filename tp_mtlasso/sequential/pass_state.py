@@ -1,7 +1,7 @@
-"""What one forward pass leaves outside its own frames, kept apart from the passes that run between.
+"""Isolate the side effects of forward passes that are paused and resumed in turns.
 
-A model may note a mask or a shape on `self` for its later layers, and may draw noise. A pass that
-goes on must find its own notes there, and the random state where it left it.
+A model may store a mask or a shape on `self` for its later layers, and may draw random numbers. A
+pass that resumes must find its own values there, and the random state as it left it.
 """
 
 import operator
@@ -22,76 +22,96 @@ _ABSENT = object()
 
 
 class SharedState:
-    """The places that all passes of a model share."""
+    """The mutable state that all forward passes of one model share.
+
+    Attributes:
+        tables: The attribute dicts of the model's custom modules, and the plain dicts in those.
+        noise: The model's source of random numbers.
+    """
 
     def __init__(self, run: Runner) -> None:
-        # Torch's own layers note nothing, and looking through them would double the time.
-        written = (m for m in run.model.modules() if not type(m).__module__.startswith("torch.nn."))
-        owners = [vars(module) for module in written]
+        # Torch's own layers store nothing in a forward pass, and checking them would double the
+        # time.
+        custom = (m for m in run.model.modules() if not type(m).__module__.startswith("torch.nn."))
+        owners = [vars(module) for module in custom]
         nested = [value for owner in owners for value in owner.values() if type(value) is dict]
         self.tables: list[Table] = list({id(table): table for table in owners + nested}.values())
         self.noise = run.noise
-        self._settled: list[Table] | None = None
+        self._cached_copies: list[Table] | None = None
 
-    def copies(self) -> list[Table]:
-        """Of the tables, as they are between the passes' turns."""
-        return self._settled or list(map(dict.copy, self.tables))
+    def copy_tables(self) -> list[Table]:
+        """Return shallow copies of the shared attribute dicts, as they are between passes."""
+        return self._cached_copies or list(map(dict.copy, self.tables))
 
     @contextmanager
     def settled(self) -> Iterator[None]:
-        """Only passes may change the model inside, so one copy of the tables serves every turn."""
-        self._settled = self.copies()
+        """Reuse one copy of the shared attribute dicts for all passes in the `with` block.
+
+        Inside the block, nothing but the passes may change the model.
+        """
+        self._cached_copies = self.copy_tables()
         try:
             yield
         finally:
-            self._settled = None
+            self._cached_copies = None
 
 
 class PassState:
-    """One pass's changes to the shared state, which are in place only while it runs."""
+    """One forward pass's changes to the shared state, which are applied only while it runs."""
 
     def __init__(self, shared: SharedState) -> None:
         self._shared = shared
-        self._entries: list[tuple[Table, Any, Any]] = []
-        self._random: dict[torch.device, Tensor] = {}
+        self._changes: list[tuple[Table, Any, Any]] = []
+        self._random_states: dict[torch.device, Tensor] = {}
 
     @property
     def values(self) -> list[Any]:
-        return [value for _, _, value in self._entries]
+        """The values that this pass has stored in the model's attributes."""
+        return [value for _, _, value in self._changes]
 
     def during(self, turn: Callable[[], T]) -> T:
+        """Call `turn` with this pass's attribute changes and random state, and return its result.
+
+        Afterwards all of the pass's changes are undone, and are remembered for its next turn.
+        """
         tables, noise = self._shared.tables, self._shared.noise
-        before = self._shared.copies()
+        before = self._shared.copy_tables()
         try:
-            for table, key, value in self._entries:
-                _put(table, key, value)
-            noise.restart(self._random)
-            with noise.supplied():  # here, since modes belong to the thread and not to the pass
+            for table, key, value in self._changes:
+                _set_or_remove(table, key, value)
+            noise.restart(self._random_states)
+            # This is entered on every turn, since modes belong to the thread and not to the pass.
+            with noise.supplied():
                 return turn()
         finally:
-            self._random = noise.states()
-            self._entries = _taken_back(tables, before)
+            self._random_states = noise.states()
+            self._changes = _undo_changes(tables, before)
 
 
-def _taken_back(tables: list[Table], before: list[Table]) -> list[tuple[Table, Any, Any]]:
-    """Undo the changes to `tables`, and return them."""
+def _undo_changes(tables: list[Table], before: list[Table]) -> list[tuple[Table, Any, Any]]:
+    """Restore the dicts in `tables` to their copies in `before`, and return the undone changes.
+
+    Each change is a dict, a key and the value that it had been given, or `_ABSENT` if deleted.
+    """
     same_sizes = list(map(len, tables)) == list(map(len, before))
-    if same_sizes and all(map(operator.is_, _values(tables), _values(before))):
+    if same_sizes and all(map(operator.is_, _all_values(tables), _all_values(before))):
         return []
     changes = []
     for table, old in zip(tables, before, strict=True):
         for key in old | table:
             if (value := table.get(key, _ABSENT)) is not (earlier := old.get(key, _ABSENT)):
                 changes.append((table, key, value))
-                _put(table, key, earlier)
+                _set_or_remove(table, key, earlier)
     return changes
 
 
-def _values(tables: list[Table]) -> Iterable[Any]:
+def _all_values(tables: list[Table]) -> Iterable[Any]:
+    """Iterate over the values of all the dicts in `tables`."""
     return chain.from_iterable(map(dict.values, tables))
 
 
-def _put(table: Table, key: Any, value: Any) -> None:
+def _set_or_remove(table: Table, key: Any, value: Any) -> None:
+    """Set `table[key]` to `value`, or remove the key if `value` is `_ABSENT`."""
     if value is _ABSENT:
         table.pop(key, None)
     else:

@@ -1,1 +1,1 @@
-"""Saving a slim model, and loading it into a dense one."""
+"""This package saves a slim model, and rebuilds it from a dense one."""

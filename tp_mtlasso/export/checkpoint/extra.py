@@ -1,7 +1,7 @@
-"""Extra state: what a model's state dict holds besides its parameters and buffers.
+"""Save and load extra state: whatever a state dict contains besides parameters and buffers.
 
-It is stored as JSON that refers to tensors in the same file, so that loading unpickles nothing.
-A value that JSON lacks is written as `{"tuple": [...]}`, `{"tensor": key}` and so on.
+It is stored as JSON that refers to tensors in the same file, so that loading unpickles nothing. A
+value of a type that JSON lacks is written as `{"tuple": [...]}`, `{"tensor": key}` and so on.
 """
 
 import copy
@@ -18,7 +18,8 @@ from tp_mtlasso.errors import FileError, ModelError, first_line
 from tp_mtlasso.model.calling import device_of
 from tp_mtlasso.model.state import named_state
 
-_SUFFIX = "_extra_state"  # of the key under which torch puts the result of `get_extra_state`
+# In a state dict, the key of the result of `get_extra_state` ends with this.
+_SUFFIX = "_extra_state"
 _COLLECTIONS = {kind.__name__: kind for kind in (list, tuple, set, frozenset, torch.Size)}
 _MAPPINGS = {kind.__name__: kind for kind in (dict, OrderedDict)}
 _DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
@@ -28,10 +29,11 @@ def encode_extra_state(model: nn.Module) -> tuple[dict[str, Any], dict[str, Tens
     """Return the extra state as JSON data by state dict key, and the tensors that it refers to.
 
     Raises:
-        ModelError: It holds an object that only a pickle could store.
+        ModelError: The extra state contains an object that only a pickle could store.
     """
-    state, values = dict(named_state(model)), dict[str, Tensor]()
-    known = set(map(id, state.values()))  # a hook may list a parameter under another key
+    state = dict(named_state(model))
+    values: dict[str, Tensor] = {}
+    known = set(map(id, state.values()))  # A hook may list a parameter under another key.
     encoded = {
         key: _encode(value, key, values)
         for key, value in model.state_dict(keep_vars=True).items()
@@ -43,10 +45,14 @@ def encode_extra_state(model: nn.Module) -> tuple[dict[str, Any], dict[str, Tens
 def install_extra_state(
     model: nn.Module, encoded: Mapping[str, Any], values: Mapping[str, Tensor]
 ) -> None:
-    """Give `model` its saved extra state, with the tensors on the model's device.
+    """Decode saved extra state and load it into `model`, with its tensors on the model's device.
+
+    Args:
+        encoded: The JSON data from `encode_extra_state`, by state dict key.
+        values: The checkpoint's tensors, to which `encoded` refers.
 
     Raises:
-        FileError: The model does not take it.
+        FileError: The model rejects the state, or has no place for it.
     """
     device = device_of(model)
     try:
@@ -76,22 +82,30 @@ def modules_with_extra_state(model: nn.Module) -> dict[str, nn.Module]:
 
 @contextmanager
 def restoring_extra_state(model: nn.Module) -> Iterator[None]:
-    """Put the extra state back after an exception. A snapshot misses changes made in place."""
+    """Restore the extra state of the model's modules if the `with` block raises an exception.
+
+    A snapshot of the model is not enough for this, because it misses changes that are made in
+    place.
+    """
     before = []
     for module in modules_with_extra_state(model).values():
-        with suppress(Exception):  # a model that was just built may have no such state yet
+        with suppress(Exception):  # A model that was just built may have no such state yet.
             before.append((module, copy.deepcopy(module.get_extra_state())))
     try:
         yield
     except BaseException:
         for module, state in before:
-            with suppress(Exception):  # the first error is the one to report
+            with suppress(Exception):  # The first error is the one to report.
                 module.set_extra_state(state)
         raise
 
 
 def _encode(value: Any, where: str, values: dict[str, Tensor]) -> Any:
-    kind = type(value)  # not `isinstance`, since a subclass would come back as its base class
+    """Return `value` as JSON data, and add any tensors and arrays in it to `values`.
+
+    `where` names the value in the `ModelError` that is raised if its type is not supported.
+    """
+    kind = type(value)  # Subclasses are not accepted, since they would load as their base class.
     if value is None or kind in (bool, int, float, str):
         return value
     if kind in _COLLECTIONS.values():
@@ -104,11 +118,11 @@ def _encode(value: Any, where: str, values: dict[str, Tensor]) -> Any:
     if kind is bytes:
         return {"bytes": value.hex()}
     if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biuf":
-        stored = _store(torch.from_numpy(np.array(value, order="C")), values)
+        stored = _store_tensor(torch.from_numpy(np.array(value, order="C")), values)
         return {"array" if kind is np.ndarray else "scalar": stored}
     is_dense = kind in (Tensor, nn.Parameter) and value.layout == torch.strided
     if is_dense and not value.is_quantized and not value.is_meta:
-        return {"tensor": _store(value, values)}
+        return {"tensor": _store_tensor(value, values)}
     raise ModelError(
         f"The extra state {where} is a {kind.__name__} that cannot be saved without a pickle. Let "
         "`get_extra_state` return dense tensors, arrays, numbers, strings and None, or lists, "
@@ -116,13 +130,15 @@ def _encode(value: Any, where: str, values: dict[str, Tensor]) -> Any:
     )
 
 
-def _store(tensor: Tensor, values: dict[str, Tensor]) -> str:
-    key = f".extra.{len(values)}"  # no parameter's name begins with a dot
+def _store_tensor(tensor: Tensor, values: dict[str, Tensor]) -> str:
+    """Add a contiguous CPU copy of `tensor` to `values` under a new key, and return that key."""
+    key = f".extra.{len(values)}"  # No parameter's name begins with a dot, so this is unique.
     values[key] = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
     return key
 
 
 def _decode(encoded: Any, values: Mapping[str, Tensor], device: torch.device) -> Any:
+    """Rebuild a value from its JSON encoding, with its tensors from `values` put on `device`."""
     if not isinstance(encoded, dict):
         return encoded
     ((kind, content),) = encoded.items()

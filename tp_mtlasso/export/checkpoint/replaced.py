@@ -1,4 +1,4 @@
-"""Modules that stand in the place of the dense model's own, described as data."""
+"""Describe, as JSON data, the modules that replace a dense model's own, and rebuild them."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict
@@ -22,29 +22,41 @@ from tp_mtlasso.replacement.modules import replace_module
 from tp_mtlasso.replacement.stand_ins import StandIn, dense_place, gaps_in, remove, stand_in_of
 from tp_mtlasso.replacement.unpacked import Unpacked
 
-Replacement = dict[str, Any]  # "by" says what it is, and the other keys depend on that
+# The key "by" names the kind of replacement, and the other keys are that kind's arguments.
+Replacement = dict[str, Any]
 
 
-def replacements(model: nn.Module, first_widths: Mapping[nn.Module, int]) -> dict[str, Replacement]:
-    """Parents come first. `first_widths` has the outputs of layers from before any later cut."""
-    found: dict[str, Replacement] = {}
+def replacements(
+    model: nn.Module, initial_widths: Mapping[nn.Module, int]
+) -> dict[str, Replacement]:
+    """Return a JSON description of each module that pruning replaced or restructured, by name.
+
+    Parents come before their children. `initial_widths` has the output channels that layers had
+    when the pruner first saw them. It gives a factorised layer's rank before any later cut.
+    """
+    described: dict[str, Replacement] = {}
     for name, module in model.named_modules():
         if is_factorised(module):
-            rank = first_widths.get(first := module[0]) or adapter_of(first).get_out_channels(first)
-            found[name] = {"by": "factors", "rank": rank}
+            first = module[0]
+            rank = initial_widths.get(first) or adapter_of(first).get_out_channels(first)
+            described[name] = {"by": "factors", "rank": rank}
         elif (stand_in := stand_in_of(module)) is not None:
-            found[name] = {"by": "stand-in", **asdict(stand_in)}
+            described[name] = {"by": "stand-in", **asdict(stand_in)}
         elif isinstance(module, Attention | Experts):
-            found[name] = {"by": "plain layers"}
+            described[name] = {"by": "plain layers"}
         elif isinstance(config := vars(module).get("config"), HeadsView):
-            found[name] = {"by": "fewer heads", "count": config.num_attention_heads}
+            described[name] = {"by": "fewer heads", "count": config.num_attention_heads}
         elif gaps := gaps_in(module):
-            found[name] = {"by": "fewer layers", "removed": gaps}
-    return found
+            described[name] = {"by": "fewer layers", "removed": gaps}
+    return described
 
 
 def replace_modules(model: nn.Module, replaced: Mapping[str, Replacement]) -> Iterator[str]:
-    """Give `model` the file's structure, with no values yet. Yields what stands in the way."""
+    """Apply a checkpoint's module replacements to `model`, and yield a message for each that fails.
+
+    The model changes in place as the generator is consumed. The new modules get their saved values
+    later.
+    """
     for name, replacement in replaced.items():
         module = dict(model.named_modules()).get(name)
         described = {key: value for key, value in replacement.items() if key != "by"}
@@ -54,7 +66,8 @@ def replace_modules(model: nn.Module, replaced: Mapping[str, Replacement]) -> It
     close_gaps(model)
 
 
-def _factors(model: nn.Module, _: str, module: nn.Module, rank: int) -> bool:
+def _replace_by_factors(model: nn.Module, _: str, module: nn.Module, rank: int) -> bool:
+    """Replace `module` by two empty factors of this rank, and return whether it is factorised."""
     if not can_be_factorised(module):
         return is_factorised(module)
     adapter = adapter_of(module)
@@ -63,12 +76,19 @@ def _factors(model: nn.Module, _: str, module: nn.Module, rank: int) -> bool:
     return True
 
 
-def _stand_in(model: nn.Module, _: str, module: nn.Module, **described: Any) -> bool:
+def _replace_by_stand_in(model: nn.Module, _: str, module: nn.Module, **described: Any) -> bool:
+    """Replace `module` by the described stand-in for a removed block, and return True."""
     remove(model, {module: StandIn(**described)})
     return True
 
 
-def _fewer_layers(model: nn.Module, name: str, module: nn.Module, removed: list[int]) -> bool:
+def _delete_removed_layers(
+    model: nn.Module, name: str, module: nn.Module, removed: list[int]
+) -> bool:
+    """Delete the `removed` layers from a list of layers, and return whether that succeeded.
+
+    `removed` has the indices that the layers had in the dense model.
+    """
     if not isinstance(module, nn.ModuleList):
         return False
     gaps = gaps_in(module)
@@ -77,7 +97,8 @@ def _fewer_layers(model: nn.Module, name: str, module: nn.Module, removed: list[
     return gaps_in(module) == removed
 
 
-def _plain_layers(model: nn.Module, name: str, module: Any) -> bool:
+def _unpack_module(model: nn.Module, name: str, module: Any) -> bool:
+    """Replace packed attention or experts by plain layers, and return whether that succeeded."""
     for kind in (Attention, Experts):
         if kind.takes(module):
             model.set_submodule(name, unpacked := kind(module))
@@ -86,16 +107,19 @@ def _plain_layers(model: nn.Module, name: str, module: Any) -> bool:
     return isinstance(module, Unpacked)
 
 
-def _fewer_heads(_: nn.Module, __: str, module: nn.Module, count: int) -> bool:
+def _set_head_count(_: nn.Module, __: str, module: nn.Module, count: int) -> bool:
+    """Set the number of attention heads in the module's config, and return whether it has one."""
     if has_config := hasattr(module, "config"):
         set_size(module, HEADS_IN_CONFIG, count)
     return has_config
 
 
+# Each function takes the model, the module's name, the module and the replacement's arguments. It
+# returns whether the module could be replaced.
 _REPLACERS: dict[str, Callable[..., bool]] = {
-    "factors": _factors,
-    "stand-in": _stand_in,
-    "fewer layers": _fewer_layers,
-    "plain layers": _plain_layers,
-    "fewer heads": _fewer_heads,
+    "factors": _replace_by_factors,
+    "stand-in": _replace_by_stand_in,
+    "fewer layers": _delete_removed_layers,
+    "plain layers": _unpack_module,
+    "fewer heads": _set_head_count,
 }

@@ -1,1 +1,1 @@
-"""Writing, checking and timing ONNX files."""
+"""This package writes ONNX files, checks them against a model, and times them."""

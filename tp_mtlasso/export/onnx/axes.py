@@ -1,4 +1,4 @@
-"""Which axes of a model's inputs are dynamic in its ONNX file."""
+"""Decide which axes of a model's inputs are dynamic in its ONNX file."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -14,30 +14,39 @@ from tp_mtlasso.utils.trees import tensors, with_tensors
 BATCH = "batch"
 
 DynamicShapes = Mapping[str, Any] | Sequence[Any]
-Axes = list[dict[int, str]]  # for each input tensor, the names of its dynamic axes
+# For each input tensor, this maps the position of each dynamic axis to its name.
+Axes = list[dict[int, str]]
 
 
-def dynamic_axes(signature: Signature, example: Any, asked: DynamicShapes | None) -> Axes:
-    """The batch axis of every input that has one, and the axes that the user asked for."""
+def dynamic_axes(signature: Signature, example: Any, requested: DynamicShapes | None) -> Axes:
+    """Return the dynamic axes of each input tensor: its batch axis, and those that the user named.
+
+    `requested` is the user's `dynamic_shapes`. It can also move an input's batch axis or fix its
+    size.
+    """
     inputs = signature.inputs(example)
-    axes = dict(zip(inputs, _batch_axes(signature, example), strict=True))
-    for name, wanted in _by_input(asked, list(inputs)):
-        labels = _labels(name, inputs[name], wanted)
+    axes = dict(zip(inputs, _find_batch_axes(signature, example), strict=True))
+    for name, wanted in _entries_by_input(requested, list(inputs)):
+        labels = _parse_axis_labels(name, inputs[name], wanted)
         merged = labels if BATCH in labels.values() else axes[name] | labels
         axes[name] = {axis: label for axis, label in merged.items() if label is not None}
     return list(axes.values())
 
 
 def sizes_of(batch: Any, axes: Axes) -> dict[str, int]:
+    """Return the size that each dynamic axis has in `batch`, by the name of the axis."""
     pairs = zip(tensors(batch), axes, strict=True)
-    return {label: tensor.shape[axis] for tensor, own in pairs for axis, label in own.items()}
+    return {label: tensor.shape[axis] for tensor, labels in pairs for axis, label in labels.items()}
 
 
 def resized(batch: Any, axes: Axes, sizes: Mapping[str, int]) -> Any:
-    """`batch` with the named axes cut to `sizes`, or filled up by repeating its end."""
+    """Return `batch` with each dynamic axis that is named in `sizes` changed to that size.
+
+    An axis shrinks by keeping its last entries, and grows by repeating its entries cyclically.
+    """
     changed = []
-    for tensor, own in zip(tensors(batch), axes, strict=True):
-        for axis, label in own.items():
+    for tensor, labels in zip(tensors(batch), axes, strict=True):
+        for axis, label in labels.items():
             if label in sizes:
                 kept = torch.arange(-sizes[label], 0, device=tensor.device) % tensor.shape[axis]
                 tensor = tensor.index_select(axis, kept)
@@ -45,19 +54,24 @@ def resized(batch: Any, axes: Axes, sizes: Mapping[str, int]) -> Any:
     return with_tensors(batch, changed)
 
 
-def _batch_axes(signature: Signature, example: Any) -> Axes:
+def _find_batch_axes(signature: Signature, example: Any) -> Axes:
+    """Return the batch axis of each input tensor: axis 0, or axis 1 in a sequence-first model."""
     inputs = signature.inputs(example)
-    leading = _axes_at(0, inputs)
+    leading = _batch_axes_at(0, inputs)
     # torch's attention and recurrent layers put the sequence first unless told otherwise.
     if any(getattr(module, "batch_first", None) is False for module in signature.model.modules()):
-        second = _axes_at(1, inputs)
-        if not _separable(signature, example, leading) and any(second):
+        second = _batch_axes_at(1, inputs)
+        if not _are_batch_axes(signature, example, leading) and any(second):
             return second
     return leading
 
 
-def _axes_at(position: int, inputs: dict[str, Tensor]) -> Axes:
-    """The batch axes, supposing that the first input has its own at `position`."""
+def _batch_axes_at(position: int, inputs: dict[str, Tensor]) -> Axes:
+    """Return the batch axis of each input tensor, assuming that the batch axis is at `position`.
+
+    An input has none if its size there differs from the first input's, or if it is an attention
+    mask that all samples share. A key padding mask always has its batch axis first.
+    """
     size = next((t.shape[position] for t in inputs.values() if t.dim() > position), None)
     axes: Axes = []
     for name, tensor in inputs.items():
@@ -68,8 +82,11 @@ def _axes_at(position: int, inputs: dict[str, Tensor]) -> Axes:
     return axes
 
 
-def _separable(signature: Signature, example: Any, axes: Axes) -> bool:
-    """Whether the last entry along `axes` gives the same output alone as among the others."""
+def _are_batch_axes(signature: Signature, example: Any, axes: Axes) -> bool:
+    """Return whether `axes` are true batch axes, along which samples do not affect each other.
+
+    The test is whether the last sample gives the same output alone as it does in the full batch.
+    """
     together = tensors(signature(example))[0]
     try:
         alone = tensors(signature(resized(example, axes, {BATCH: 1})))[0]
@@ -81,20 +98,32 @@ def _separable(signature: Signature, example: Any, axes: Axes) -> bool:
     return alone.shape == last.shape and torch.allclose(alone, last, rtol=1e-2, atol=1e-4)
 
 
-def _by_input(asked: DynamicShapes | None, names: list[str]) -> Iterator[tuple[str, Any]]:
-    if asked is None:
+def _entries_by_input(
+    requested: DynamicShapes | None, names: list[str]
+) -> Iterator[tuple[str, Any]]:
+    """Yield pairs of an input's name and its entry in the user's `dynamic_shapes`, if it has one.
+
+    Raises:
+        ArgumentError: `requested` is neither a dict by input name nor a list with one entry for
+            each input.
+    """
+    if requested is None:
         return
-    if isinstance(asked, tuple | list) and len(asked) == len(names):
-        asked = dict(zip(names, asked, strict=True))
-    if not isinstance(asked, Mapping) or not set(asked) <= set(names):
+    if isinstance(requested, tuple | list) and len(requested) == len(names):
+        requested = dict(zip(names, requested, strict=True))
+    if not isinstance(requested, Mapping) or not set(requested) <= set(names):
         raise ArgumentError(
             f"`dynamic_shapes` must be a dict with keys among the inputs {names}, or have one "
-            f"entry for each, as in {{{names[0]!r}: {{1: 'length'}}}}; got {asked!r}."
+            f"entry for each, as in {{{names[0]!r}: {{1: 'length'}}}}; got {requested!r}."
         )
-    yield from ((name, wanted) for name, wanted in asked.items() if wanted is not None)
+    yield from ((name, wanted) for name, wanted in requested.items() if wanted is not None)
 
 
-def _labels(name: str, tensor: Tensor, wanted: Any) -> dict[int, str | None]:
+def _parse_axis_labels(name: str, tensor: Tensor, wanted: Any) -> dict[int, str | None]:
+    """Parse one input's entry of `dynamic_shapes` into a name for each axis, or None if fixed.
+
+    Negative axes are made non-negative. An invalid entry raises `ArgumentError`.
+    """
     if not isinstance(wanted, Mapping) or not all(
         axis in range(-tensor.dim(), tensor.dim()) for axis in wanted
     ):
@@ -103,10 +132,14 @@ def _labels(name: str, tensor: Tensor, wanted: Any) -> dict[int, str | None]:
             f"in {{1: 'length'}}; got {wanted!r}."
         )
     by_axis = {axis % tensor.dim(): label for axis, label in wanted.items()}
-    return {axis: _label(label, f"{name}_{axis}") for axis, label in by_axis.items()}
+    return {axis: _parse_axis_label(label, f"{name}_{axis}") for axis, label in by_axis.items()}
 
 
-def _label(label: Any, default: str) -> str | None:
+def _parse_axis_label(label: Any, default: str) -> str | None:
+    """Return the name that a string or `Dim` gives a dynamic axis, or None if the axis is fixed.
+
+    `Dim.DYNAMIC` and `Dim.AUTO` have no name, so they get `default`.
+    """
     if label is None or isinstance(label, str):
         return label
     if isinstance(label, Dim):

@@ -1,4 +1,4 @@
-"""How far an ONNX file's outputs are from a model's. Every output counts."""
+"""Measure how far an ONNX file's outputs are from a model's, counting every output."""
 
 import math
 from collections.abc import Iterator
@@ -14,32 +14,56 @@ from tp_mtlasso.model.padding import Padding
 from tp_mtlasso.model.task import Task, TaskName
 from tp_mtlasso.utils.trees import named_tensors
 
-_ROUNDING = 2e-6  # single precision, after a network's worth of sums in another order
+# The relative error that single precision causes when a whole network sums in another order.
+_ROUNDING_TOLERANCE = 2e-6
 
 
 class Difference:
-    """Gathered batch by batch. An `error_fn` takes the place of all other measures."""
+    """The error between a file's outputs and a reference model's, accumulated batch by batch.
+
+    If the model returns logits, its other floating-point outputs are measured separately, as
+    auxiliary outputs. An `error_fn` replaces all other measures.
+    """
 
     def __init__(
-        self, run: Runner, first: Any, task: TaskName | None = None, error_fn: ErrorFn | None = None
+        self,
+        run: Runner,
+        first_batch: Any,
+        task: TaskName | None = None,
+        error_fn: ErrorFn | None = None,
     ) -> None:
-        """`first` is a batch that shows what the outputs are."""
-        self._run, self._error_fn = run, error_fn
-        self._task = Task.of(run, first, Padding(), task)
-        self._main = OutputError(self._task, error_fn, _main, _ROUNDING)
-        self._beside = OutputError(self._task, None, _beside, _ROUNDING)
+        """Start with no batches, and infer what kind of outputs the reference has.
 
-    def add(self, found: Any, expected: Any, batch: Any) -> None:
+        Args:
+            run: Calls the reference model.
+            first_batch: A batch on which to infer the kind of outputs. It is not added.
+            task: The kind of outputs, if the user has stated it.
+            error_fn: The user's own measure of error, if any.
+        """
+        self._run, self._error_fn = run, error_fn
+        self._task = Task.of(run, first_batch, Padding(), task)
+        self._main_error = OutputError(self._task, error_fn, _main_outputs, _ROUNDING_TOLERANCE)
+        self._auxiliary_error = OutputError(
+            self._task, None, _auxiliary_outputs, _ROUNDING_TOLERANCE
+        )
+
+    def add(self, actual: Any, expected: Any, batch: Any) -> None:
+        """Add the error of the file's output `actual` against the reference's, on one batch."""
         self._task = replace(self._task, padding=self._task.padding.extended(self._run, batch))
-        for error in (self._main, self._beside):
+        for error in (self._main_error, self._auxiliary_error):
             error.task = self._task
-            error.add(found, expected, batch)
+            error.add(actual, expected, batch)
 
     @property
     def distance(self) -> Distance:
-        return self._main.distance()
+        """The errors of the main outputs, over all batches that were added so far."""
+        return self._main_error.distance()
 
     def faults(self, tolerance: float, *, signal: bool = True) -> Iterator[str]:
+        """Yield a message for each way in which the accumulated errors exceed `tolerance`.
+
+        With `signal=False`, the signal error of the main outputs is not checked.
+        """
         main = self.distance
         if math.isnan(main.error):
             yield "The output error is NaN: the file or the reference returns NaN or infinity."
@@ -48,17 +72,28 @@ class Difference:
         elif signal and not main.held <= tolerance:
             yield (
                 f"The signal error, {main.signal_error:.3g}, is above {SIGNAL_SLACK:g} times the "
-                "tolerance: the outputs are near in size, but vary differently among the samples."
+                "tolerance: the outputs are close in size, but vary differently among the samples."
             )
-        if self._error_fn is None and not (beside := self._beside.distance()).held <= tolerance:
-            yield f"The outputs beside the logits are off by {beside.held:.3g} ({beside.worst})."
+        if self._error_fn is not None:
+            return
+        auxiliary = self._auxiliary_error.distance()
+        if not auxiliary.held <= tolerance:
+            yield (
+                f"The outputs beside the logits are off by {auxiliary.held:.3g} "
+                f"({auxiliary.worst})."
+            )
 
 
-def _main(output: Any) -> dict[str, Tensor]:
-    beside = _beside(output)
-    return {name: y for name, y in named_tensors(output) if name not in beside}
+def _main_outputs(output: Any) -> dict[str, Tensor]:
+    """Return the tensors of a model's output by name, except for the auxiliary ones.
+
+    Auxiliary outputs are the floating-point tensors that a model returns besides its logits.
+    """
+    auxiliary = _auxiliary_outputs(output)
+    return {name: y for name, y in named_tensors(output) if name not in auxiliary}
 
 
-def _beside(output: Any) -> dict[str, Tensor]:
-    found = named_tensors(output) if logits_of(output) is not None else ()
-    return {name: y for name, y in found if name != "logits" and not is_discrete(y)}
+def _auxiliary_outputs(output: Any) -> dict[str, Tensor]:
+    """Return the floating-point outputs other than the logits, if the model returns logits."""
+    named = named_tensors(output) if logits_of(output) is not None else ()
+    return {name: y for name, y in named if name != "logits" and not is_discrete(y)}

@@ -1,4 +1,4 @@
-"""Exporting a model to an ONNX file that is known to run."""
+"""Export a model to an ONNX file, and test the file in ONNX Runtime before keeping it."""
 
 from __future__ import annotations
 
@@ -27,7 +27,8 @@ from tp_mtlasso.utils.trees import map_tensors, tensors
 if TYPE_CHECKING:
     import onnx_ir as ir
 
-# Protocol buffers end at 2 GiB, and the graph needs some of that.
+# The most bytes of weights that are stored in the ONNX file itself. A protocol buffer is limited to
+# 2 GiB, and the graph needs some of that.
 SINGLE_FILE_BYTES = 2_000_000_000
 
 
@@ -39,37 +40,59 @@ def export_onnx(
     dynamic_shapes: DynamicShapes | None = None,
     forward_fn: ForwardFn | None = None,
 ) -> Path:
-    """Write `model`, in eval mode, to one ONNX file with a dynamic batch, and return its path.
+    """Export a model, in eval mode, to an ONNX file with a dynamic batch axis.
 
-    Parameters keep their names and values, so that `verify_onnx` can read the cost from the file.
-    The file is tried in ONNX Runtime at other sizes before it replaces whatever was at `path`.
-    Weights over 2 GB go to a side file in the same folder.
+    Parameters keep their names and values, so that `verify_onnx` can read the weight-decay cost
+    from the file. The file is tested in ONNX Runtime, at other sizes than the example's, before it
+    replaces whatever was at `path`. Weights of more than 2 GB in total go to a side file in the
+    same folder, which must be shipped with the ONNX file.
 
     Args:
-        example_inputs: A tensor, a tuple of arguments or a dict of keyword arguments. Whatever
-            in it is not a tensor becomes a constant of the file.
-        dynamic_shapes: More dynamic axes, by input: `{"input_ids": {1: "length"}}`. The name
-            `"batch"` moves an input's batch axis, and `{0: None}` fixes it.
-        forward_fn: `forward_fn(model, batch)`, to call the model in another way.
+        model: The model to export. It is not changed.
+        example_inputs: One batch, as a tensor, a tuple of arguments or a dict of keyword arguments.
+            Anything in it that is not a tensor becomes a constant in the file.
+        path: Where to write the file.
+        dynamic_shapes: Further dynamic axes, as a dict by input name or a list with one entry for
+            each input tensor. For example, `{"input_ids": {1: "length"}}` allows any sequence
+            length. The axis name `"batch"` moves an input's batch axis, and `{0: None}` fixes its
+            size.
+        forward_fn: `forward_fn(model, batch)` calls the model, if it must be called in another way
+            than with the batch as its arguments.
+
+    Returns:
+        The path of the file.
+
+    Raises:
+        ArgumentError: `model` is not a module, or `dynamic_shapes` is invalid.
+        DataError: `example_inputs` is empty, or the model fails on it.
+        ModelError: The model cannot be exported, or the exported file does not run.
+        FileError: The file cannot be written.
+
+    Warns:
+        MTLassoWarning: The file's outputs differ from the model's by more than rounding explains.
     """
     signature = Signature.of(model, forward_fn, "model")
     _check_model(signature.model)
     with writing(path) as draft, evaluating(signature.model):
         example = map_tensors(lambda t: t.detach().to(device_of(model)), example_inputs)
-        output = _first_run(signature, example)
+        output = _run_example(signature, example)
         axes = dynamic_axes(signature, example, dynamic_shapes)
-        example = _without_ones(signature, example, axes)
+        example = _grow_singleton_axes(signature, example, axes)
         graph = trace(signature, example, output, axes)
         save_graph(graph, draft)
         with full_precision(device_of(model)):
-            _try_out(draft, signature, example, axes)
-        replaced = _side_files(as_path(path).resolve())
-    for file in replaced:
+            _check_exported_file(draft, signature, example, axes)
+        old_side_files = _find_side_files(as_path(path).resolve())
+    for file in old_side_files:
         file.unlink(missing_ok=True)
     return as_path(path)
 
 
 def _check_model(model: nn.Module) -> None:
+    """Raise `ModelError` if the model is TorchScript, or has a weight that cannot be exported.
+
+    A weight cannot be exported if it is bfloat16, has no values yet, or is not finite.
+    """
     if isinstance(model, torch.jit.ScriptModule):
         raise ModelError("A TorchScript model cannot be exported. Pass the module it came from.")
     for name, parameter in model.named_parameters():
@@ -81,10 +104,11 @@ def _check_model(model: nn.Module) -> None:
         if parameter.is_meta or nn.parameter.is_lazy(parameter):
             raise ModelError(f"{name} has no values yet. Load the model's weights first.")
         if not parameter.detach().isfinite().all():
-            raise ModelError(f"{name} holds NaN or infinity. Export a sound checkpoint.")
+            raise ModelError(f"{name} holds NaN or infinity. Export a model with finite weights.")
 
 
-def _first_run(signature: Signature, example: Any) -> Any:
+def _run_example(signature: Signature, example: Any) -> Any:
+    """Return the model's output for `example`, and raise if either of them cannot be exported."""
     given = tensors(example)
     if not given or not all(tensor.numel() for tensor in given):
         raise DataError(
@@ -103,8 +127,14 @@ def _first_run(signature: Signature, example: Any) -> Any:
     return output
 
 
-def _without_ones(signature: Signature, example: Any, axes: Axes) -> Any:
-    """The example with two entries where a dynamic axis has one, which tracing would freeze."""
+def _grow_singleton_axes(signature: Signature, example: Any, axes: Axes) -> Any:
+    """Return `example` with every dynamic axis of size 1 grown to size 2.
+
+    Tracing would treat an axis of size 1 as fixed.
+
+    Raises:
+        ModelError: The model fails on the larger batch.
+    """
     ones = [label for label, size in sizes_of(example, axes).items() if size == 1]
     if not ones:
         return example
@@ -113,7 +143,7 @@ def _without_ones(signature: Signature, example: Any, axes: Axes) -> Any:
         signature(example)
     except Exception as error:
         inputs = zip(signature.inputs(example), axes, strict=True)
-        fixed = {name: {a: None for a in own if own[a] in ones} for name, own in inputs}
+        fixed = {name: {a: None for a in labels if labels[a] in ones} for name, labels in inputs}
         raise ModelError(
             f"The model fails when {' and '.join(ones)} grows from 1 to 2 ({first_line(error)}). "
             f"Let `forward` take any size, or accept a fixed one with `dynamic_shapes={fixed}`."
@@ -122,17 +152,18 @@ def _without_ones(signature: Signature, example: Any, axes: Axes) -> Any:
 
 
 def save_graph(graph: ir.Model, path: Path) -> None:
+    """Write an ONNX model to `path`, with its weights in a side file if they exceed 2 GB."""
     import onnx_ir as ir
 
     weights = (value.const_value for value in graph.graph.initializers.values())
     large = sum(tensor.nbytes for tensor in weights if tensor is not None) > SINGLE_FILE_BYTES
-    # Under a new name, the side file cannot overwrite the one that the previous export needs.
+    # The random name keeps the side file from overwriting the one that the previous export needs.
     side_file = f"{path.name}.{secrets.token_hex(4)}.data" if large else None
     ir.save(graph, path, format="protobuf", external_data=side_file)
 
 
-def _side_files(path: Path) -> set[Path]:
-    """The side files of an earlier export to `path`."""
+def _find_side_files(path: Path) -> set[Path]:
+    """Return the side files that hold the weights of the ONNX file that is now at `path`."""
     candidates = set(path.parent.glob(f"{glob.escape(path.name)}.????????.data"))
     if not candidates:
         return set()
@@ -143,17 +174,22 @@ def _side_files(path: Path) -> set[Path]:
     return candidates & {path.parent / getattr(tensor, "location", "") for tensor in weights}
 
 
-def _try_out(path: Path, signature: Signature, example: Any, axes: Axes) -> None:
-    """Raise if the file does not run, and warn if it computes something else than the model."""
+def _check_exported_file(path: Path, signature: Signature, example: Any, axes: Axes) -> None:
+    """Run the exported file at several input sizes, and warn if it differs from the model.
+
+    Raises:
+        ModelError: ONNX Runtime cannot load or run the file.
+    """
     try:
         runtime = Runtime(path)
-        for batch, expected in _trials(signature, example, axes):
-            found = runtime.run(signature.inputs(batch), like=expected)
+        for batch, expected in _trial_batches(signature, example, axes):
+            actual = runtime.run(signature.inputs(batch), like=expected)
             difference = Difference(signature.run, batch)
-            difference.add(found, expected, batch)
-            # Copies of one sample differ by rounding alone, which is no signal to be held to.
+            difference.add(actual, expected, batch)
+            # The outputs for copies of one sample vary only by rounding, so the signal error, which
+            # is relative to that variation, would mean nothing.
             varies = len(torch.atleast_1d(tensors(batch)[0]).unique(dim=0)) > 1
-            if any(difference.faults(_rounding(signature.model), signal=varies)):
+            if any(difference.faults(_rounding_tolerance(signature.model), signal=varies)):
                 error = difference.distance.held
                 warnings.warn(
                     f"{path.name} differs from the model by {error:.2g} at sizes "
@@ -167,8 +203,11 @@ def _try_out(path: Path, signature: Signature, example: Any, axes: Axes) -> None
         raise ModelError(f"The export does not run, so nothing was written. {error}") from error
 
 
-def _trials(signature: Signature, example: Any, axes: Axes) -> Iterator[tuple[Any, Any]]:
-    """Batches of sizes that tracing did not see, each with the model's output."""
+def _trial_batches(signature: Signature, example: Any, axes: Axes) -> Iterator[tuple[Any, Any]]:
+    """Yield pairs of a batch, at sizes that tracing did not see, and the model's output for it.
+
+    If no axis is dynamic, or the model accepts none of the other sizes, `example` itself is used.
+    """
     traced = sizes_of(example, axes)
     changes = [{BATCH: 1}, {BATCH: 2 if traced[BATCH] == 3 else 3}] if BATCH in traced else []
     if others := {label: size - 1 for label, size in traced.items() if label != BATCH}:
@@ -179,13 +218,13 @@ def _trials(signature: Signature, example: Any, axes: Axes) -> Iterator[tuple[An
         try:
             expected = signature(batch)
         except Exception:
-            continue  # the file need not take a size that the model refuses
+            continue  # The file need not accept a size that the model rejects.
         tried = True
         yield batch, expected
     if not tried:
         yield example, signature(example)
 
 
-def _rounding(model: nn.Module) -> float:
-    """An output error that rounding alone is unlikely to reach."""
+def _rounding_tolerance(model: nn.Module) -> float:
+    """Return an output error that rounding alone is unlikely to reach at the model's precision."""
     return 5e-2 if any(p.dtype == torch.float16 for p in model.parameters()) else 1e-3

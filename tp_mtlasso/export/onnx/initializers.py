@@ -1,4 +1,4 @@
-"""The weight-decay cost of an ONNX file, summed over the values that it really holds."""
+"""Compute the weight-decay cost of an ONNX file from the weights that it actually contains."""
 
 from __future__ import annotations
 
@@ -21,21 +21,38 @@ from tp_mtlasso.replacement.stand_ins import Removals
 if TYPE_CHECKING:
     import onnx_ir as ir
 
-REMOVALS = "tp_mtlasso_removed"  # a key of the graph's metadata
+# The key under which the graph's metadata lists the blocks that were removed from the model.
+REMOVALS = "tp_mtlasso_removed"
+# Values are converted to double precision this many at a time, so that no weight is copied whole.
+_CHUNK_SIZE = 1 << 18
 
 
 @dataclass(frozen=True)
 class Account:
-    """A file's initializers set against a model's parameters, whose widths may differ."""
+    """The result of matching an ONNX file's initializers with a model's parameters by name.
 
-    squares: dict[str, float]  # the file's sum of squares for each parameter that it holds
-    missing: list[str]  # parameters that it does not hold
-    unknown: list[str]  # its weights that are nothing of the model's
+    Their shapes may differ, since the file may hold a pruned version of the model.
+
+    Attributes:
+        squares: The sum of squares of the file's values for each parameter, by the parameter's
+            name.
+        missing: The parameters that the file lacks, other than those of removed blocks.
+        unknown: The file's weights that match no parameter, buffer or constant of the model.
+        not_finite: The file's tensors that contain NaN, and its parameters that contain infinity.
+    """
+
+    squares: dict[str, float]
+    missing: list[str]
+    unknown: list[str]
     not_finite: list[str]
 
 
 def read_graph(path: Path) -> ir.Graph:
-    """The file's graph. Weights in a side file stay on disk until they are read."""
+    """Load an ONNX file and return its graph. Weights in a side file are read only on demand.
+
+    Raises:
+        FileError: The file is missing, unreadable or not an ONNX file.
+    """
     import onnx_ir as ir
 
     if not path.is_file():
@@ -53,42 +70,54 @@ def read_graph(path: Path) -> ir.Graph:
 
 
 def account(graph: ir.Graph, model: nn.Module) -> Account:
-    """Find each parameter of `model` among the initializers that the graph reads."""
+    """Match the initializers that `graph` uses with the parameters of `model`, by name.
+
+    The result has the file's sum of squares for each parameter, and the names that do not match.
+    """
     first_name = {parameter: name for name, parameter in model.named_parameters()}
-    # A tied parameter may be in the file under any of its names.
-    own, named = Removals.of(model), model.named_parameters(remove_duplicate=False)
-    owner = {own.dense_name(name): first_name[parameter] for name, parameter in named}
-    removals = Removals([], {})
+    model_removals = Removals.of(model)
+    # A tied parameter may be in the file under any of its names, so each maps to the first one.
+    named = model.named_parameters(remove_duplicate=False)
+    canonical = {
+        model_removals.dense_name(name): first_name[parameter] for name, parameter in named
+    }
+    file_removals = Removals([], {})
     if REMOVALS in graph.metadata_props:
-        removals = Removals(**json.loads(graph.metadata_props[REMOVALS]))
+        file_removals = Removals(**json.loads(graph.metadata_props[REMOVALS]))
     weights = {
-        removals.dense_name(name): value.const_value
+        file_removals.dense_name(name): value.const_value
         for name, value in graph.initializers.items()
         if value.const_value is not None and (value.uses() or value.is_graph_output())
     }
-    buffers = {own.dense_name(name) for name, _ in model.named_buffers(remove_duplicate=False)}
-    prefix = _wrapper_prefix(weights, owner)
+    buffers = {
+        model_removals.dense_name(name) for name, _ in model.named_buffers(remove_duplicate=False)
+    }
+    prefix = _wrapper_prefix(weights, canonical)
     squares: dict[str, float] = {}
     unknown, not_finite = [], []
     for full_name, tensor in weights.items():
         name = full_name.removeprefix(prefix)
-        name = name if name in owner else dense_name(name)  # both factors count for their layer
-        if name not in owner and not tensor.dtype.is_floating_point():
+        # Both factors of a factorised layer count towards that layer's parameter.
+        name = name if name in canonical else dense_name(name)
+        if name not in canonical and not tensor.dtype.is_floating_point():
             continue
         total = _sum_of_squares(tensor)
-        if name in owner:
-            squares[owner[name]] = squares.get(owner[name], 0.0) + total
+        if name in canonical:
+            squares[canonical[name]] = squares.get(canonical[name], 0.0) + total
         elif len(tensor.shape) and name not in buffers and not _is_constant(model, name):
             unknown.append(full_name)
-        if np.isnan(total) or (np.isinf(total) and name in owner):  # masks may hold −∞
+        if np.isnan(total) or (np.isinf(total) and name in canonical):  # A mask may contain −∞.
             not_finite.append(full_name)
     absent = (name for name in first_name.values() if name not in squares)
-    missing = [name for name in absent if not removals.covers(own.dense_name(name))]
+    missing = [name for name in absent if not file_removals.covers(model_removals.dense_name(name))]
     return Account(squares, missing, unknown, not_finite)
 
 
 def _wrapper_prefix(initializers: Iterable[str], parameters: dict[str, str]) -> str:
-    """What a module wrapped around the model has put before every name, if there was one."""
+    """Return the prefix, such as `net.`, that most initializers have before a parameter's name.
+
+    There is one if the model was exported inside a wrapper module. Otherwise it is empty.
+    """
     votes = Counter({"": 0})
     for name in initializers:
         starts = [0, *(dot.end() for dot in re.finditer(r"\.", name))]
@@ -97,7 +126,7 @@ def _wrapper_prefix(initializers: Iterable[str], parameters: dict[str, str]) -> 
 
 
 def _is_constant(model: nn.Module, name: str) -> bool:
-    """Whether `name` is a buffer, a plain tensor attribute or a literal in `forward`."""
+    """Return whether `name` is a buffer, a plain tensor attribute or a literal in `forward`."""
     try:
         return isinstance(attrgetter(name)(model), Tensor)
     except AttributeError:
@@ -105,6 +134,7 @@ def _is_constant(model: nn.Module, name: str) -> bool:
 
 
 def _sum_of_squares(tensor: ir.TensorProtocol) -> float:
-    values, step = tensor.numpy().reshape(-1), 1 << 18
+    """Return the sum of the squares of an ONNX tensor's values, computed in double precision."""
+    values, step = tensor.numpy().reshape(-1), _CHUNK_SIZE
     pieces = (values[at : at + step].astype(np.float64) for at in range(0, values.size, step))
     return float(sum(piece @ piece for piece in pieces))

@@ -1,4 +1,4 @@
-"""Timing ONNX files against each other."""
+"""Time ONNX files against each other in ONNX Runtime."""
 
 import math
 from collections.abc import Sequence
@@ -14,10 +14,23 @@ from tp_mtlasso.utils.trees import map_tensors, named_tensors
 
 
 def onnx_latencies(paths: Sequence[PathLike], inputs: Any, *, repeats: int = 50) -> list[float]:
-    """The least time, in seconds, that ONNX Runtime takes to run each file on one batch.
+    """Measure how long ONNX Runtime takes to run each of several files on one batch.
 
-    It runs on the CPU with `torch.get_num_threads()` threads and all its optimisations on. The
-    files take turns, so that whatever else the machine is doing slows them alike.
+    The files run on the CPU, with `torch.get_num_threads()` threads and all of ONNX Runtime's
+    optimisations. They take turns, so that other load on the machine slows them equally.
+
+    Args:
+        paths: The ONNX files, which must all take the same inputs.
+        inputs: One batch, as a tensor, a tuple of tensors or a dict of tensors. A dict is matched
+            with a file's inputs by name, and anything else by position.
+        repeats: How many times each file is run.
+
+    Returns:
+        The shortest time of each file, in seconds, in the order of `paths`.
+
+    Raises:
+        ArgumentError: `repeats` is not a positive integer.
+        FileError: A file cannot be loaded, or cannot run on `inputs`.
     """
     check_integer("repeats", repeats, 1)
     named = dict(named_tensors(map_tensors(lambda tensor: tensor.detach(), inputs)))
@@ -27,14 +40,18 @@ def onnx_latencies(paths: Sequence[PathLike], inputs: Any, *, repeats: int = 50)
 def least_times(
     runtimes: Sequence[Runtime], inputs: dict[str, Tensor], rounds: int, seconds: float = 0.0
 ) -> list[float]:
-    """They take turns for that many rounds, and until they have run for that long."""
-    least = [math.inf] * len(runtimes)
+    """Run the sessions in turns on `inputs`, and return the shortest time of each, in seconds.
+
+    Timing goes on for at least `rounds` rounds, and until all runs add up to at least `seconds`.
+    """
+    shortest = [math.inf] * len(runtimes)
     while rounds > 0 or seconds > 0:
         for position, runtime in enumerate(runtimes):
             given = runtime.ordered(inputs)
             start = perf_counter()
             runtime.execute(given)
-            least[position] = min(least[position], taken := perf_counter() - start)
-            seconds -= taken
+            elapsed = perf_counter() - start
+            shortest[position] = min(shortest[position], elapsed)
+            seconds -= elapsed
         rounds -= 1
-    return least
+    return shortest

@@ -1,4 +1,4 @@
-"""Inputs that the data holds and the model reads, but an ONNX file does not take."""
+"""Find inputs that the data contains and the model reads, but that an ONNX file does not take."""
 
 import inspect
 import re
@@ -12,20 +12,24 @@ from tp_mtlasso.data.signature import Signature
 from tp_mtlasso.model.outputs import unmasked
 from tp_mtlasso.utils.trees import map_tensors, named_tensors
 
-_LABELS = re.compile(r"labels?$|^targets?$|^(start|end)_positions$")  # which serve training alone
-_ROUNDING = 1e-4  # a mask of ones may choose another kernel, which rounds differently
+# Entries with these names are used only in training.
+_LABEL_NAMES = re.compile(r"labels?$|^targets?$|^(start|end)_positions$")
+# A smaller relative change is ignored: even a mask of ones may select another kernel, which rounds
+# differently.
+_ROUNDING_TOLERANCE = 1e-4
 
 
 def find_omitted(
     signature: Signature, item: Any, batch: Any, known: Collection[str]
 ) -> Iterator[str]:
-    """Yield the keys of `item` that are left out of `batch`, and change the model's output.
+    """Yield the keys of `item` that are not in `batch` although they change the model's output.
 
     Args:
-        item: A batch as the user gave it. Only a dict names its entries, so that they can be told
-            from labels.
-        batch: The part of it that the file takes.
-        known: Keys that need not be tried again.
+        signature: The reference model, and how to call it.
+        item: A batch as the user gave it. Only a dict is examined, because only names can tell an
+            input from a label.
+        batch: The part of `item` that the ONNX file takes.
+        known: Keys that were already reported, and need not be tried again.
     """
     if isinstance(item, tuple | list) and item:
         item = item[0]
@@ -37,16 +41,17 @@ def find_omitted(
             continue
         try:
             value = _as_input(item, key, batch)
-            found = signature(batch | {key: value})
+            actual = signature(batch | {key: value})
         except Exception:
-            continue  # what the model cannot take is none of its inputs
+            continue  # An entry that makes the model fail is not one of its inputs.
         expected = signature(batch) if expected is None else expected
-        if _differs(found, expected):
+        if _outputs_differ(actual, expected):
             yield key
 
 
 def _may_read(signature: Signature, key: Any) -> bool:
-    if not isinstance(key, str) or _LABELS.search(key):
+    """Return whether the model could take `key` as an input. Names of labels are ruled out."""
+    if not isinstance(key, str) or _LABEL_NAMES.search(key):
         return False
     parameters = inspect.signature(signature.model.forward).parameters
     takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
@@ -54,7 +59,7 @@ def _may_read(signature: Signature, key: Any) -> bool:
 
 
 def _as_input(item: Mapping[str, Any], key: str, batch: dict[str, Any]) -> Tensor:
-    """Return an entry of `item` as a tensor, with the batch axis and the precision of `batch`."""
+    """Return `item[key]` as a tensor, with the batch axis and the precision that `batch` has."""
     value = torch.as_tensor(map_tensors(Tensor.detach, item[key]), device="cpu")
     shared = {name: x for name, x in batch.items() if name in item and isinstance(x, Tensor)}
     if any(torch.as_tensor(item[name], device="cpu").dim() < x.dim() for name, x in shared.items()):
@@ -64,16 +69,20 @@ def _as_input(item: Mapping[str, Any], key: str, batch: dict[str, Any]) -> Tenso
     return value
 
 
-def _differs(found: Any, expected: Any) -> bool:
-    """Return whether the same outputs have other values. Labels change which outputs there are."""
-    ours, theirs = dict(named_tensors(found)), dict(named_tensors(expected))
-    if not isinstance(expected, Mapping) and ours.keys() != theirs.keys():
+def _outputs_differ(actual: Any, expected: Any) -> bool:
+    """Return whether any output that two model results share differs by more than rounding.
+
+    Passing labels can change which outputs there are. So results that are not mappings are compared
+    only if they have the same structure.
+    """
+    actual_tensors, expected_tensors = dict(named_tensors(actual)), dict(named_tensors(expected))
+    if not isinstance(expected, Mapping) and actual_tensors.keys() != expected_tensors.keys():
         return False
-    for name, before in theirs.items():
-        if (after := ours.get(name)) is None or after.shape != before.shape:
+    for name, before in expected_tensors.items():
+        if (after := actual_tensors.get(name)) is None or after.shape != before.shape:
             continue
         epsilon = torch.finfo(before.dtype).eps if before.is_floating_point() else 0
         before, after = (unmasked(y.real.double()) for y in (before, after))
-        if (after - before).norm() > max(_ROUNDING, 4 * epsilon) * before.norm():
+        if (after - before).norm() > max(_ROUNDING_TOLERANCE, 4 * epsilon) * before.norm():
             return True
     return False

@@ -1,4 +1,7 @@
-"""Checking an ONNX file against a model: outputs from ONNX Runtime, cost from the file."""
+"""Check an ONNX file against a model, in its outputs and in its weight-decay cost.
+
+The outputs come from running the file in ONNX Runtime, and the cost from the weights in the file.
+"""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -29,22 +32,44 @@ from tp_mtlasso.utils.process import full_precision
 
 CostCheck = Literal["not_higher", "same"] | None
 
+# A file that has none of the reference's parameters, and a larger output error than this, is taken
+# to belong to another model.
+_OTHER_MODEL_ERROR = 0.5
+_NAMES_SHOWN = 4
+
 
 @dataclass(frozen=True, repr=False)
 class Verification:
-    """What `verify_onnx` found. It is true if the file passed."""
+    """The result of `verify_onnx`, which is true in a condition if the file passed.
+
+    Printing it shows the errors, the costs and the reasons for any failure.
+
+    Attributes:
+        path: The file that was checked.
+        output_error: The error of the file's outputs relative to the reference's, or the mean of
+            `error_fn` if one was given.
+        tolerance: The largest output error that passes.
+        cost_before: The weight-decay cost of the reference.
+        cost_after: The weight-decay cost of the file. It is NaN if the file's weights cannot be
+            matched with the reference's parameters.
+        unused: The names of the reference's parameters that affect no output. They are not in the
+            file, and count in neither cost.
+        reasons: One message for each check that failed. It is empty if the file passed.
+        signal_error: The error relative to how much the reference's outputs vary among the samples.
+    """
 
     path: Path
     output_error: float
     tolerance: float
-    cost_before: float  # the reference's
-    cost_after: float  # the file's; NaN if its weights cannot be accounted for
-    unused: tuple[str, ...]  # parameters that reach no output, and count in neither cost
-    reasons: tuple[str, ...]  # why it failed
+    cost_before: float
+    cost_after: float
+    unused: tuple[str, ...]
+    reasons: tuple[str, ...]
     signal_error: float = math.nan
 
     @property
     def passed(self) -> bool:
+        """Whether the file passed every check."""
         return not self.reasons
 
     def __bool__(self) -> bool:
@@ -60,7 +85,7 @@ class Verification:
             + " in the file",
         ]
         if self.unused:
-            lines.append(f"  unused        {_some(self.unused)}")
+            lines.append(f"  unused        {_abbreviate(self.unused)}")
         return "\n".join([*lines, *(f"  - {reason}" for reason in self.reasons)])
 
 
@@ -78,25 +103,40 @@ def verify_onnx(
     error_fn: ErrorFn | None = None,
     task: TaskName | None = None,
 ) -> Verification:
-    """Check that the file at `path` stands in for `reference`, in outputs and in cost.
+    """Check that an ONNX file matches a model in its outputs and in its weight-decay cost.
+
+    The file runs in ONNX Runtime on the CPU, and the reference runs in eval mode. A check that
+    fails does not raise an error: test the result, as in `assert verify_onnx(...)`.
 
     Args:
-        reference: The exported model, or the dense one that it was pruned from.
+        path: The ONNX file.
+        reference: The model that was exported, or the dense model that it was pruned from.
         inputs: One batch (a tensor, an array, a tuple of arguments or a dict) or an iterable of
-            batches. Labels and whatever else the file does not take are left out. The file fails
-            if it lacks an entry of a dict that changes the reference's output, such as a mask.
-        tolerance: The largest output error that passes. The signal error may be three times that.
-        cost: The file's weight-decay cost must be `"not_higher"` than the reference's or the
-            `"same"`, in both cases to within `cost_rtol`. `None` checks outputs alone.
-        decayed: Which parameters count, as in `weight_decay_cost`.
-        batch_fn: Picks the model's arguments from a batch.
-        forward_fn: `forward_fn(model, batch)`, as it was given to `export_onnx`.
-        error_fn: `error_fn(file_output, reference_output)`, in place of the output error.
-        task: What the outputs are, if the reference does not show it.
+            batches. Labels and anything else that the file does not take are left out. The file
+            fails if a batch is a dict with an entry, such as a mask, that changes the reference's
+            output and that the file does not take.
+        tolerance: The largest output error that passes. The signal error may be three times as
+            large.
+        cost: `"not_higher"` requires that the file's weight-decay cost is not above the
+            reference's, and `"same"` that the two are equal. `None` checks only the outputs, which
+            suits a file from another exporter.
+        cost_rtol: The relative tolerance of the comparison of costs.
+        decayed: Which parameters count in the cost, as in `weight_decay_cost`.
+        batch_fn: `batch_fn(batch)` returns the model's arguments from a batch of `inputs`.
+        forward_fn: `forward_fn(model, batch)` calls the model. Pass the one that `export_onnx` was
+            given.
+        error_fn: `error_fn(file_output, reference_output)` returns an error to use in place of the
+            output error.
+        task: What kind of outputs the model has. By default this is inferred from the reference.
+
+    Returns:
+        A `Verification` with the errors, the costs and the reasons for any failure. It is true if
+            the file passed.
 
     Raises:
-        FileError: The file is missing, damaged or plainly that of another model.
-        DataError: `inputs` is empty, holds NaN or is not what the reference takes.
+        ArgumentError: An argument has the wrong type or an invalid value.
+        FileError: The file is missing, is damaged, or clearly belongs to another model.
+        DataError: `inputs` is empty, contains NaN, or is not what the reference takes.
     """
     path = as_path(path)
     signature = Signature.of(reference, forward_fn, "reference")
@@ -107,41 +147,49 @@ def verify_onnx(
     counted = decayed_parameters(model, decayed)
     graph = read_graph(path)
     runtime = Runtime(path)
-    held = account(graph, model)
+    weights = account(graph, model)
     with evaluating(model), full_precision(device_of(model)):
         data = batches(inputs, runtime.inputs, signature, batch_fn)
         with own_randomness("inputs", inputs, batch_fn):
-            difference, batch, omitted = _compared(runtime, signature, data, task, error_fn)
-        absent = {name: model.get_parameter(name).data for name in held.missing}
-        idle = unused(absent, lambda: signature(batch))
+            difference, batch, omitted = _compare_outputs(runtime, signature, data, task, error_fn)
+        absent = {name: model.get_parameter(name).data for name in weights.missing}
+        unused_names = unused(absent, lambda: signature(batch))
 
     error, signal_error = difference.distance.error, difference.distance.signal_error
-    lost = [name for name in held.missing if name not in idle]
-    if lost and not held.squares and error > max(tolerance, 0.5):
+    needed_but_missing = [name for name in weights.missing if name not in unused_names]
+    if needed_but_missing and not weights.squares and error > max(tolerance, _OTHER_MODEL_ERROR):
         raise FileError(
             f"{path} is of another model: it has none of this {type(model).__name__}'s parameters, "
             f"and the output error is {error:.2g}. Check the path and the reference."
         )
-    before = math.fsum(sum_of_squares(p) for name, p in counted.items() if name not in idle)
-    after = math.fsum(squares for name, squares in held.squares.items() if name in counted)
+    before = math.fsum(sum_of_squares(p) for name, p in counted.items() if name not in unused_names)
+    after = math.fsum(squares for name, squares in weights.squares.items() if name in counted)
     reasons = list(difference.faults(tolerance))
     if omitted:
         reasons.append(
-            f"The file does not take {_some(omitted)}, which `inputs` holds and which changes the "
-            "reference's output. Export it with an example that has every input."
+            f"The file does not take {_abbreviate(omitted)}, which `inputs` holds and which "
+            "changes the reference's output. Export it with an example that has every input."
         )
-    if held.not_finite:
-        reasons.insert(0, f"The file holds NaN or infinity in {_some(held.not_finite)}.")
-    if unaccounted := list(_accounting_faults(lost, held.unknown)):
+    if weights.not_finite:
+        reasons.insert(0, f"The file holds NaN or infinity in {_abbreviate(weights.not_finite)}.")
+    if unaccounted := list(_find_accounting_failures(needed_but_missing, weights.unknown)):
         after = math.nan
     if cost is not None:
-        reasons += unaccounted or _cost_faults(before, after, cost, cost_rtol)
+        reasons += unaccounted or _find_cost_failures(before, after, cost, cost_rtol)
     return Verification(
-        path, error, float(tolerance), before, after, tuple(idle), tuple(reasons), signal_error
+        path,
+        error,
+        float(tolerance),
+        before,
+        after,
+        tuple(unused_names),
+        tuple(reasons),
+        signal_error,
     )
 
 
 def _check_arguments(cost: CostCheck, **bounds: Any) -> None:
+    """Raise `ArgumentError` unless `cost` is valid and each of `bounds` is a finite number ≥ 0."""
     if cost not in ("not_higher", "same", None):
         raise ArgumentError(f"`cost` must be 'not_higher', 'same' or None, not {cost!r}.")
     for name, bound in bounds.items():
@@ -149,14 +197,22 @@ def _check_arguments(cost: CostCheck, **bounds: Any) -> None:
             raise ArgumentError(f"`{name}` must be a finite number, 0 or more, not {bound!r}.")
 
 
-def _compared(
+def _compare_outputs(
     runtime: Runtime,
     signature: Signature,
     data: Iterable[tuple[Any, Any]],
     task: TaskName | None,
     error_fn: ErrorFn | None,
 ) -> tuple[Difference, Any, list[str]]:
-    """Return the difference over `data`, the last batch, and the inputs that the file lacks."""
+    """Run the file and the reference model on every batch, and compare their outputs.
+
+    Args:
+        data: Pairs of a batch as the file takes it and the user's item that it came from.
+
+    Returns:
+        The difference over all batches, the last batch, and the names of the inputs that change the
+            reference's output but that the file does not take.
+    """
     difference = batch = None
     omitted: list[str] = []
     for index, (batch, item) in enumerate(data):
@@ -168,29 +224,40 @@ def _compared(
                 f"file takes ({', '.join(map(str, runtime.inputs))}): check that the data fits "
                 "and that the file is this model's, or pass a `batch_fn` or `forward_fn`."
             ) from cause
-        found = runtime.run(signature.inputs(batch), like=expected)
+        actual = runtime.run(signature.inputs(batch), like=expected)
         difference = difference or Difference(signature.run, batch, task, error_fn)
-        difference.add(found, expected, batch)
+        difference.add(actual, expected, batch)
         omitted += list(find_omitted(signature, item, batch, omitted))
     if difference is None:
         raise DataError("`inputs` holds no samples. A generator can be read only once.")
     return difference, batch, omitted
 
 
-def _accounting_faults(lost: list[str], unknown: list[str]) -> Iterator[str]:
-    if lost:
+def _find_accounting_failures(missing: list[str], unknown: list[str]) -> Iterator[str]:
+    """Yield a message for each reason why the file's weight-decay cost cannot be computed.
+
+    Args:
+        missing: The parameters that the reference needs and the file lacks.
+        unknown: The weights in the file that the reference lacks.
+    """
+    if missing:
         yield (
-            f"The cost cannot be accounted for: the file lacks {_some(lost)}. Optimisers fold, "
-            "merge and rename weights; use a file from `export_onnx`, or pass `cost=None`."
+            f"The cost cannot be accounted for: the file lacks {_abbreviate(missing)}. "
+            "Optimisers fold, merge and rename weights; use a file from `export_onnx`, or pass "
+            "`cost=None`."
         )
     if unknown:
         yield (
             f"The cost cannot be accounted for: the reference has no parameter or buffer for the "
-            f"file's {_some(unknown)}."
+            f"file's {_abbreviate(unknown)}."
         )
 
 
-def _cost_faults(before: float, after: float, cost: CostCheck, rtol: float) -> Iterator[str]:
+def _find_cost_failures(before: float, after: float, cost: CostCheck, rtol: float) -> Iterator[str]:
+    """Yield a message if the file's weight-decay cost fails the check that `cost` names.
+
+    `before` is the reference's cost, and `after` is the file's.
+    """
     if not math.isfinite(before + after):
         yield "The cost of the file or of the reference is not finite."
     elif after > before * (1 + rtol) or (cost == "same" and after < before * (1 - rtol)):
@@ -198,5 +265,7 @@ def _cost_faults(before: float, after: float, cost: CostCheck, rtol: float) -> I
         yield f"The file's cost, {after:.7g}, is {side} the reference's, {before:.7g}."
 
 
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+def _abbreviate(names: Sequence[str]) -> str:
+    """Return the first few names, joined by commas for a message, and a count of the others."""
+    hidden = len(names) - _NAMES_SHOWN
+    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {hidden} more" if hidden > 0 else "")
