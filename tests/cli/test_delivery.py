@@ -14,11 +14,11 @@ import pytest
 
 import tp_mtlasso as mtl
 from tests.networks import digits, error, parameters, trained_mlp
-from tp_mtlasso.cli import delivery
 from tp_mtlasso.cli.main import main
-from tp_mtlasso.cli.output import OutputFolder
 from tp_mtlasso.reconstruction.candidates import Reconstructor
 from tp_mtlasso.recovery.optimizer import WhitenedAdam
+from tp_mtlasso.sources import delivery
+from tp_mtlasso.sources.output import OutputFolder
 
 QUICK = "--ratio", 0.25, "--no-recover"
 
@@ -50,7 +50,7 @@ def signal_at(monkeypatch, owner, name, number, call=1):
     monkeypatch.setattr(owner, name, signalling)
 
 
-@pytest.mark.parametrize("stage", ["reopen", "side_by_side", "check_approximation"])
+@pytest.mark.parametrize("stage", ["reopen", "quantize_and_compare", "check_approximation"])
 def test_a_late_failure_keeps_the_model(stage, command, digit_net, tmp_path, monkeypatch):
     monkeypatch.setattr(delivery, stage, fail)
     output = command("prune", *digit_net, *QUICK, "--int8", "-o", tmp_path, code=1)
@@ -129,7 +129,8 @@ def test_a_users_file_of_the_same_name_is_refused_before_the_work(command, digit
 
 def test_a_damaged_model_does_not_replace_an_earlier_one(command, digit_net, tmp_path):
     command("prune", *digit_net, *QUICK, "-o", out := tmp_path / "slim")
-    command("prune", *digit_net, "--ratio", 0.97, "--no-recover", "-o", out, "--force", code=1)
+    options = "--ratio", 0.97, "--no-recover", "-o", out, "--force"
+    assert "to keep earlier results" in command("prune", *digit_net, *options, code=1)
     assert_holds_the_pruned_model(out)
     assert "model.onnx" in names(tmp_path / "slim-2")
 

@@ -1,4 +1,7 @@
+import copy
+import itertools
 import json
+import re
 import subprocess
 import sys
 
@@ -13,6 +16,7 @@ from sentence_transformers import SentenceTransformer
 
 import tp_mtlasso as mtl
 from tests.networks import digits, error, parameters, trained_mlp
+from tp_mtlasso.calibration import progress
 
 FACTORY = "tests.networks:untrained_digit_mlp"
 
@@ -111,6 +115,21 @@ def test_a_timm_model_is_pruned_on_a_folder_of_images(command, files, tmp_path):
     )
     assert "is verified" in output and (tmp_path / "slim/model.int8.onnx").exists()
     assert mtl.load_pretrained(tmp_path / "slim").num_features == dense.num_features // 2
+
+
+def test_without_a_terminal_the_command_prints_progress_and_the_library_does_not(
+    command, digit_net, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setattr(progress, "monotonic", itertools.count(step=10).__next__)
+    output = command("prune", *digit_net, "--ratio", 0.25, "--steps", 12, "-o", tmp_path)
+    lines = re.findall(r"^Recovering: (\d+)% done(?:, about (\d+) s left)?", output, re.M)
+    assert len(lines) == 4  # Twelve steps of ten seconds each have room for four lines.
+    share, seconds = map(int, lines[-2])
+    assert seconds == pytest.approx(120 * (1 - share / 100), abs=2)
+    samples = digits()[0]
+    model = copy.deepcopy(trained_mlp())
+    mtl.MultiTaskLassoPruner(model, samples[:1], calibration=samples, pruning_ratio=0.25).step()
+    assert capsys.readouterr() == ("", "")
 
 
 def test_inspect_needs_no_data(command, files):

@@ -16,7 +16,7 @@ from tokenizers import Tokenizer
 import tp_mtlasso as mtl
 from tests.cli.conftest import SIZES, WORDS
 from tp_mtlasso.sources.folder import open_source
-from tp_mtlasso.sources.source import Request
+from tp_mtlasso.sources.inputs.base import DataRequest
 
 QUICK = "--ratio", 0.25, "--no-recover", "--fail-on", "never"
 VOCABULARY = {w: i for i, w in enumerate(["[PAD]", "[SEP]", "[UNK]", "[CLS]", "[MASK]", *WORDS])}
@@ -32,7 +32,7 @@ def save(model, folder):
 
 def read(folder, data, count=24):
     source = open_source(str(folder), None, None, trusted=False)
-    return source, source.samples(Request(data, count, length=12))
+    return source, source.inputs.read(DataRequest(data, count, length=12))
 
 
 def in_onnx(folder, inputs):
@@ -72,7 +72,7 @@ def test_a_sentence_model_takes_segments_but_needs_none(files, tmp_path):
         save(encoder := hf.BertModel(hf.BertConfig(**TEXT)), folder), files / "text.txt"
     )
     assert not any(sample["token_type_ids"].any() for sample in samples)
-    pair = source.varied_batches(source.batches(samples))[-2]
+    pair = source.inputs.vary(source.inputs.batch(samples))[-2]
     assert pair["token_type_ids"].any()
     for inputs in (pair, {name: pair[name] for name in ("input_ids", "attention_mask")}):
         expected = torch.nn.functional.normalize(encoder(**inputs).last_hidden_state.mean(1))
@@ -93,7 +93,7 @@ def test_token_ids_in_an_array_get_the_tokenizers_other_inputs(ranker, tmp_path)
 
 def test_a_language_model_is_checked_on_batches_in_which_its_mask_matters(files):
     source, samples = read(files / "llama", files / "text.txt", 8)
-    batch = source.varied_batches(source.batches(samples))[1]
+    batch = source.inputs.vary(source.inputs.batch(samples))[1]
     masked, unmasked = source.model(**batch).logits, source.model(batch["input_ids"]).logits
     assert (masked - unmasked)[:, -1].abs().max() > 0.01
 
@@ -121,9 +121,9 @@ def detector(tmp_path):
 
 def test_a_detector_is_checked_on_masked_images(detector):
     source, samples = read(*detector)
-    mask = source.varied_batches(samples)[-1]["pixel_mask"]
+    mask = source.inputs.vary(samples)[-1]["pixel_mask"]
     assert mask.float().mean((1, 2)).tolist() == [1, 0.5, 0.5]
-    assert source.dynamic_shapes(samples[0]).keys() == {"pixel_values", "pixel_mask"}
+    assert source.inputs.dynamic_axes(samples[0]).keys() == {"pixel_values", "pixel_mask"}
 
 
 @pytest.mark.slow
@@ -144,15 +144,15 @@ def test_a_tokenizer_is_saved_with_its_own_truncation_and_padding(limit, ranker,
         own.enable_padding(length=limit)
         own.save(str(ranker / "tokenizer.json"))
     source, samples = read(ranker, files / "text.txt")
-    source.varied_batches(source.batches(samples))
+    source.inputs.vary(source.inputs.batch(samples))
     source.save(tmp_path / "slim")
     saved = Tokenizer.from_file(str(tmp_path / "slim/tokenizer.json"))
     assert [len(saved.encode("ba " * n)) for n in (1, 100)] == [limit or 3, limit or 102]
 
 
 def test_timms_model_args_survive_being_pruned_twice(command, files, tmp_path, monkeypatch):
-    monkeypatch.setattr("tp_mtlasso.cli.delivery.Delivery._export", lambda _: None)
-    monkeypatch.setattr("tp_mtlasso.cli.delivery.Delivery._check_export", lambda _: None)
+    monkeypatch.setattr("tp_mtlasso.sources.delivery.Delivery._export", lambda _: None)
+    monkeypatch.setattr("tp_mtlasso.sources.delivery.Delivery._check_export", lambda _: None)
     arguments = {"depth": 1, "img_size": 32}
     model = timm.create_model("test_vit", num_classes=5, **arguments)
     config = {"architecture": "test_vit", "num_classes": 5, "model_args": arguments}
@@ -178,7 +178,7 @@ def test_a_decoder_reads_the_start_token_and_the_dense_models_own_output(files, 
     for sample in samples:
         text = dense.generate(sample["input_ids"], max_new_tokens=12)
         assert sample["decoder_input_ids"].equal(text[:, :-1]) and text[0, 0] == 0
-    (batch,) = source.batches(samples)
+    (batch,) = source.inputs.batch(samples)
     assert batch["decoder_attention_mask"].sum() == sum(
         s["decoder_input_ids"].numel() for s in samples
     )

@@ -139,7 +139,7 @@ def test_a_configuration_that_names_other_files_needs_trust(bert, settings):
 def test_a_pruned_timm_folder_cannot_name_another_model(arguments, tmp_path):
     manifest = {"version": 1, "source": "timm", "arguments": arguments}
     (tmp_path / "tp_mtlasso.json").write_text(json.dumps(manifest))
-    with pytest.raises(mtl.FileError, match=r"no timm architecture|open other files"):
+    with pytest.raises(mtl.FileError, match=r"not a timm architecture|open other files"):
         mtl.load_pretrained(tmp_path)
 
 

@@ -1,25 +1,31 @@
-"""The command's arguments. It imports the rest on first use, so that --help answers at once."""
+"""The command's arguments and exit codes.
 
-import importlib
+Each subcommand imports its module only when it runs, so that `--help` needs no torch.
+"""
+
+import functools
 import signal
 import sys
 import traceback
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Any
+from typing import NoReturn, TypeVar
 
 import click
 
+from tp_mtlasso.cli.options import CompareOptions, InspectOptions, PruneOptions, VerifyOptions
 from tp_mtlasso.errors import InfeasibleError, MTLassoError, MTLassoWarning
 from tp_mtlasso.utils.safeguard import SAFEGUARD
 
 FAILED_CHECK, BAD_INPUT = 1, 2
-_SIGNALLED = 128  # shells add the number of the signal to this
-Decorator = Callable[[Any], Any]
+_SIGNALLED = 128  # By the shells' convention, the exit code is this plus the signal's number.
+Options = TypeVar("Options")
+Callback = Callable[..., None]
+Decorator = Callable[[Callback], Callback]
 
 _SHARE = click.FloatRange(0, 1, min_open=True)
+_STOCK_HELP = "Allow only shapes that transformers' from_pretrained can open."
 _EXAMPLES = """\b
 Examples:
   tp-mtlasso prune timm:resnet50.a1_in1k --data photos/ --speedup 1.5 -o slim/
@@ -32,8 +38,10 @@ success, 1 for a damaged model, a failed check or a target out of reach, and 2 f
 """
 
 
-def _options(*decorators: Decorator) -> Decorator:
-    def decorate(command: Any) -> Any:
+def _combine(*decorators: Decorator) -> Decorator:
+    """Return one decorator that applies click's `decorators` as if they were stacked in order."""
+
+    def decorate(command: Callback) -> Callback:
         for decorator in reversed(decorators):
             command = decorator(command)
         return command
@@ -41,24 +49,43 @@ def _options(*decorators: Decorator) -> Decorator:
     return decorate
 
 
+def _subcommand(options_class: type[Options]) -> Callable[[Callable[[Options], bool]], Callback]:
+    """Return a decorator that turns a function of typed options into a click callback.
+
+    The callback gathers click's values into `options_class`, and exits with a code that says
+    whether the function returned True.
+    """
+
+    def decorate(run: Callable[[Options], bool]) -> Callback:
+        @functools.wraps(run)
+        def callback(**values: object) -> None:
+            _run_and_exit(run, options_class(**values))
+
+        return callback
+
+    return decorate
+
+
 _trust = click.option(
-    "--trust-remote-code", is_flag=True, help="Run code that the model's folder holds or names."
+    "--trust-remote-code",
+    is_flag=True,
+    help="Allow code that the model's folder holds or names to run.",
 )
-_model = _options(
+_model = _combine(
     click.argument("model"),
     click.option(
         "--weights",
         type=click.Path(True, dir_okay=False, path_type=Path),
-        help="A safetensors file, for a factory or timm.",
+        help="A safetensors file with the weights of a factory's or timm's model.",
     ),
     click.option(
         "--image-size",
         type=click.IntRange(1),
-        help="For a factory: crop images to this, and normalise them as for ImageNet.",
+        help="For a factory: crop images to this many pixels, and normalise them as for ImageNet.",
     ),
     _trust,
 )
-_data = _options(
+_data = _combine(
     click.option(
         "--data",
         required=True,
@@ -69,18 +96,28 @@ _data = _options(
     click.option(
         "--samples",
         type=click.IntRange(8),
-        help="How many to draw.  [default: 512 images, 2048 texts, 64 windows]",
+        help="How many samples to draw.  [default: 512 images, 2048 texts, 64 windows]",
     ),
     click.option(
-        "--length", type=click.IntRange(2), default=256, help="The most tokens in a text."
+        "--length",
+        type=click.IntRange(2),
+        default=256,
+        help="The maximum sequence length, in tokens.",
     ),
     click.option(
-        "--seed", type=click.IntRange(0), default=0, help="For the sample and for recovery."
+        "--seed",
+        type=click.IntRange(0),
+        default=0,
+        help="The seed for drawing samples and for recovery.",
     ),
 )
-_output = _options(
+_output = _combine(
     click.option(
-        "-o", "--output", required=True, type=click.Path(path_type=Path), help="A new folder."
+        "-o",
+        "--output",
+        required=True,
+        type=click.Path(path_type=Path),
+        help="The folder to write to. It must be new or empty, unless you pass --force.",
     ),
     click.option(
         "--force",
@@ -104,103 +141,144 @@ def main() -> None:
 
 
 @main.command(epilog=_EXAMPLES)
-@_options(_model, _data, _output)
+@_combine(_model, _data, _output)
 @click.option(
     "--speedup",
     type=click.FloatRange(1, min_open=True),
-    help="Times as fast in ONNX Runtime, on one CPU thread.  [the default target: 1.5]",
+    help="Target: run this many times as fast in ONNX Runtime, on one CPU thread.  "
+    "[default: 1.5, if no other target is given]",
 )
-@click.option("--macs", type=_SHARE, help="The share of the multiply-accumulates to keep.")
-@click.option("--params", type=_SHARE, help="The share of the parameters to keep.")
+@click.option("--macs", type=_SHARE, help="Target: keep this share of the multiply-accumulates.")
+@click.option("--params", type=_SHARE, help="Target: keep this share of the parameters.")
 @click.option(
-    "--tolerance", type=click.FloatRange(0, min_open=True), help="The output error to allow."
+    "--tolerance",
+    type=click.FloatRange(0, min_open=True),
+    help="Target: the smallest model whose output error stays within this.",
 )
 @click.option(
     "--ratio",
     type=click.FloatRange(0, 1, max_open=True),
-    help="The share of each hidden layer to cut, and nothing else.",
+    help="Target: cut this share of each hidden layer's neurons, and make no other kind of cut.",
 )
-@click.option("--stock", is_flag=True, help="Only shapes that from_pretrained can open.")
+@click.option("--stock", is_flag=True, help=_STOCK_HELP)
 @click.option(
-    "--recover/--no-recover", default=True, help="Distil from the dense model afterwards."
+    "--recover/--no-recover",
+    default=True,
+    help="Whether to recover accuracy after pruning, by distillation from the dense model.",
 )
 @click.option(
-    "--steps", type=click.IntRange(1), help="Of recovery.  [default: by the model's size]"
+    "--steps",
+    type=click.IntRange(1),
+    help="The number of training steps in recovery.  [default: chosen by the model's size]",
 )
-@click.option("--int8", is_flag=True, help="Also write a quantised file, and compare all four.")
 @click.option(
-    "--ignore", multiple=True, help="A layer to leave alone, by name or glob. Repeatable."
+    "--int8",
+    is_flag=True,
+    help="Also write an int8 file, and compare the dense and slim models in both precisions.",
 )
-@click.option("--batch-size", type=click.IntRange(1), default=1, help="Of the input that is timed.")
-@click.option("--device", default="cpu", help="Where to prune, such as cuda.")
+@click.option(
+    "--ignore", multiple=True, help="A layer to leave unpruned, by name or glob. Can be repeated."
+)
+@click.option(
+    "--batch-size",
+    type=click.IntRange(1),
+    default=1,
+    help="The batch size at which speed is measured.",
+)
+@click.option("--device", default="cpu", help="The device to prune on, such as cuda.")
 @click.option(
     "--fail-on",
     type=click.Choice(["damaged", "changed", "never"]),
     default="damaged",
-    help="Exit with 1 at that verdict, or a worse one.",
+    help="Exit with code 1 if the verdict is this or worse.",
 )
-def prune(**options: Any) -> None:
+@_subcommand(PruneOptions)
+def prune(options: PruneOptions) -> bool:
     """Prune MODEL, and write it with a verified ONNX file and a report."""
-    _run("prune", options)
+    from tp_mtlasso.cli.prune import run_prune
+
+    return run_prune(options)
 
 
 @main.command()
 @_model
-@click.option("--input-shape", help="For a factory: of one batch, such as 1,3,224,224.")
-@click.option("--stock", is_flag=True, help="Only shapes that from_pretrained can open.")
-def inspect(**options: Any) -> None:
-    """Show what can be pruned in MODEL, and what cannot and why. Needs no data."""
-    _run("inspect", options)
+@click.option(
+    "--input-shape", help="For a factory: the shape of one input batch, such as 1,3,224,224."
+)
+@click.option("--stock", is_flag=True, help=_STOCK_HELP)
+@_subcommand(InspectOptions)
+def inspect(options: InspectOptions) -> bool:
+    """Show what can be pruned in MODEL, and what cannot and why. No data is needed."""
+    from tp_mtlasso.cli.inspect import run_inspect
+
+    run_inspect(options)
+    return True
 
 
 @main.command()
-@_options(_model, _data, _output)
+@_combine(_model, _data, _output)
 @click.option(
     "--ratio",
     "ratios",
     type=click.FloatRange(0, 1, max_open=True),
     multiple=True,
     default=(0.25, 0.5, 0.75),
-    help="A share of each hidden layer to cut. Repeatable.",
+    help="A share of each hidden layer's neurons to cut. Can be repeated.",
 )
-def compare(**options: Any) -> None:
-    """Set the lasso beside magnitude pruning, in a table and a picture."""
-    _run("compare", options)
+@_subcommand(CompareOptions)
+def compare(options: CompareOptions) -> bool:
+    """Compare the lasso with magnitude pruning on MODEL, in a table and a picture."""
+    from tp_mtlasso.cli.compare import run_compare
+
+    run_compare(options)
+    return True
 
 
 @main.command()
 @click.argument("folder", type=click.Path(True, file_okay=False, path_type=Path))
-@_options(_data, _trust)
+@_combine(_data, _trust)
 @click.option(
-    "--against", metavar="MODEL", help="The dense model.  [default: the folder's slim one]"
+    "--against",
+    metavar="MODEL",
+    help="Also compare the files with this dense model, besides the folder's slim model.",
 )
 @click.option(
-    "--weights", type=click.Path(True, dir_okay=False, path_type=Path), help="Of that model."
+    "--weights",
+    type=click.Path(True, dir_okay=False, path_type=Path),
+    help="A safetensors file with the weights of the --against model.",
 )
 @click.option(
     "--tolerance",
     type=click.FloatRange(0),
     help="The output error to allow.  [default: 0.001, or 0.1 against a dense model]",
 )
-def verify(**options: Any) -> None:
+@_subcommand(VerifyOptions)
+def verify(options: VerifyOptions) -> bool:
     """Check every ONNX file in a FOLDER that `prune` wrote, on any data."""
-    _run("verify", options)
+    from tp_mtlasso.cli.verify import run_verify
+
+    return run_verify(options)
 
 
-def _run(name: str, options: dict[str, Any]) -> None:
+def _run_and_exit(run: Callable[[Options], bool], options: Options) -> NoReturn:
+    """Run a subcommand with signals handled, print any error, and exit the process.
+
+    The exit code is 0 if `run` returns True, 1 if it returns False or the target is out of reach,
+    2 for any other error, and 128 plus the signal's number after a signal.
+    """
     try:
         with SAFEGUARD.handling_signals(), warnings.catch_warnings():
-            warnings.showwarning = _show
-            passed = importlib.import_module(f"tp_mtlasso.cli.{name}").run(
-                SimpleNamespace(**options)
-            )
+            warnings.showwarning = _show_warning
+            passed = run(options)
     except MTLassoError as error:
         click.echo(f"Error: {error}", err=True)
         sys.exit(FAILED_CHECK if isinstance(error, InfeasibleError) else BAD_INPUT)
     except KeyboardInterrupt:
         click.echo("Interrupted. Nothing was written.", err=True)
         sys.exit(_SIGNALLED + (SAFEGUARD.received or signal.SIGINT))
-    except Exception:  # the model's own, or a fault of ours. Python's 1 would be a failed check
+    except Exception:
+        # This is the model's own error, or a bug here. Python's exit code 1 would be mistaken for
+        # a failed check.
         traceback.print_exc()
         sys.exit(BAD_INPUT)
     if SAFEGUARD.received is not None:
@@ -208,6 +286,9 @@ def _run(name: str, options: dict[str, Any]) -> None:
     sys.exit(0 if passed else FAILED_CHECK)
 
 
-def _show(message: Any, category: type[Warning], *_: Any, **__: Any) -> None:
-    if issubclass(category, MTLassoWarning):  # other libraries' are for their programmers
+def _show_warning(
+    message: Warning | str, category: type[Warning], *_: object, **__: object
+) -> None:
+    """Print this package's warnings, and drop other libraries', which are meant for programmers."""
+    if issubclass(category, MTLassoWarning):
         click.echo(f"Warning: {message}", err=True)

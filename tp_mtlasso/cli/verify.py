@@ -1,4 +1,4 @@
-"""`tp-mtlasso verify`."""
+"""The subcommand `tp-mtlasso verify`."""
 
 from pathlib import Path
 from typing import Any
@@ -7,55 +7,61 @@ import click
 from torch import nn
 
 import tp_mtlasso as mtl
-from tp_mtlasso.cli.checks import COST_ROUNDING, ONNX_FILE, ROUNDING, check_approximation
-from tp_mtlasso.cli.common import allow_local_imports, samples_of
+from tp_mtlasso.cli.common import allow_local_imports, read_samples
+from tp_mtlasso.cli.options import VerifyOptions
+from tp_mtlasso.sources.checks import (
+    COST_ROUNDING,
+    ONNX_FILE,
+    OUTPUT_ROUNDING,
+    check_approximation,
+    find_onnx_files,
+)
 from tp_mtlasso.sources.folder import open_source, reopen
 
-_AGAINST_DENSE = 0.1  # the default tolerance
+_DEFAULT_DENSE_TOLERANCE = 0.1  # the output error that is allowed against a dense model
 
 
-def run(options: Any) -> bool:
+def run_verify(options: VerifyOptions) -> bool:
     """Check every ONNX file in the folder, and return whether all of them passed."""
     trusted, tolerance = options.trust_remote_code, options.tolerance
     allow_local_imports(options.against, trusted=trusted)
-    source = reopen(options.folder, trusted=trusted, named=options.against)
-    if not (files := _find_onnx_files(options.folder)):
+    source = reopen(options.folder, trusted=trusted, allowed_factory=options.against)
+    if not (files := find_onnx_files(options.folder)):
         raise mtl.FileError(f"{options.folder} holds no ONNX file to verify.")
     dense = None
     if options.against is not None:
         dense = open_source(options.against, options.weights, None, trusted=trusted).model.float()
-    slim, batches = source.model.float(), source.batches(samples_of(source, options))
-    varied, passed = source.varied_batches(batches), []
+    slim = source.model.float()
+    batches = source.inputs.batch(read_samples(source.inputs, options))
+    varied = source.inputs.vary(batches)
+    passed = []
     for path in files:
         is_exact = path == options.folder / ONNX_FILE
         if dense is None and tolerance is not None:
-            passed.append(_verify(path, slim, varied, tolerance, is_exact=is_exact))
+            passed.append(_verify_file(path, slim, varied, tolerance, is_exact=is_exact))
         elif is_exact:
-            passed.append(_verify(path, slim, varied, ROUNDING, is_exact=True))
+            passed.append(_verify_file(path, slim, varied, OUTPUT_ROUNDING, is_exact=True))
         else:
             check = check_approximation(path, slim, batches, varied)
             click.echo(f"{path}: {'passed' if check.passed else 'FAILED'}\n  {check.finding}")
             passed.append(check.passed)
     if dense is not None:
         click.echo(f"\nAgainst {options.against}:")
-        allowed = _AGAINST_DENSE if tolerance is None else tolerance
+        allowed = _DEFAULT_DENSE_TOLERANCE if tolerance is None else tolerance
         for path in files:
             is_exact = path == options.folder / ONNX_FILE
-            passed.append(_verify(path, dense, batches, allowed, is_exact=is_exact))
+            passed.append(_verify_file(path, dense, batches, allowed, is_exact=is_exact))
     return all(passed)
 
 
-def _find_onnx_files(folder: Path) -> list[Path]:
-    """Return the ONNX files at any depth, outside hidden folders, with `model.onnx` first."""
-    files = (path for path in folder.rglob("*") if path.suffix.lower() == ".onnx")
-    shown = (x for x in files if not any(p.startswith(".") for p in x.relative_to(folder).parts))
-    return sorted(shown, key=lambda path: (path != folder / ONNX_FILE, path))
-
-
-def _verify(
+def _verify_file(
     path: Path, model: nn.Module, batches: list[Any], tolerance: float, *, is_exact: bool
 ) -> bool:
-    """Print how one file compares with `model`. Only an exact file has its cost checked too."""
+    """Compare an ONNX file with `model`, print the result, and return whether it passed.
+
+    `is_exact` marks the slim model's own export, as opposed to a quantised or converted file. Only
+    that file must also have a weight decay cost no higher than the model's.
+    """
     try:
         verification = mtl.verify_onnx(
             path,
@@ -65,7 +71,7 @@ def _verify(
             cost="not_higher" if is_exact else None,
             cost_rtol=COST_ROUNDING,
         )
-    except mtl.FileError as error:  # the other files are still to be checked
+    except mtl.FileError as error:  # The other files must still be checked.
         click.echo(f"{path}: FAILED\n  - {error}")
         return False
     click.echo(verification)

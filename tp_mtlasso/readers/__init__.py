@@ -1,1 +1,1 @@
-"""Users' files, as a seeded sample of images, texts or arrays."""
+"""Readers that draw a seeded sample of images, texts or arrays from the user's files."""

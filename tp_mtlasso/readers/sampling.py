@@ -1,4 +1,4 @@
-"""A sample of a source that is read once, and may be too large to hold."""
+"""Random sampling from a stream that is read once, and may be too large for memory."""
 
 import heapq
 import random
@@ -8,7 +8,7 @@ from typing import TypeVar
 T = TypeVar("T")
 
 
-def sample_of(items: Iterable[T], count: int, seed: int) -> list[T]:
-    """Up to `count` of them, in a random order."""
+def draw_sample(items: Iterable[T], count: int, seed: int) -> list[T]:
+    """Return up to `count` of `items`, drawn uniformly and in a random order, in one pass."""
     draw = random.Random(seed).random
     return heapq.nsmallest(count, items, key=lambda _: draw())

@@ -1,48 +1,70 @@
-"""The texts in a file: its lines, or one column of a table."""
+"""A reader of the texts in a file: its lines, or one column of a table."""
 
 import re
 from itertools import chain, islice
 from pathlib import Path
 
 from tp_mtlasso.errors import DataError
-from tp_mtlasso.readers.sampling import sample_of
-from tp_mtlasso.readers.tables import Row, number_in, rows_in
+from tp_mtlasso.readers.sampling import draw_sample
+from tp_mtlasso.readers.tables import Row, parse_number, read_rows
+from tp_mtlasso.readers.tuning import TUNING
 
-_ROWS_TO_GO_BY = 200
-_PROSE = re.compile(
-    r"[^\W\d]\W*\s+\W*[^\W\d]|[^\x00-\u024f]{4}"
-)  # two words, or a script without spaces
-_FEW_VALUES = 0.2  # of another column's distinct ones: labels, then
+# Prose has two words, or four characters of a script that may be written without spaces.
+_PROSE = re.compile(r"[^\W\d]\W*\s+\W*[^\W\d]|[^\x00-\u024f]{4}")
 
 
 def read_texts(path: Path, count: int, seed: int, column: str | None) -> list[str]:
-    rows = rows_in(path)
-    if not (first := list(islice(rows, _ROWS_TO_GO_BY))):
+    """Return up to `count` random non-empty texts from a text file or a table.
+
+    `column` is a column's name or number. If it is None, the column of text is guessed.
+    """
+    rows = read_rows(path)
+    if not (first := list(islice(rows, TUNING.inspected_rows))):
         raise DataError(f"{path} holds no text.")
     names = list({name: None for row in first for name in row})
-    name = _only_prose(first, names, path) if column is None else column_named(column, names, path)
+    name = (
+        _guess_text_column(first, names, path)
+        if column is None
+        else find_column(column, names, path)
+    )
     texts = (cell.strip() for row in chain(first, rows) if isinstance(cell := row.get(name), str))
-    return [text.replace("\xa0", " ") for text in sample_of(filter(None, texts), count, seed)]
+    return [text.replace("\xa0", " ") for text in draw_sample(filter(None, texts), count, seed)]
 
 
-def column_named(column: str, names: list[str], path: Path) -> str:
-    """By its name in any letter case, or by its number from 1."""
-    known = {str(place): name for place, name in enumerate(names, 1)}
+def find_column(column: str, names: list[str], path: Path) -> str:
+    """Return the one of `names` that `column` means: a name in any case, or a number from 1.
+
+    `DataError` is raised if there is none. `path` serves only for that message.
+    """
+    known = {str(number): name for number, name in enumerate(names, 1)}
     known |= {name.strip().lower(): name for name in names} | {name: name for name in names}
     if (name := known.get(column, known.get(column.strip().lower()))) is None:
         raise DataError(f"{path} has no column {column!r}. --column takes one of {names}.")
     return name
 
 
-def _only_prose(rows: list[Row], names: list[str], path: Path) -> str:
-    cells = {name: [row[name] for row in rows if isinstance(row.get(name), str)] for name in names}
-    words = {name: {c for c in own if c and number_in(c) is None} for name, own in cells.items()}
-    prose = [
-        n for n, own in words.items() if 2 * sum(bool(_PROSE.search(c)) for c in own) > len(own)
-    ]
-    found = prose or [name for name in names if words[name]]
-    most = max((len(words[name]) for name in found), default=0)
-    if len(found := [name for name in found if len(words[name]) > _FEW_VALUES * most]) != 1:
-        which = f"text in {' and '.join(map(repr, found))}" if found else "no column of text"
+def _guess_text_column(rows: list[Row], names: list[str], path: Path) -> str:
+    """Return the name of the one column that holds texts, or raise `DataError` if unclear.
+
+    Columns of prose are preferred, and those with few distinct values are taken for labels.
+    """
+    values = {name: _find_distinct_texts(rows, name) for name in names}
+    prose = [name for name in names if _is_mostly_prose(values[name])]
+    candidates = prose or [name for name in names if values[name]]
+    most = max((len(values[name]) for name in candidates), default=0)
+    chosen = [name for name in candidates if len(values[name]) > TUNING.max_label_variety * most]
+    if len(chosen) != 1:
+        which = f"text in {' and '.join(map(repr, chosen))}" if chosen else "no column of text"
         raise DataError(f"{path} has {which}. Choose among {names} with --column.")
-    return found[0]
+    return chosen[0]
+
+
+def _find_distinct_texts(rows: list[Row], name: str) -> set[str]:
+    """Return the distinct cells of column `name` that are strings, but not empty or numbers."""
+    cells = (row[name] for row in rows if isinstance(row.get(name), str))
+    return {cell for cell in cells if cell and parse_number(cell) is None}
+
+
+def _is_mostly_prose(cells: set[str]) -> bool:
+    """Return whether more than half of the cells look like running text, and not like labels."""
+    return 2 * sum(bool(_PROSE.search(cell)) for cell in cells) > len(cells)

@@ -1,1 +1,1 @@
-"""Models by name or folder, each with its way of making inputs and of being saved."""
+"""Models by name or folder, their kinds of input, and the folder that the command writes."""

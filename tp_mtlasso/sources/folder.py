@@ -1,4 +1,4 @@
-"""The folder that the command writes, and opening a model by whatever names it."""
+"""Opening a model by the command's MODEL argument, and saving and reopening a slim model."""
 
 import json
 import warnings
@@ -17,7 +17,7 @@ from tp_mtlasso.utils.files import PathLike, as_path
 
 MANIFEST = "tp_mtlasso.json"
 _VERSION = 1
-_LOADING = ("pretrained", "checkpoint_path")  # by which timm would open other files
+_TIMM_LOADING_KEYS = ("pretrained", "checkpoint_path")  # These make timm open other files.
 
 
 def load_pretrained(folder: PathLike, *, trust_remote_code: bool = False) -> nn.Module:
@@ -30,27 +30,40 @@ def load_pretrained(folder: PathLike, *, trust_remote_code: bool = False) -> nn.
         trust_remote_code: Whether to run code that the folder holds or names. A model that was
             pruned as `module:factory` needs this, since that function is called to build it.
 
+    Returns:
+        The slim model, on the CPU.
+
     Raises:
         FileError: The folder is damaged, or it names code and `trust_remote_code` is false.
+        MissingPackageError: The model's library, such as timm or transformers, is not installed.
     """
     return reopen(as_path(folder), trusted=trust_remote_code).model
 
 
 def save_folder(source: Source, pruner: Any, folder: Path) -> str:
-    """Returns the name of the call that opens it."""
-    described, stock_call = source.save(folder)
-    if stock_call is None:
+    """Write the pruned model and a manifest to `folder`, and return the call that opens it.
+
+    The result is a name to show the user, such as "BertModel.from_pretrained".
+    """
+    saved = source.save(folder)
+    if saved.stock_loader is None:
         save(pruner, folder / SLIM_WEIGHTS)
-    manifest = {"version": _VERSION, "source": source.kind, "arguments": described}
+    manifest = {"version": _VERSION, "source": source.kind, "arguments": saved.arguments}
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=2), "utf-8")
-    return stock_call or "tp_mtlasso.load_pretrained"
+    return saved.stock_loader or "tp_mtlasso.load_pretrained"
 
 
-def reopen(folder: Path, *, trusted: bool, named: str | None = None) -> Source:
-    """Open a folder that `prune` wrote.
+def reopen(folder: Path, *, trusted: bool, allowed_factory: str | None = None) -> Source:
+    """Load the slim model, in eval mode, from a folder that `tp-mtlasso prune` wrote.
 
-    Code that the folder names runs only if it is `trusted`, or if it is the factory that the
-    user has `named` themselves.
+    Args:
+        folder: The folder that the command wrote.
+        trusted: Whether any code that the folder holds or names may run.
+        allowed_factory: A `module:factory` that may run even without trust, because the user has
+            named it themselves.
+
+    Raises:
+        FileError: The folder is damaged or too new, or it names code that may not run.
     """
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
@@ -65,12 +78,12 @@ def reopen(folder: Path, *, trusted: bool, named: str | None = None) -> Source:
     is_stock = kind == TransformersSource.kind and not (folder / SLIM_WEIGHTS).exists()
     source: Source
     if kind == TransformersSource.kind:
-        source = TransformersSource(str(folder), trusted=trusted, weights=is_stock)
+        source = TransformersSource(str(folder), trusted=trusted, with_weights=is_stock)
     elif kind == TimmSource.kind:
-        source = TimmSource(**{k: v for k, v in arguments.items() if k not in _LOADING})
+        source = TimmSource(**{k: v for k, v in arguments.items() if k not in _TIMM_LOADING_KEYS})
     elif kind == FactorySource.kind and isinstance(name := arguments.get("name"), str):
-        # Even an installed module can do harm when it is imported, so no name is safe as such.
-        if not trusted and name != named:
+        # Even an installed module can do harm when it is imported, so no name is safe by itself.
+        if not trusted and name != allowed_factory:
             raise FileError(
                 f"{folder} names the function {name!r} to build its model, and code that a folder "
                 "names runs only if you say so. If you trust it, pass --trust-remote-code, or in "
@@ -85,7 +98,7 @@ def reopen(folder: Path, *, trusted: bool, named: str | None = None) -> Source:
     return source
 
 
-def names_factory(name: str) -> bool:
+def is_factory_name(name: str) -> bool:
     """Return whether a MODEL argument has the form `module:factory`."""
     return ":" in name and not name.startswith("timm:") and not Path(name).exists()
 
@@ -93,12 +106,23 @@ def names_factory(name: str) -> bool:
 def open_source(
     name: str, weights: Path | None, image_size: int | None, *, trusted: bool
 ) -> Source:
+    """Load the model that the command's MODEL argument names, in eval mode.
+
+    Args:
+        name: `timm:NAME`, `module:factory`, a folder that `prune` wrote, or a transformers name
+            or folder.
+        weights: A safetensors file for a factory or a timm model. None keeps the model's own.
+        image_size: The size of the images that a factory's model takes, or None.
+        trusted: Whether code that the model's folder holds or names may run.
+    """
     source: Source
-    is_factory = names_factory(name)
+    is_factory = is_factory_name(name)
     if image_size is not None and not is_factory:
-        raise ArgumentError("--image-size is for module:factory. Other models bring their own.")
+        raise ArgumentError(
+            "--image-size is only for module:factory. Other models know their size."
+        )
     if name.startswith("timm:"):
-        source = TimmSource.pretrained(name.removeprefix("timm:"), weights)
+        source = TimmSource.from_pretrained(name.removeprefix("timm:"), weights)
     elif is_factory:
         source = FactorySource(name, image_size)
         if weights is not None:
@@ -107,7 +131,7 @@ def open_source(
             message = f"With no --weights, the weights are those that {name}() gives the model."
             warnings.warn(message, MTLassoWarning, stacklevel=2)
     elif weights is not None:
-        raise ArgumentError("--weights is for module:factory and timm:NAME.")
+        raise ArgumentError("--weights is only for module:factory and timm:NAME.")
     elif Path(name, MANIFEST).exists():
         source = reopen(Path(name), trusted=trusted)
     else:

@@ -1,11 +1,15 @@
-"""One file of a model that is a folder, or a name on the Hugging Face Hub."""
+"""Access to single files of a model, in a folder or on the Hugging Face Hub."""
 
 from pathlib import Path
 
 from tp_mtlasso.utils.extras import optional
 
 
-def fetched(model: str, name: str) -> Path | None:
+def fetch_model_file(model: str, name: str) -> Path | None:
+    """Return the local path of the file `name` of a model, or None if it cannot be had.
+
+    `model` is a folder, or a repository on the Hub, from which the file is then downloaded.
+    """
     if Path(model).is_dir():
         return path if (path := Path(model, name)).is_file() else None
     hub = optional("huggingface_hub", "transformers")

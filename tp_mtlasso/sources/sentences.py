@@ -9,13 +9,21 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tp_mtlasso.errors import ModelError
-from tp_mtlasso.sources.hub import fetched
+from tp_mtlasso.sources.hub import fetch_model_file
 
 _MODES = {"cls": "cls_token", "max": "max_tokens", "mean": "mean_tokens", "lasttoken": "lasttoken"}
 _SETTINGS = ("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json")
 
 
 class SentenceEncoder(nn.Module):
+    """A transformers encoder whose token states are pooled into one embedding for each text.
+
+    Args:
+        encoder: The transformers model.
+        mode: The pooling: "cls", "max", "mean" or "lasttoken".
+        normalised: Whether the embeddings are scaled to unit length.
+    """
+
     def __init__(self, encoder: nn.Module, mode: str, normalised: bool) -> None:
         super().__init__()
         self.encoder, self.mode, self.normalised = encoder, mode, normalised
@@ -23,59 +31,70 @@ class SentenceEncoder(nn.Module):
     def forward(
         self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor | None = None
     ) -> Tensor:
+        """Return embeddings of shape (batch, hidden) for inputs of shape (batch, length)."""
         inputs = {"input_ids": input_ids, "attention_mask": attention_mask}
-        if token_type_ids is not None:  # not every encoder has that argument
+        if token_type_ids is not None:  # Not every encoder has that argument.
             inputs["token_type_ids"] = token_type_ids
         states = self.encoder(**inputs).last_hidden_state
-        real = attention_mask[..., None].to(states.dtype)
+        weights = attention_mask[..., None].to(states.dtype)
         if self.mode == "max":
-            pooled = states.masked_fill(real == 0, -torch.inf).amax(1)
+            pooled = states.masked_fill(weights == 0, -torch.inf).amax(1)
         else:
             if self.mode != "mean":
-                real = real * (real.cumsum(1) == (1 if self.mode == "cls" else real.sum(1, True)))
-            pooled = (states * real).sum(1) / real.sum(1)
+                # Only the first or the last unpadded token counts, whichever side is padded.
+                position = 1 if self.mode == "cls" else weights.sum(1, True)
+                weights = weights * (weights.cumsum(1) == position)
+            pooled = (states * weights).sum(1) / weights.sum(1)
         return F.normalize(pooled) if self.normalised else pooled
 
 
 class Pooling:
-    """The files beside the encoder's own."""
+    """The pooling of a sentence-transformers model, read from the files beside the encoder's.
+
+    Args:
+        name: The model's folder, or its name on the Hub.
+        modules: The local path of its modules.json.
+
+    Raises:
+        ModelError: The model is more than an encoder, one known pooling and a normalisation.
+    """
 
     def __init__(self, name: str, modules: Path) -> None:
         stages = {m["type"].rpartition(".")[2]: m["path"] for m in json.loads(modules.read_bytes())}
         pooling = f"{stages.get('Pooling')}/config.json"
-        found = {file: fetched(name, file) for file in (*_SETTINGS, pooling)}
-        self._files = {file: path.read_bytes() for file, path in found.items() if path}
-        self._stages, config = stages, json.loads(self._files.get(pooling, "{}"))
+        paths = {file: fetch_model_file(name, file) for file in (*_SETTINGS, pooling)}
+        self._files = {file: path.read_bytes() for file, path in paths.items() if path}
+        self._stages = stages
+        config = json.loads(self._files.get(pooling, "{}"))
         flags = [
-            k.removeprefix("pooling_mode_")
-            for k, on in config.items()
-            if on is True and "mode" in k
+            key.removeprefix("pooling_mode_")
+            for key, value in config.items()
+            if value is True and "mode" in key
         ]
         self._modes = [
             m for m, flag in _MODES.items() if flag in flags or config.get("pooling_mode") == m
         ]
-        others = stages.keys() - {"Transformer", "Pooling", "Normalize"}
-        outside = any(Path(path).name != path or path == ".." for path in stages.values())
-        if (
-            others
-            or outside
-            or stages.get("Transformer")
-            or len(self._modes) != 1
-            or len(flags) > 1
-        ):
+        other_stages = stages.keys() - {"Transformer", "Pooling", "Normalize"}
+        leaves_folder = any(Path(path).name != path or path == ".." for path in stages.values())
+        encoder_is_in_subfolder = bool(stages.get("Transformer"))
+        has_one_mode = len(self._modes) == 1 and len(flags) <= 1
+        if other_stages or leaves_folder or encoder_is_in_subfolder or not has_one_mode:
             raise ModelError(
                 f"{name} has the stages {list(stages)}. The command takes an encoder with one of "
-                f"the poolings {list(_MODES)}; prune others from Python."
+                f"the poolings {list(_MODES)}. Prune other models from Python."
             )
 
     @property
-    def longest(self) -> Any:
+    def max_length(self) -> Any:
+        """The maximum sequence length that the model's settings state, or None."""
         return json.loads(self._files.get(_SETTINGS[1], "{}")).get("max_seq_length")
 
-    def around(self, encoder: nn.Module) -> SentenceEncoder:
+    def wrap(self, encoder: nn.Module) -> SentenceEncoder:
+        """Return a module that runs `encoder` and then applies this pooling."""
         return SentenceEncoder(encoder, self._modes[0], "Normalize" in self._stages)
 
     def save(self, folder: Path) -> None:
+        """Write the sentence-transformers files to `folder`, exactly as they were read."""
         for stage in self._stages.values():
             (folder / stage).mkdir(exist_ok=True)
         for file, content in self._files.items():

@@ -1,47 +1,50 @@
-"""A transformers name or folder, with its tokenizer or image processor."""
+"""Models from transformers, by name or folder, with their tokenizer or image processor."""
 
 import copy
-import inspect
 import json
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import torch
-import torch.nn.functional as F
-
-from tp_mtlasso.calibration.generation import (
-    MOST_NEW_TOKENS,
-    generate_greedily,
-    is_generator,
-    start_token,
-)
 from tp_mtlasso.errors import FileError, MissingPackageError, ModelError, MTLassoError, first_line
 from tp_mtlasso.export.pretrained import update_config
-from tp_mtlasso.model.calling import evaluating
-from tp_mtlasso.readers.arrays import holds_arrays
-from tp_mtlasso.sources.hub import fetched
+from tp_mtlasso.sources.hub import fetch_model_file
+from tp_mtlasso.sources.inputs.arrays import ArrayInputs
+from tp_mtlasso.sources.inputs.base import Inputs
+from tp_mtlasso.sources.inputs.encoder_decoder import EncoderDecoderInputs
+from tp_mtlasso.sources.inputs.images import PixelArrayInputs, ProcessorImageInputs
+from tp_mtlasso.sources.inputs.texts import TextInputs, TokenArrayInputs
+from tp_mtlasso.sources.inputs.windows import WindowInputs
 from tp_mtlasso.sources.sentences import Pooling
-from tp_mtlasso.sources.source import Request, Source
-from tp_mtlasso.sources.tokens import Inputs, TextInputs
+from tp_mtlasso.sources.source import SavedSource, Source
 from tp_mtlasso.sources.trust import check_settings, check_weights, drop_named_code
 from tp_mtlasso.utils.extras import optional
 
 
 class TransformersSource(Source):
+    """A transformers model, wrapped in its pooling if it is a sentence-transformers model.
+
+    Args:
+        name: A folder, or a name on the Hugging Face Hub.
+        trusted: Whether code that the model holds or names may run.
+        with_weights: Whether to load the weights. If not, only the architecture is built.
+    """
+
     kind = "transformers"
 
-    def __init__(self, name: str, *, trusted: bool, weights: bool = True) -> None:
-        self._hf, self._options = (
-            optional("transformers", "transformers"),
-            {"trust_remote_code": trusted},
-        )
-        self._tokenizer: Any = None
-        self._processor: Any = None
-        self._texts: TextInputs | None = None
-        self._sizes_vary = False  # of the images, as the processor gives them
+    def __init__(self, name: str, *, trusted: bool, with_weights: bool = True) -> None:
+        self._hf = optional("transformers", "transformers")
+        self._trusted = trusted
         try:
-            self._load(name, weights)
+            config = self._load_config(name)
+            modules = fetch_model_file(name, "modules.json")
+            self._pooling = Pooling(name, modules) if modules else None
+            self._dense_config = copy.deepcopy(config)
+            make_core = self._load_core if with_weights else self._build_core
+            self._core = make_core(name, config)
+            self.model = self._pooling.wrap(self._core) if self._pooling else self._core
+            self._processor = self._load_image_processor(name)
+            self._tokenizer = self._load_tokenizer(name) if self._processor is None else None
+            self.inputs = self._choose_inputs()
         except MTLassoError:
             raise
         except ImportError as error:
@@ -50,218 +53,128 @@ class TransformersSource(Source):
                 "`pip install 'tp-mtlasso[images]'`."
             ) from error
         except Exception as error:
-            remedy = " Pass --trust-remote-code if you trust it." * ("trust_remote" in str(error))
+            needs_trust = "trust_remote" in str(error)
+            remedy = " Pass --trust-remote-code if you trust it." if needs_trust else ""
             raise FileError(
                 f"Cannot load the model {name} ({first_line(error)}).{remedy}"
             ) from error
-        self.model = self._pooling.around(self._core) if self._pooling else self._core
 
-    def _load(self, name: str, weights: bool) -> None:
-        hf, options = self._hf, self._options
-        trusted = options["trust_remote_code"]
-        if not trusted:  # before the configuration is built, since that can fetch another
-            check_settings(name, hf.PreTrainedConfig.get_config_dict(name)[0])
-        config = hf.AutoConfig.from_pretrained(name, **options)
-        if not trusted:
+    def _load_config(self, name: str) -> Any:
+        """Return the model's configuration, which names no code to run unless it is trusted."""
+        if not self._trusted:  # This comes first, since building a configuration can fetch another.
+            check_settings(name, self._hf.PreTrainedConfig.get_config_dict(name)[0])
+        config = self._hf.AutoConfig.from_pretrained(name, trust_remote_code=self._trusted)
+        if not self._trusted:
             drop_named_code(config)
         if {"text_config", "vision_config"} <= config.sub_configs.keys():
             raise ModelError(f"{name} takes both text and images. Prune it from Python.")
-        modules = fetched(name, "modules.json")
-        self._pooling = Pooling(name, modules) if modules else None
-        self._dense_config, kind = copy.deepcopy(config), self._class_for(config)
-        if weights:
-            check_weights(name, config)
-            self._core, found = kind.from_pretrained(
-                name,
-                config=config,
-                use_safetensors=True,
-                use_kernels=False,  # they are downloaded, and replace the layers' own code
-                output_loading_info=True,
-                **options,
-            )
-            if missing := sorted(key for key in found["missing_keys"] if "pooler" not in key):
-                raise FileError(f"{name} has no weights for {', '.join(missing[:3])}.")
+        return config
+
+    def _load_core(self, name: str, config: Any) -> Any:
+        """Return the transformers model with its weights, read from safetensors only."""
+        model_class = self._find_model_class(config)
+        check_weights(name, config)
+        core, loading_info = model_class.from_pretrained(
+            name,
+            config=config,
+            use_safetensors=True,
+            use_kernels=False,  # Kernels are downloaded, and replace the layers' own code.
+            output_loading_info=True,
+            trust_remote_code=self._trusted,
+        )
+        if missing := sorted(key for key in loading_info["missing_keys"] if "pooler" not in key):
+            raise FileError(f"{name} has no weights for {', '.join(missing[:3])}.")
+        return core
+
+    def _build_core(self, name: str, config: Any) -> Any:
+        """Return the transformers model with random weights and its saved generation settings."""
+        model_class = self._find_model_class(config)
+        if hasattr(model_class, "from_config"):
+            core = model_class.from_config(config, trust_remote_code=self._trusted)
         else:
-            self._core = (
-                kind.from_config(config, **options)
-                if hasattr(kind, "from_config")
-                else kind(config)
-            )
-            if fetched(name, "generation_config.json"):
-                self._core.generation_config = hf.GenerationConfig.from_pretrained(name)
-        self._load_preprocessing(name)
+            core = model_class(config)
+        if fetch_model_file(name, "generation_config.json"):
+            core.generation_config = self._hf.GenerationConfig.from_pretrained(name)
+        return core
 
-    def _load_preprocessing(self, name: str) -> None:
-        hf, options, core = self._hf, self._options, self._core
-        if core.main_input_name == "pixel_values" and (
-            settings := fetched(name, "preprocessor_config.json")
-        ):
-            if not options["trust_remote_code"]:
-                for file in filter(None, (settings, fetched(name, "processor_config.json"))):
-                    check_settings(name, json.loads(file.read_bytes()))
-            self._processor = hf.AutoImageProcessor.from_pretrained(name, **options)
-            self.transform = self._process_image
-        elif any(fetched(name, file) for file in ("tokenizer_config.json", "tokenizer.json")):
-            self._tokenizer = hf.AutoTokenizer.from_pretrained(name, **options)
-            if core.main_input_name == "input_ids":
-                self._texts = TextInputs(
-                    # A tokenizer saves the truncation and padding of its last call.
-                    copy.deepcopy(self._tokenizer),
-                    core,
-                    self._pooling.longest if self._pooling else None,
-                    single=bool(self._pooling) or "TokenClassification" in type(core).__name__,
-                )
+    def _find_model_class(self, config: Any) -> Any:
+        """Return the transformers class that `config` names as its architecture, or `AutoModel`.
 
-    def _process_image(self, image: Any) -> Inputs:
-        read = inspect.signature(self._core.forward).parameters
-        given = self._processor(image, return_tensors="pt")
-        return {name: value for name, value in given.items() if name in read}
-
-    def _class_for(self, config: Any) -> Any:
+        If the architecture is the model's own trusted code, this is the auto class that loads it.
+        """
         stated = next(iter(config.architectures or ()), "AutoModel")
-        own = getattr(config, "auto_map", {}) if self._options["trust_remote_code"] else {}
-        stated = next(
-            (auto for auto, code in own.items() if str(code).endswith(f".{stated}")), stated
-        )
-        kind = getattr(self._hf, stated, None)
-        return (
-            kind
-            if hasattr(kind, "main_input_name") or stated.startswith("AutoModel")
-            else self._hf.AutoModel
-        )
+        auto_map = getattr(config, "auto_map", {}) if self._trusted else {}
+        auto_names = (auto for auto, code in auto_map.items() if str(code).endswith(f".{stated}"))
+        class_name = next(auto_names, stated)
+        model_class = getattr(self._hf, class_name, None)
+        if hasattr(model_class, "main_input_name") or class_name.startswith("AutoModel"):
+            return model_class
+        return self._hf.AutoModel
 
-    def samples(self, request: Request) -> list[Any]:
-        if self._texts is not None and not holds_arrays(request.path):
-            samples = self._texts.read(request)
-        else:
-            samples = list(map(self._complete, super().samples(request)))
-        images = (s["pixel_values"] for s in samples if _has(s, "pixel_values"))
-        self._sizes_vary = len({image.shape for image in images}) > 1
-        return self._add_decoder_inputs(samples, min(request.length, MOST_NEW_TOKENS))
+    def _load_image_processor(self, name: str) -> Any:
+        """Return the model's image processor, or None if it has none or takes no images."""
+        if self._core.main_input_name != "pixel_values":
+            return None
+        if (settings := fetch_model_file(name, "preprocessor_config.json")) is None:
+            return None
+        if not self._trusted:
+            for file in filter(None, (settings, fetch_model_file(name, "processor_config.json"))):
+                check_settings(name, json.loads(file.read_bytes()))
+        return self._hf.AutoImageProcessor.from_pretrained(name, trust_remote_code=self._trusted)
 
-    def _complete(self, sample: Any) -> Any:
-        """Add to the user's arrays the inputs that the tokenizer or the processor would give."""
-        main = self._core.main_input_name
-        named = {main: sample} if isinstance(sample, torch.Tensor) else sample
-        if not _has(named, main):
-            return sample
-        if self._texts is not None:
-            return sample if named[main].is_floating_point() else self._texts.complete(named)
-        if self._processor is not None and self._gives_pixel_mask and "pixel_mask" not in named:
-            return named | {"pixel_mask": torch.ones_like(named[main][:, 0], dtype=torch.long)}
-        return named if is_generator(self._core) else sample
+    def _load_tokenizer(self, name: str) -> Any:
+        """Return the model's tokenizer, or None if it has none."""
+        if not any(
+            fetch_model_file(name, file) for file in ("tokenizer_config.json", "tokenizer.json")
+        ):
+            return None
+        return self._hf.AutoTokenizer.from_pretrained(name, trust_remote_code=self._trusted)
 
-    @cached_property
-    def _gives_pixel_mask(self) -> bool:
-        return "pixel_mask" in super().example()
+    def _choose_inputs(self) -> Inputs:
+        """Return the kind of input that the model takes, including its decoder's if it has one."""
+        inputs = self._choose_main_inputs()
+        if EncoderDecoderInputs.applies_to(self.model, self._core):
+            return EncoderDecoderInputs(self.model, self._core, inputs)
+        return inputs
 
-    def _add_decoder_inputs(self, samples: list[Any], new_tokens: int) -> list[Any]:
-        """Give a decoder what generation feeds it: the start token, and the model's own output."""
+    def _choose_main_inputs(self) -> Inputs:
+        """Return the kind of input that suits the model's main argument and its preprocessing."""
         core = self._core
-        if not samples or not isinstance(samples[0], dict) or "decoder_input_ids" in samples[0]:
-            return samples
-        if is_generator(core):
-            try:
-                texts = generate_greedily(core, samples, new_tokens)
-            except Exception as error:
-                raise ModelError(
-                    f"The model cannot generate from these samples ({first_line(error)}). Check "
-                    "the data and its generation_config.json."
-                ) from error
-            rows = [text[None, :-1] for text in texts]  # the last token is never fed back
-        elif self._lacks_decoder_inputs(samples[0]):
-            # Without a head there is no output to feed back, so it reads the text, as BART does.
-            start = start_token(core) or 0
-            rows = [F.pad(sample["input_ids"], (1, -1), value=start) for sample in samples]
-        else:
-            return samples
-        return [
-            sample | {"decoder_input_ids": ids, "decoder_attention_mask": torch.ones_like(ids)}
-            for sample, ids in zip(samples, rows, strict=True)
-        ]
+        if self._processor is not None:
+            return ProcessorImageInputs(core, self._processor)
+        if core.main_input_name == "pixel_values":
+            return PixelArrayInputs(self.model)
+        if core.main_input_name != "input_ids":
+            return ArrayInputs(self.model)
+        if self._tokenizer is None:
+            return TokenArrayInputs(self.model)
+        is_causal = core.can_generate() and not core.config.is_encoder_decoder
+        return (WindowInputs if is_causal else TextInputs)(
+            self.model,
+            core,
+            # A tokenizer saves the truncation and padding of its last call, so a copy is called.
+            copy.deepcopy(self._tokenizer),
+            max_length=self._pooling.max_length if self._pooling else None,
+            single_texts=bool(self._pooling) or "TokenClassification" in type(core).__name__,
+        )
 
-    def _lacks_decoder_inputs(self, sample: Inputs) -> bool:
-        """Return whether the model needs some. A classifier makes its decoder's inputs itself."""
-        read = inspect.signature(self.model.forward).parameters
-        if "input_ids" not in sample or "decoder_input_ids" not in read:
-            return False
-        try:
-            with evaluating(self._core):
-                self._core(**sample)
-        except (ValueError, TypeError):
-            return True
-        return False
+    def save(self, folder: Path) -> SavedSource:
+        """Write the preprocessing and the configuration, and the weights if transformers can.
 
-    def shown(self, sample: Any) -> str:
-        if self._texts is None or not _has(sample, "input_ids"):
-            return super().shown(sample)
-        return self._texts.describe(sample)
-
-    def example(self) -> Any:
-        if self._core.main_input_name != "input_ids":
-            sample = super().example()
-        else:
-            ids = torch.arange(3, 11, device="cpu")[None]
-            sample = self._complete({"input_ids": ids, "attention_mask": torch.ones_like(ids)})
-        if not is_generator(self._core):
-            return self._add_decoder_inputs([sample], 0)[0]
-        # Any tokens show the structure, and generation could end after a single one.
-        ids = F.pad(torch.arange(3, 9, device="cpu")[None], (1, 0), value=start_token(self._core))
-        return sample | {"decoder_input_ids": ids, "decoder_attention_mask": torch.ones_like(ids)}
-
-    def batches(self, samples: list[Any]) -> list[Any]:
-        if self._texts is None or not _has(samples[0], "input_ids"):
-            return samples
-        return self._texts.batch(samples)
-
-    def varied_batches(self, batches: list[Any]) -> list[Any]:
-        if self._texts is not None and _has(batches[0], "input_ids"):
-            return batches + self._texts.vary(batches)
-        if _has(batches[0], "pixel_mask"):
-            return [*batches, _pad_images(batches[0])]
-        return batches
-
-    def dynamic_shapes(self, example: Any) -> dict[str, Any] | None:
-        main, shapes = self._core.main_input_name, {}
-        for name in example if isinstance(example, dict) else [main]:
-            if name.startswith("decoder_"):
-                shapes[name] = {1: "decoder_length"}
-            elif main == "input_ids":
-                shapes[name] = {1: "length"}
-            elif self._sizes_vary and name in ("pixel_values", "pixel_mask"):
-                shapes[name] = {-2: "height", -1: "width"}
-        return shapes or None
-
-    def save(self, folder: Path) -> tuple[dict[str, Any], str | None]:
+        If no configuration describes the slim shapes, the dense one is written without weights.
+        """
         for part in (self._tokenizer, self._processor):
             if part is not None:
                 part.save_pretrained(folder)
         if self._pooling:
             self._pooling.save(folder)
+        class_name = type(self._core).__name__
         if update_config(self._core):
             self._core.save_pretrained(folder)
-            return (
-                {},
-                "SentenceTransformer"
-                if self._pooling
-                else f"{type(self._core).__name__}.from_pretrained",
-            )
-        self._dense_config.architectures = [type(self._core).__name__]
+            loader = "SentenceTransformer" if self._pooling else f"{class_name}.from_pretrained"
+            return SavedSource({}, loader)
+        self._dense_config.architectures = [class_name]
         self._dense_config.save_pretrained(folder)
         if self._core.can_generate():
             self._core.generation_config.save_pretrained(folder)
-        return {}, None
-
-
-def _has(sample: Any, name: str) -> bool:
-    return isinstance(sample, dict) and name in sample
-
-
-def _pad_images(batch: Inputs) -> Inputs:
-    """Return three copies of an image, of which two are masked as smaller ones would be padded."""
-    padded = {name: x[:1].repeat_interleave(3, 0) for name, x in batch.items()}
-    height, width = padded["pixel_mask"].shape[-2:]
-    for name in ("pixel_values", "pixel_mask"):
-        padded[name][1, ..., height // 2 :, :] = 0
-        padded[name][2, ..., width // 2 :] = 0
-    return padded
+        return SavedSource({})

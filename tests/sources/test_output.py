@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from tp_mtlasso.cli.output import OutputFolder
 from tp_mtlasso.errors import FileError
+from tp_mtlasso.sources.output import OutputFolder
 
 
 def write(path, files, command="prune", **keywords):
@@ -55,7 +55,9 @@ def test_a_file_that_the_user_has_edited_is_the_users(tmp_path):
 @pytest.mark.parametrize("mine", ["stage/config", "stage"])
 def test_results_go_beside_a_folder_where_they_would_replace_a_users_file(mine, tmp_path):
     fill(out := tmp_path / "out", {mine: "mine"})
-    assert write(out, {"stage/config": "ours"}) == tmp_path / "out-2"
+    publication = write(out, {"stage/config": "ours"})
+    assert publication.folder == tmp_path / "out-2" and publication.is_diverted
+    assert publication.conflicts == ("stage/config",)
     assert contents(tmp_path) == {f"out/{mine}": "mine", "out-2/stage/config": "ours"}
 
 
@@ -78,7 +80,7 @@ def test_a_list_cannot_reach_outside_its_folder(tmp_path):
 @pytest.mark.parametrize("exists", [False, True])
 def test_a_later_run_clears_the_draft_of_a_killed_run_but_not_of_a_running_one(exists, tmp_path):
     script = (
-        "import sys, pathlib; from tp_mtlasso.cli.output import OutputFolder\n"
+        "import sys, pathlib; from tp_mtlasso.sources.output import OutputFolder\n"
         "with OutputFolder.open(pathlib.Path(sys.argv[1]), 'prune', force=False) as output:\n"
         "    (output.draft / 'weights').touch(); print(flush=True); input()"
     )
