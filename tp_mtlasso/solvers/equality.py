@@ -1,4 +1,4 @@
-"""The equality problem of Theorem 10, with the narrow solution that Theorem 11 promises."""
+"""The equality-constrained lasso (Theorem 10), solved on as few neurons as Theorem 11 promises."""
 
 from collections.abc import Callable, Sequence
 
@@ -17,55 +17,82 @@ from tp_mtlasso.solvers.duality import inner
 from tp_mtlasso.solvers.problem import Fit, block_sum
 from tp_mtlasso.utils.linalg import cholesky, gram
 
-Weights = tuple[Tensor, ...]
+Weights = tuple[Tensor, ...]  # one P×D matrix for each constraint
+# A method takes the constraints, the penalty weights and a limit on its steps. It returns feasible
+# weights and a lower bound on the optimal cost.
 Method = Callable[[Sequence[Constraint], Tensor, int], tuple[Weights, float]]
 
 
 def solve_equality(
     constraints: Sequence[Constraint], penalty: Tensor, method: Method, tol: float, max_steps: int
 ) -> Fit:
-    """Minimises the cost by `method`, then removes the neurons that the optimum can spare."""
-    missed = sum(c.missed for c in constraints) ** 0.5
-    size = (missed**2 + sum(inner(c.targets, c.targets) for c in constraints)) ** 0.5
-    if missed > FEASIBLE_RTOL * size:
+    """Minimise Σₖ ωₖ‖Bₖ‖ subject to the constraints, then remove the redundant neurons.
+
+    `method` finds an optimum, which may be dense. `penalty` holds ωₖ, and `tol` is the relative
+    duality gap at which the fit counts as converged.
+
+    Raises:
+        InfeasibleError: No weights meet the constraints.
+    """
+    unreachable = sum(c.unreachable_energy for c in constraints) ** 0.5
+    target_norm = (unreachable**2 + sum(inner(c.targets, c.targets) for c in constraints)) ** 0.5
+    if unreachable > FEASIBLE_RTOL * target_norm:
         raise InfeasibleError(
             "No weights reproduce the targets: the best leave a relative error of "
-            f"{missed / size:.2g}. Use a positive lam, or more features."
+            f"{unreachable / target_norm:.2g}. Use a positive lam, or more features."
         )
-    if not size:
+    if not target_norm:
         zeros = tuple(penalty.new_zeros(len(c.owner), c.targets.shape[1]) for c in constraints)
         return Fit(zeros, torch.zeros_like(penalty), 0.0, 0.0, True)
-    weights, bound = method([c.whitened() for c in constraints], penalty, max_steps)
-    weights = _narrowest(constraints, penalty, weights, RANK_RTOL * size, tol / 2)
+    weights, bound = method([c.whiten() for c in constraints], penalty, max_steps)
+    weights = _sparsify(constraints, penalty, weights, RANK_RTOL * target_norm, tol / 2)
     norms = block_norms(constraints, weights, len(penalty))
     cost = inner(penalty, norms)
     gap = max(1 - bound / cost, 0.0)
-    feasible = _error(constraints, weights) <= FEASIBLE_RTOL * size
+    feasible = _residual_norm(constraints, weights) <= FEASIBLE_RTOL * target_norm
     return Fit(weights, norms, cost, gap, feasible and gap <= tol)
 
 
-def _narrowest(
-    constraints: Sequence[Constraint], penalty: Tensor, weights: Weights, error: float, rise: float
+def _sparsify(
+    constraints: Sequence[Constraint],
+    penalty: Tensor,
+    weights: Weights,
+    max_error: float,
+    max_cost_rise: float,
 ) -> Weights:
-    """Rounds a solution as boldly as adds at most `error`, and a share `rise` to its cost."""
+    """Return nearly equivalent weights on as few neurons as possible.
+
+    Negligible and linearly dependent neurons are removed, at the most aggressive thresholds that
+    add at most `max_error` to ‖Y − XB‖ and at most the fraction `max_cost_rise` to the cost. If no
+    threshold qualifies, `weights` is returned unchanged.
+    """
     costs = penalty * block_norms(constraints, weights, len(penalty))
-    error += _error(constraints, weights)
-    for rtol, dust in ((1e-4, 1e-6), (1e-6, 1e-8), (1e-7, 1e-10), (1e-7, 0.0)):
-        rounded = _scaled(constraints, weights, costs > dust * costs.sum())
-        rounded = _independent(constraints, penalty, rounded, rtol)
-        norms = block_norms(constraints, rounded, len(penalty))
-        repaired = tuple(_repaired(c, b, norms) for c, b in zip(constraints, rounded, strict=True))
-        for candidate in (repaired, rounded):
+    max_error += _residual_norm(constraints, weights)
+    for rtol, negligible_share in ((1e-4, 1e-6), (1e-6, 1e-8), (1e-7, 1e-10), (1e-7, 0.0)):
+        sparse = _scale_neurons(constraints, weights, costs > negligible_share * costs.sum())
+        sparse = _remove_dependent_neurons(constraints, penalty, sparse, rtol)
+        norms = block_norms(constraints, sparse, len(penalty))
+        repaired = tuple(
+            _refit_on_support(c, b, norms) for c, b in zip(constraints, sparse, strict=True)
+        )
+        for candidate in (repaired, sparse):
             cost = inner(penalty, block_norms(constraints, candidate, len(penalty)))
-            if _error(constraints, candidate) <= error and cost <= (1 + rise) * costs.sum():
+            if (
+                _residual_norm(constraints, candidate) <= max_error
+                and cost <= (1 + max_cost_rise) * costs.sum()
+            ):
                 return candidate
     return weights
 
 
-def _independent(
+def _remove_dependent_neurons(
     constraints: Sequence[Constraint], penalty: Tensor, weights: Weights, rtol: float
 ) -> Weights:
-    """Removes neurons until the atoms XₖBₖ are linearly independent, at no higher cost."""
+    """Return weights in which the neurons' contributions XₖBₖ are linearly independent.
+
+    Dependent neurons are zeroed and the others rescaled, so that XB stays the same and the cost
+    does not rise. `rtol` is the relative singular value below which contributions are dependent.
+    """
     while True:
         norms = block_norms(constraints, weights, len(penalty))
         support = norms.nonzero().flatten()
@@ -76,21 +103,27 @@ def _independent(
             overlaps += block_sum(
                 products, torch.searchsorted(support, c.owner[rows]), len(support)
             )
-        felt = overlaps.diagonal() > 0
-        support, overlaps = support[felt], overlaps[felt][:, felt]
+        contributes = overlaps.diagonal() > 0
+        support, overlaps = support[contributes], overlaps[contributes][:, contributes]
         sizes = overlaps.diagonal().sqrt()
         null = _null_space(overlaps / sizes / sizes[:, None], rtol**2)
         factors = torch.zeros_like(penalty)
-        factors[support] = _slide(sizes, (penalty * norms)[support] / sizes, null) / sizes
-        weights = _scaled(constraints, weights, factors)
+        factors[support] = (
+            _follow_null_vectors(sizes, (penalty * norms)[support] / sizes, null) / sizes
+        )
+        weights = _scale_neurons(constraints, weights, factors)
         if not null.shape[1]:
             return weights
 
 
 def _null_space(overlaps: Tensor, rtol: float) -> Tensor:
-    """Usually there is none, which a Cholesky factor shows at a tenth of the cost."""
+    """Return an orthonormal basis, as columns, of a positive semi-definite matrix's null space.
+
+    Eigenvalues below `rtol` times the largest count as zero. Usually there are none, which a
+    Cholesky factorisation shows at a tenth of the cost of an eigendecomposition.
+    """
     shifted = overlaps.clone()
-    shifted.diagonal().sub_(rtol * overlaps.norm())  # which no eigenvalue exceeds
+    shifted.diagonal().sub_(rtol * overlaps.norm())  # No eigenvalue exceeds the Frobenius norm.
     if cholesky(shifted) is not None:
         return overlaps[:, :0]
     strengths, directions = torch.linalg.eigh(overlaps)
@@ -98,22 +131,35 @@ def _null_space(overlaps: Tensor, rtol: float) -> Tensor:
     return null
 
 
-def _slide(sizes: Tensor, prices: Tensor, null: Tensor) -> Tensor:
-    """Carathéodory's argument: follow each null vector downhill until a size reaches zero."""
+def _follow_null_vectors(sizes: Tensor, prices: Tensor, null: Tensor) -> Tensor:
+    """Move `sizes` along each null vector until an entry reaches zero, and return the new sizes.
+
+    This is Carathéodory's argument. Each move goes in the direction that does not raise the cost
+    `prices @ sizes`, and removes one neuron.
+
+    Args:
+        sizes: The non-negative size of each neuron's contribution, of shape (K,).
+        prices: The cost of each neuron per unit of size, of shape (K,).
+        null: Orthonormal columns of length K: the changes of `sizes` that do not change the fit.
+    """
     while null.shape[1]:
         direction = null[:, 0] if prices @ null[:, 0] <= 0 else -null[:, 0]
-        distance, gone = torch.where(direction < 0, sizes / -direction, torch.inf).min(0)
+        distance, removed = torch.where(direction < 0, sizes / -direction, torch.inf).min(0)
         sizes = (sizes + distance * direction).clamp_min(0)
-        # Reflect the basis so that only its first vector moves that neuron, and drop that vector.
-        mirror = null[gone] / null[gone].norm()
-        mirror[0] += mirror[0].sign()
-        null = torch.addr(null, null @ mirror, mirror / mirror[0].abs(), alpha=-1)[:, 1:]
-        sizes[gone] = null[gone] = 0
+        # A Householder reflection leaves only the first basis vector able to move the removed
+        # neuron. Dropping that vector then keeps the neuron at zero.
+        reflector = null[removed] / null[removed].norm()
+        reflector[0] += reflector[0].sign()
+        null = torch.addr(null, null @ reflector, reflector / reflector[0].abs(), alpha=-1)[:, 1:]
+        sizes[removed] = null[removed] = 0
     return sizes
 
 
-def _repaired(constraint: Constraint, weights: Tensor, norms: Tensor) -> Tensor:
-    """The nearest weights on the same support that fit the targets as well as it can."""
+def _refit_on_support(constraint: Constraint, weights: Tensor, norms: Tensor) -> Tensor:
+    """Return the weights closest to `weights` that fit the targets best on the same neurons.
+
+    The neurons in use are those whose entry in `norms` is not zero.
+    """
     rows = norms[constraint.owner].nonzero().flatten()
     features = constraint.features[:, rows]
     lengths = column_lengths(features)
@@ -122,12 +168,13 @@ def _repaired(constraint: Constraint, weights: Tensor, norms: Tensor) -> Tensor:
     return weights.index_add(0, rows, change / lengths[:, None])
 
 
-def _scaled(constraints: Sequence[Constraint], weights: Weights, factors: Tensor) -> Weights:
+def _scale_neurons(constraints: Sequence[Constraint], weights: Weights, factors: Tensor) -> Weights:
+    """Return the weights with each neuron's rows multiplied by its entry in `factors`."""
     pairs = zip(constraints, weights, strict=True)
-    return tuple(b * factors[c.owner, None] + 0 for c, b in pairs)  # adding 0 turns −0 into 0
+    return tuple(b * factors[c.owner, None] + 0 for c, b in pairs)  # Adding 0 turns −0 into 0.
 
 
-def _error(constraints: Sequence[Constraint], weights: Weights) -> float:
-    """The part of ‖Y − XB‖ that other weights could remove."""
+def _residual_norm(constraints: Sequence[Constraint], weights: Weights) -> float:
+    """Return the norm of the constraints' residual, without the part that no weights can reach."""
     residuals = [c.targets - c.features @ b for c, b in zip(constraints, weights, strict=True)]
     return float(sum(inner(r, r) for r in residuals) ** 0.5)

@@ -1,7 +1,8 @@
 """An interior-point method for the equality problem: minimise Σ ωₖ‖Bₖ‖ subject to XB = Y.
 
-This is f(η) of `ridge` at λ = 0, where B(η) is the solution of least Σ ‖Bₖ‖²/ηₖ. The equations
-are solvable only while enough η are positive, so a barrier keeps all of them so.
+The method minimises the function f(η) of `ridge.py` at λ = 0, where B(η) is the solution of
+XB = Y with the least Σₖ ‖Bₖ‖²/ηₖ. The equations are solvable only while enough of the ηₖ are
+positive, so a barrier keeps all of them positive.
 """
 
 from collections.abc import Sequence
@@ -12,24 +13,32 @@ from torch import Tensor
 
 from tp_mtlasso.solvers.constraints import Constraint, block_norms
 from tp_mtlasso.solvers.problem import block_sum
+from tp_mtlasso.solvers.tuning import TUNING
 from tp_mtlasso.utils.linalg import cholesky, cholesky_solve, gram
 
-ACCURACY = 1e-10  # the gap at which the neurons off the support are small enough to tell apart
-TO_BOUNDARY = 0.99
-FAINT = 0.1  # a row of the Hessian that is this small beside the barrier's is not factorised
+# At this relative gap, the neurons outside the support are small enough to be recognised.
+ACCURACY = 1e-10
 
 
 @dataclass(frozen=True)
-class Feasible:
-    """B(η), which meets the constraints at every η > 0."""
+class FeasiblePoint:
+    """The weighted least-norm solution B(η), which meets the constraints for every η > 0.
+
+    Attributes:
+        eta: The variable ηₖ of each neuron.
+        bases: For each constraint, an r×P matrix Qᵀ whose orthonormal rows span those of X·√η.
+        weights: The P×D matrix B of each constraint.
+        norms: ‖Bₖ‖ for each neuron.
+    """
 
     eta: Tensor
-    bases: tuple[Tensor, ...]  # Qᵀ, whose rows are an orthonormal basis of those of X·√η
+    bases: tuple[Tensor, ...]
     weights: tuple[Tensor, ...]
     norms: Tensor
 
 
-def least_norm(constraints: Sequence[Constraint], eta: Tensor) -> Feasible:
+def solve_least_norm(constraints: Sequence[Constraint], eta: Tensor) -> FeasiblePoint:
+    """Return the solution of XB = Y that has the least Σₖ ‖Bₖ‖²/ηₖ, for a positive `eta`."""
     bases, weights = [], []
     for equations in constraints:
         root = eta[equations.owner].sqrt()
@@ -37,11 +46,17 @@ def least_norm(constraints: Sequence[Constraint], eta: Tensor) -> Feasible:
         solved = torch.linalg.solve_triangular(triangle, equations.targets, upper=False)
         bases.append(basis)
         weights.append((solved.T @ basis).mul_(root).T)
-    return Feasible(eta, tuple(bases), tuple(weights), block_norms(constraints, weights, len(eta)))
+    return FeasiblePoint(
+        eta, tuple(bases), tuple(weights), block_norms(constraints, weights, len(eta))
+    )
 
 
 def _graded_lq(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """LQ that keeps the accuracy of tiny columns, as Householder's does if the large come first."""
+    """Factorise `matrix` as LQ, and return the lower triangle L and Q, whose rows are orthonormal.
+
+    The columns are processed from the largest to the smallest, because in that order Householder's
+    method stays accurate for tiny columns.
+    """
     order = matrix.square().sum(0).argsort(descending=True)
     basis, triangle = torch.linalg.qr(matrix.gather(1, order.expand_as(matrix)).T)
     return triangle.T, torch.empty_like(matrix).scatter_(1, order.expand_as(matrix), basis.T)
@@ -50,38 +65,53 @@ def _graded_lq(matrix: Tensor) -> tuple[Tensor, Tensor]:
 def interior_point(
     constraints: Sequence[Constraint], penalty: Tensor, max_steps: int
 ) -> tuple[tuple[Tensor, ...], float]:
-    """Feasible weights, and a lower bound on the optimal cost that is close to theirs."""
-    guess = least_norm(constraints, penalty**-2)
+    """Minimise Σₖ ωₖ‖Bₖ‖ subject to the constraints, by a primal-dual interior-point method.
+
+    Returns:
+        Feasible weights, one P×D matrix for each constraint, and a lower bound on the optimal cost
+        that is close to their cost. Unused neurons have tiny weights, not exact zeros.
+    """
+    guess = solve_least_norm(constraints, penalty**-2)
     if all(c.features.any(0).sum() == len(c.features) for c in constraints):
-        return _in_rows(guess), float(penalty @ guess.norms)  # there is nothing to choose
+        return _contiguous_weights(guess), float(penalty @ guess.norms)  # The solution is unique.
     costs = penalty * guess.norms
-    point = least_norm(constraints, (costs + costs.mean()) / penalty**2)
-    slack, bound = penalty**2 / 2, 0.0
+    point = solve_least_norm(constraints, (costs + costs.mean()) / penalty**2)
+    slack = penalty**2 / 2
+    bound = 0.0
     for _ in range(max_steps):
-        pull = point.norms / point.eta
-        bound = max(bound, float(pull @ point.norms / (pull / penalty).max()))
+        correlation_norms = point.norms / point.eta
+        bound = max(
+            bound, float(correlation_norms @ point.norms / (correlation_norms / penalty).max())
+        )
         if float(penalty @ point.norms) <= bound * (1 + ACCURACY):
             break
         moved = _step(constraints, penalty, point, slack)
         if moved is None:
             break
-        point, slack = least_norm(constraints, moved[0]), moved[1]
-    return _in_rows(point), bound
+        eta, slack = moved
+        point = solve_least_norm(constraints, eta)
+    return _contiguous_weights(point), bound
 
 
-def _in_rows(point: Feasible) -> tuple[Tensor, ...]:
+def _contiguous_weights(point: FeasiblePoint) -> tuple[Tensor, ...]:
+    """Return the point's weight matrices in contiguous, row-major memory."""
     return tuple(weights.contiguous() for weights in point.weights)
 
 
-class _System:
-    """diag(barrier) + the block sums of (QQᵀ) ∘ (WWᵀ), for the bases Q and W = B/√η.
+class _StepSystem:
+    """The linear system of one interior-point step, with one unknown for each neuron.
 
-    A neuron on its way out has a row that the barrier dominates. It follows the others and barely
-    moves them, so only the strong rest are factorised, and they are soon just the support.
+    Its matrix is diag(barrier) plus the block sums of (QQᵀ) ∘ (WWᵀ), where Q is a constraint's
+    basis and W = B/√η. A neuron that is leaving the support has a *weak* row, which the barrier
+    dominates: it follows the other neurons and barely affects them. So only the remaining *strong*
+    rows are factorised, and after a few steps those are just the support.
     """
 
-    def __init__(self, constraints: Sequence[Constraint], point: Feasible, barrier: Tensor) -> None:
-        # Qᵀ and Wᵀ: with the long axis last, their thin products take a third of the time.
+    def __init__(
+        self, constraints: Sequence[Constraint], point: FeasiblePoint, barrier: Tensor
+    ) -> None:
+        # Q and W are stored transposed, because their thin products take a third of the time with
+        # the long axis last.
         self.parts = [
             (c.owner, basis, weights.T / point.eta[c.owner].sqrt())
             for c, basis, weights in zip(constraints, point.bases, point.weights, strict=True)
@@ -89,12 +119,15 @@ class _System:
         leverage = torch.zeros_like(barrier)
         for owner, q, _ in self.parts:
             leverage.index_add_(0, owner, q.square().sum(0))
-        curvature = leverage * point.norms**2 / point.eta  # no less than the Hessian's diagonal
-        self.barrier, self.diagonal = barrier, barrier + curvature
-        self.is_strong = curvature > FAINT * barrier
+        # This is an upper bound on the Hessian's diagonal.
+        curvature = leverage * point.norms**2 / point.eta
+        self.barrier = barrier
+        self.diagonal = barrier + curvature
+        self.is_strong = curvature > TUNING.weak_row_ratio * barrier
         self.strong = self.is_strong.nonzero().flatten()
 
     def strong_block(self) -> Tensor:
+        """Return the system's matrix on the strong neurons, the part that is factorised."""
         block = torch.diag(self.barrier[self.strong])
         for owner, q, w in self.parts:
             rows = self.is_strong[owner].nonzero().flatten()
@@ -103,15 +136,20 @@ class _System:
         return block
 
     def solve(self, factor: Tensor, right: Tensor) -> Tensor:
-        """One symmetric Gauss–Seidel sweep: the faint neurons, the strong, the faint again."""
+        """Solve the system approximately for the vector `right`, by a symmetric Gauss–Seidel pass.
+
+        The pass updates the weak neurons, then the strong ones, then the weak ones again. `factor`
+        is the Cholesky factor of `strong_block()`.
+        """
         change = torch.where(self.is_strong, 0.0, right / self.diagonal)
-        solved = cholesky_solve(factor, (right - self._times(change))[self.strong, None])[:, 0]
+        solved = cholesky_solve(factor, (right - self._multiply(change))[self.strong, None])[:, 0]
         change.index_copy_(0, self.strong, solved)
         return torch.where(
-            self.is_strong, change, change + (right - self._times(change)) / self.diagonal
+            self.is_strong, change, change + (right - self._multiply(change)) / self.diagonal
         )
 
-    def _times(self, change: Tensor) -> Tensor:
+    def _multiply(self, change: Tensor) -> Tensor:
+        """Return the system's matrix times the vector `change`, without forming the matrix."""
         product = self.barrier * change
         for owner, q, w in self.parts:
             product.index_add_(0, owner, ((w * change[owner]) @ q.T @ q).mul_(w).sum(0))
@@ -119,29 +157,41 @@ class _System:
 
 
 def _step(
-    constraints: Sequence[Constraint], penalty: Tensor, point: Feasible, slack: Tensor
+    constraints: Sequence[Constraint], penalty: Tensor, point: FeasiblePoint, slack: Tensor
 ) -> tuple[Tensor, Tensor] | None:
-    """Mehrotra's step towards ∇f = slack and η·slack = 0, in changes relative to each."""
+    """Take one Mehrotra predictor-corrector step towards ∇f = slack and η·slack = 0.
+
+    The step is computed as relative changes of η and of `slack`, the dual variable of η ≥ 0.
+
+    Returns:
+        The new η and the new slack, or None if the system could not be factorised.
+    """
     eta = point.eta
     products = eta * slack
-    system = _System(constraints, point, products)
+    system = _StepSystem(constraints, point, products)
     factor = cholesky(system.strong_block())
     if factor is None:
         return None
     descent = (point.norms**2 / eta - penalty**2 * eta) / 2
 
-    def towards(goal: Tensor) -> tuple[Tensor, Tensor]:
+    def solve_direction(goal: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the relative changes of η and slack that would bring η·slack to `goal`."""
         change = system.solve(factor, descent + goal)
         return change, goal / products - 1 - change
 
-    change, slack_change = towards(torch.zeros_like(eta))
-    reached = products * _advance(change, 1.0) * _advance(slack_change, 1.0)
+    change, slack_change = solve_direction(torch.zeros_like(eta))
+    reached = products * _step_multipliers(change, 1.0) * _step_multipliers(slack_change, 1.0)
     centre = products.mean() * (reached.mean() / products.mean()).clamp(0.1, 1) ** 2
     centre = centre.maximum(0.1 * (descent + products).abs().mean())
-    change, slack_change = towards(centre - products * change * slack_change)
-    return eta * _advance(change, TO_BOUNDARY), slack * _advance(slack_change, TO_BOUNDARY)
+    change, slack_change = solve_direction(centre - products * change * slack_change)
+    return eta * _step_multipliers(change, TUNING.fraction_to_boundary), slack * _step_multipliers(
+        slack_change, TUNING.fraction_to_boundary
+    )
 
 
-def _advance(change: Tensor, limit: float) -> Tensor:
-    """1 + t·change for the largest t ≤ 1 that takes no more than `limit` from any entry."""
+def _step_multipliers(change: Tensor, limit: float) -> Tensor:
+    """Return the multipliers 1 + t·change, for the longest step t ≤ 1 that is safe.
+
+    A step is safe if no multiplier falls below 1 − `limit`.
+    """
     return 1 + change * (limit / max(-float(change.min()), limit))

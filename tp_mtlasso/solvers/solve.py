@@ -1,4 +1,4 @@
-"""`solve`: the multi-task lasso on arrays, with the input checked once."""
+"""The public `solve`, which checks arrays or tensors and solves the multi-task lasso on them."""
 
 import math
 import warnings
@@ -13,23 +13,35 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from tp_mtlasso.errors import ArgumentError, DataError, MTLassoWarning
-from tp_mtlasso.solvers.backends import MAX_STEPS, Solver, minimise, satisfy
-from tp_mtlasso.solvers.constraints import from_samples
+from tp_mtlasso.solvers.backends import MAX_STEPS, Solver, minimise, solve_constraints
+from tp_mtlasso.solvers.constraints import constraint_from_samples
 from tp_mtlasso.solvers.problem import Fit
-from tp_mtlasso.solvers.samples import Samples, minimise_samples
+from tp_mtlasso.solvers.samples import SampleTerm, minimise_samples
 
 Array = TypeVar("Array", Tensor, NDArray[Any])
 
 
 @dataclass(frozen=True)
 class Solution(Generic[Array]):
-    """What `solve` found: tensors if the features were a tensor, numpy arrays otherwise."""
+    """The result of `solve`.
 
-    weights: Array  # P×D, or P for 1-D targets; exactly zero off the support
-    support: Array  # the blocks whose weights are not zero, in ascending order
-    objective: float  # for lam=0, the weighted sum of norms alone
-    gap: float  # the objective is above the optimum by at most this share of itself
-    converged: bool  # whether gap ≤ tol
+    Its arrays are tensors if the features were a tensor, and NumPy arrays otherwise.
+
+    Attributes:
+        weights: The weights, of shape (P, D), or (P,) if the targets were one-dimensional. They are
+            exactly zero outside the support.
+        support: The indices of the blocks whose weights are not zero, in ascending order.
+        objective: The value of the objective. For `lam=0` it is the weighted sum of norms alone.
+        gap: The relative duality gap: the objective exceeds the optimum by at most this fraction of
+            itself.
+        converged: Whether `gap` is at most `tol` and, for `lam=0`, the targets are reproduced.
+    """
+
+    weights: Array
+    support: Array
+    objective: float
+    gap: float
+    converged: bool
 
 
 def solve(
@@ -44,45 +56,56 @@ def solve(
     tol: float | None = None,
     max_steps: int = MAX_STEPS,
 ) -> Solution[Array]:
-    """Minimises ½‖targets − features·weights‖² + lam·Σₖ penalty_weights[k]·‖weights[k]‖.
+    """Solve the multi-task lasso: a regression in which all outputs share a few features.
 
-    The work is done in float64 on the features' device, and the weights are rounded to float32
-    at the end if the features are float32 or narrower.
+    It minimises ½‖Y − XB‖² + lam·Σₖ ωₖ‖Bₖ‖, where X is `features`, Y is `targets`, ω is
+    `penalty_weights`, and Bₖ holds the rows of the weights that belong to block k. There is no
+    intercept. The work is done in float64 on the features' device. If the features are float32 or
+    narrower, the weights are rounded to float32 at the end.
 
     Args:
-        features: N×P.
-        targets: N×D, or N.
-        lam: At 0, minimises the sum of norms subject to features·weights = targets, on at most
-            rank(features)·rank(targets) blocks.
+        features: An array or tensor of shape (N, P), with one row for each sample.
+        targets: An array or tensor of shape (N, D), or (N,) for a single task.
+        lam: The strength of the penalty; scikit-learn's `alpha` is `lam / N`. With 0, the sum of
+            norms is minimised subject to XB = Y, and the solution uses at most rank(X)·rank(Y)
+            blocks.
         solver: "newton", or "cvxpy" for a slow, independent reference.
-        blocks: How many consecutive features share a norm: one size, or each block's. Default 1.
-        penalty_weights: A positive weight for each block.
-        warm_start: An earlier solution, or its weights. Newton's method starts there if lam > 0.
-        tol: The relative duality gap to reach: by default 1e-8, or 1e-6 if lam is 0.
-        max_steps: The most Newton steps. A `MTLassoWarning` says if they did not reach `tol`.
+        blocks: How many consecutive features share a norm: one size for all blocks, or a sequence
+            with the size of each. By default each feature is a block.
+        penalty_weights: A positive weight for each block. By default all are 1.
+        warm_start: An earlier solution, or its weights, to start from. It is used only by the
+            "newton" solver, and only if `lam` is positive.
+        tol: The relative duality gap to reach. The default is 1e-8, or 1e-6 if `lam` is 0.
+        max_steps: The limit on Newton steps. An `MTLassoWarning` is issued if `tol` is not reached.
+
+    Returns:
+        A `Solution` with the weights, their support, the objective and the duality gap.
 
     Raises:
-        ArgumentError, DataError: The input is not as described.
-        InfeasibleError: lam is 0 and no weights reproduce the targets.
+        ArgumentError: An option is invalid, or the "cvxpy" solver failed.
+        DataError: An array is empty, not real or not finite, or the shapes of `features` and
+            `targets` do not match.
+        InfeasibleError: `lam` is 0 and no weights reproduce the targets.
     """
-    lam = _number("lam", lam, zero_allowed=True)
-    tol = (1e-8 if lam else 1e-6) if tol is None else _number("tol", tol)
+    lam = _parse_number("lam", lam, zero_allowed=True)
+    tol = (1e-8 if lam else 1e-6) if tol is None else _parse_number("tol", tol)
     if solver not in get_args(Solver):
         raise ArgumentError(f'solver must be "newton" or "cvxpy", not {solver!r}.')
-    if not _is_count(max_steps):
+    if not _is_positive_integer(max_steps):
         raise ArgumentError(f"max_steps must be a positive integer, not {max_steps!r}.")
-    x, narrow = _tensor("features", features, None)
-    y: Tensor = _tensor("targets", targets, x.device)[0]
+    x, is_low_precision = _parse_tensor("features", features, None)
+    y: Tensor = _parse_tensor("targets", targets, x.device)[0]
     if x.ndim != 2 or y.ndim not in (1, 2) or len(x) != len(y):
         raise DataError(
             "features must be N×P and targets N×D or N, with one row for each sample, "
             f"but their shapes are {tuple(x.shape)} and {tuple(y.shape)}."
         )
-    samples = Samples(x, y.reshape(len(y), -1), _owner(blocks, x.shape[1]).to(x.device))
+    samples = SampleTerm(x, y.reshape(len(y), -1), _parse_blocks(blocks, x.shape[1]).to(x.device))
     shape = (x.shape[1], *y.shape[1:])
-    penalty, start = _penalty(penalty_weights, samples), _start(warm_start, samples, shape)
+    penalty = _parse_penalty_weights(penalty_weights, samples)
+    start = _parse_warm_start(warm_start, samples, shape)
 
-    fit = _fit(samples, lam, penalty, start, tol, max_steps, solver)
+    fit = _run_solver(samples, lam, penalty, start, tol, max_steps, solver)
     if not fit.converged:
         warnings.warn(
             f"The solver did not converge: the relative duality gap is {fit.gap:.2g} and tol is "
@@ -90,15 +113,15 @@ def solve(
             MTLassoWarning,
             stacklevel=2,
         )
-    weights = fit.weights[0].reshape(shape).to(torch.float32 if narrow else torch.float64)
+    weights = fit.weights[0].reshape(shape).to(torch.float32 if is_low_precision else torch.float64)
     arrays: Any = weights, fit.support
     if not isinstance(features, Tensor):
         arrays = weights.numpy(), fit.support.numpy()
     return Solution(arrays[0], arrays[1], fit.objective, fit.gap, fit.converged)
 
 
-def _fit(
-    samples: Samples,
+def _run_solver(
+    samples: SampleTerm,
     lam: float,
     penalty: Tensor,
     start: Tensor | None,
@@ -106,15 +129,23 @@ def _fit(
     max_steps: int,
     solver: Solver,
 ) -> Fit:
+    """Solve the lasso on checked inputs, with the routine that suits `lam` and `solver`.
+
+    A `lam` of zero selects the equality-constrained problem.
+    """
     if not lam:
-        constraint = from_samples(samples.features, samples.targets, samples.owner)
-        return satisfy([constraint], penalty, tol, max_steps, solver)
+        constraint = constraint_from_samples(samples.features, samples.targets, samples.owner)
+        return solve_constraints([constraint], penalty, tol, max_steps, solver)
     if solver == "cvxpy":
         return minimise(samples.problem(), lam, penalty, tol=tol, solver=solver)
     return minimise_samples(samples, lam, penalty, start, tol, max_steps)
 
 
-def _number(name: str, value: Any, *, zero_allowed: bool = False) -> float:
+def _parse_number(name: str, value: Any, *, zero_allowed: bool = False) -> float:
+    """Return the argument `name` as a float, or raise `ArgumentError` unless it is positive.
+
+    The value must be a finite real scalar. Zero is accepted only if `zero_allowed` is set.
+    """
     number = value.item() if isinstance(value, Tensor | np.ndarray) and not value.ndim else value
     real = isinstance(number, Real) and not isinstance(number, bool)
     if not real or not 0 <= number < math.inf or not (number or zero_allowed):
@@ -123,14 +154,24 @@ def _number(name: str, value: Any, *, zero_allowed: bool = False) -> float:
     return float(number)
 
 
-def _is_count(value: Any) -> bool:
+def _is_positive_integer(value: Any) -> bool:
+    """Return whether `value` is a positive integer, and not a bool."""
     return isinstance(value, Integral) and not isinstance(value, bool) and int(value) > 0
 
 
-def _tensor(name: str, value: Any, device: torch.device | None) -> tuple[Tensor, bool]:
-    """The value in float64, and whether it came in a narrower floating-point type."""
+def _parse_tensor(name: str, value: Any, device: torch.device | None) -> tuple[Tensor, bool]:
+    """Convert the argument `name` to a float64 tensor on `device`, or on its own device if None.
+
+    Returns:
+        The tensor, and whether the value came in a floating-point type narrower than float64.
+
+    Raises:
+        DataError: The value is not a dense, non-empty array of finite real numbers.
+    """
     try:
-        tensor = value.detach() if isinstance(value, Tensor) else _view(np.asarray(value))
+        tensor = (
+            value.detach() if isinstance(value, Tensor) else _tensor_from_numpy(np.asarray(value))
+        )
     except (TypeError, ValueError, RuntimeError) as error:
         raise DataError(f"{name} must be a dense array or tensor of real numbers.") from error
     if tensor.is_complex() or tensor.layout != torch.strided or tensor.is_meta:
@@ -140,24 +181,35 @@ def _tensor(name: str, value: Any, device: torch.device | None) -> tuple[Tensor,
     wide = tensor.to(device, torch.float64)
     if not torch.linalg.vector_norm(wide).square().isfinite():
         fault = "values too large to square" if wide.isfinite().all() else "NaN or infinity"
-        raise DataError(f"{name} holds {fault}. Remove or rescale those entries.")
+        raise DataError(f"{name} contains {fault}. Remove or rescale those entries.")
     return wide, tensor.is_floating_point() and tensor.dtype != torch.float64
 
 
-def _view(array: NDArray[Any]) -> Tensor:
-    """Copies only the arrays that torch cannot share, such as read-only and reversed ones."""
+def _tensor_from_numpy(array: NDArray[Any]) -> Tensor:
+    """Return the array as a tensor, which shares the array's memory where torch allows that.
+
+    Other arrays, such as read-only and reversed ones, are copied.
+    """
     shareable = array.flags.writeable and min(array.strides, default=0) >= 0 and array.flags.forc
     return torch.from_numpy(array if shareable else array.copy())
 
 
-def _owner(blocks: Any, columns: int) -> Tensor:
-    """The block of each feature."""
+def _parse_blocks(blocks: Any, columns: int) -> Tensor:
+    """Return the block index of each of `columns` features, given `solve`'s argument `blocks`.
+
+    Raises:
+        ArgumentError: The block sizes do not cover the features exactly.
+    """
     sizes: Any = blocks.tolist() if isinstance(blocks, Tensor | np.ndarray) else blocks
     if sizes is None:
         return torch.arange(columns, device="cpu")
-    if _is_count(sizes) and columns % sizes == 0:
+    if _is_positive_integer(sizes) and columns % sizes == 0:
         return torch.arange(columns, device="cpu") // int(sizes)
-    if isinstance(sizes, Sequence) and all(map(_is_count, sizes)) and sum(sizes) == columns:
+    if (
+        isinstance(sizes, Sequence)
+        and all(map(_is_positive_integer, sizes))
+        and sum(sizes) == columns
+    ):
         return torch.repeat_interleave(torch.tensor([int(size) for size in sizes], device="cpu"))
     raise ArgumentError(
         f"blocks must be a size that divides the {columns} features, or positive sizes that add "
@@ -165,24 +217,36 @@ def _owner(blocks: Any, columns: int) -> Tensor:
     )
 
 
-def _penalty(penalty_weights: Any, samples: Samples) -> Tensor:
+def _parse_penalty_weights(penalty_weights: Any, samples: SampleTerm) -> Tensor:
+    """Return `penalty_weights` as a tensor with a positive entry for each block, or ones if None.
+
+    Raises:
+        ArgumentError: The shape is wrong, or an entry is not positive.
+    """
     width = int(samples.owner[-1]) + 1
     if penalty_weights is None:
         return samples.features.new_ones(width)
-    penalty, _ = _tensor("penalty_weights", penalty_weights, samples.features.device)
+    penalty, _ = _parse_tensor("penalty_weights", penalty_weights, samples.features.device)
     if penalty.shape != (width,) or not (penalty > 0).all():
         raise ArgumentError(
             f"penalty_weights must be {width} positive numbers, one for each block, but its shape "
-            f"is {tuple(penalty.shape)} and its least entry {float(penalty.min()):g}."
+            f"is {tuple(penalty.shape)} and its smallest entry is {float(penalty.min()):g}."
         )
     return penalty
 
 
-def _start(warm_start: Any, samples: Samples, shape: tuple[int, ...]) -> Tensor | None:
+def _parse_warm_start(
+    warm_start: Any, samples: SampleTerm, shape: tuple[int, ...]
+) -> Tensor | None:
+    """Return the norm of each block of the warm start's weights, or None if there is no warm start.
+
+    Raises:
+        ArgumentError: The weights do not have the expected `shape`.
+    """
     if warm_start is None:
         return None
     given = warm_start.weights if isinstance(warm_start, Solution) else warm_start
-    weights, _ = _tensor("warm_start", given, samples.features.device)
+    weights, _ = _parse_tensor("warm_start", given, samples.features.device)
     if weights.shape != shape:
         raise ArgumentError(
             f"warm_start must have the weights' shape {shape}, not {tuple(weights.shape)}."
