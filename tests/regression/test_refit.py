@@ -8,12 +8,14 @@ from dataclasses import replace
 import pytest
 import torch
 
+from tp_mtlasso.regression import least_squares
 from tp_mtlasso.regression.forms import GramForm, SampleForm
 from tp_mtlasso.regression.least_squares import Regression
 from tp_mtlasso.regression.moments import Accumulator, Rows
 from tp_mtlasso.regression.rank import ranks
 from tp_mtlasso.regression.refit import refit
 from tp_mtlasso.regression.selection import Selector
+from tp_mtlasso.regression.tuning import TUNING
 
 
 def rows(count, features, outputs=3):
@@ -132,7 +134,7 @@ def test_ranks_are_those_of_the_singular_values(count, rtol):
 
 
 def test_a_choice_among_very_many_features_finds_the_neurons_that_matter(monkeypatch):
-    monkeypatch.setattr("tp_mtlasso.regression.least_squares.MOST_COLUMNS", 48)
+    monkeypatch.setattr(least_squares, "TUNING", replace(TUNING, max_selection_features=48))
     x = (torch.randn(1, 60, 12, 3) @ torch.randn(3, 400)).flatten(2)  # 12 neurons of 400 positions
     prior = torch.randn(1, 12, 400, 4) * (torch.arange(12) % 3 == 0).view(12, 1, 1)
     data = Rows(x, x @ prior.flatten(1, 2), torch.ones(60))
@@ -149,7 +151,7 @@ def test_a_ridge_shrinks_the_weights_however_faint_the_features():
 
 
 def test_neurons_that_are_nearly_always_silent_have_principal_components(monkeypatch):
-    monkeypatch.setattr("tp_mtlasso.regression.least_squares.MOST_COLUMNS", 1024)
+    monkeypatch.setattr(least_squares, "TUNING", replace(TUNING, max_selection_features=1024))
     firing = torch.rand(1, 87, 1024, 49) < 0.01 * torch.rand(1024, 1)
     features = (0.03 * torch.randn(firing.shape) * firing).flatten(2)
     prior = torch.randn(1, 1024 * 49, 2)

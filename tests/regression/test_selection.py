@@ -33,7 +33,7 @@ def loss(terms, width, kept):
 @pytest.mark.parametrize("blocks", [(1,), (4,), (1, 3)])
 def test_each_drop_is_the_cheapest_and_costs_what_the_tableau_says(blocks):
     terms, alive = [term(10, block) for block in blocks], set(range(10))
-    order, rises = Tableau.swept(terms, 10, torch.arange(10)).eliminate(torch.arange(10))
+    order, rises = Tableau.from_terms(terms, 10, torch.arange(10)).eliminate(torch.arange(10))
     for neuron, total in zip(order.tolist(), rises.cumsum(0).tolist(), strict=True):
         assert neuron == min(alive, key=lambda k: loss(terms, 10, alive - {k}))
         alive.remove(neuron)
@@ -43,7 +43,7 @@ def test_each_drop_is_the_cheapest_and_costs_what_the_tableau_says(blocks):
 @pytest.mark.parametrize("count", [20, 70])
 def test_the_tableau_stays_exact_through_batched_moves(count):
     terms = [term(96), term(96, 2)]
-    tableau = Tableau.swept(terms, 96, torch.arange(0, 96, 2))
+    tableau = Tableau.from_terms(terms, 96, torch.arange(0, 96, 2))
     tableau.resize(count)
     before = loss(terms, 96, tableau.support)
     tableau.swap(10)
@@ -56,7 +56,7 @@ def test_the_tableau_stays_exact_through_batched_moves(count):
 def test_swaps_get_out_of_a_bad_start():
     terms = [term(12)]
     subsets = sorted(itertools.combinations(range(12), 4), key=lambda kept: loss(terms, 12, kept))
-    tableau = Tableau.swept(terms, 12, torch.tensor(subsets[-1]))
+    tableau = Tableau.from_terms(terms, 12, torch.tensor(subsets[-1]))
     tableau.swap(20)
     assert tuple(tableau.support.tolist()) in subsets[:10]
 
@@ -113,7 +113,7 @@ def test_single_precision_sweeps_collinear_features_as_double_does():
     gram.diagonal().mul_(1.0015)
     cross, kept = gram @ torch.randn(900, 2).double(), torch.arange(450)
     single, double = (
-        Tableau.swept([LeastSquares(gram.to(dtype), cross.to(dtype))], 900, kept).unexplained()
+        Tableau.from_terms([LeastSquares(gram.to(dtype), cross.to(dtype))], 900, kept).unexplained()
         for dtype in (torch.float32, torch.float64)
     )
     assert single == pytest.approx(double, rel=0.02)

@@ -1,12 +1,14 @@
-"""Exact drops, additions and swaps of neurons, by the sweep operator.
+"""Exact drops, additions and swaps of neurons, by the sweep operator of stepwise regression.
 
-Sweeping the matrix [G C] on the kept features S, with O the others, turns it into
+In this file a *sweep* is that pivoting operation on a matrix, not a pass over the model. Let
+G = XᵀX and C = XᵀY. Sweeping [G C] on the kept features S, with O the others, turns it into
 
     ⎡ −G_SS⁻¹        G_SS⁻¹G_SO               B          ⎤     B = G_SS⁻¹C_S
     ⎣    ·      G_OO − G_OS G_SS⁻¹G_SO   C_O − G_OS B    ⎦
 
-For any neuron, with M its diagonal block and R its rows of the last column, moving it in or out
-changes the loss by −tr(RᵀM⁻¹R), and updates the whole by one more sweep.
+For any neuron, let M be its diagonal block and R its rows of the last column. *Moving* the neuron
+(dropping it if it is kept, or adding it if it is dropped) changes the squared error by
+−tr(RᵀM⁻¹R), and one more sweep updates the whole table.
 """
 
 from __future__ import annotations
@@ -18,114 +20,160 @@ import torch
 from torch import Tensor
 
 from tp_mtlasso.regression.least_squares import LeastSquares
+from tp_mtlasso.regression.tuning import TUNING
 from tp_mtlasso.solvers.problem import submatrix
 from tp_mtlasso.utils.linalg import STRIP, cholesky_inverse
 
-_ROWS_AT_ONCE = 64  # swept together, so that the large matrix is passed over seldom
-
 
 class Tableau:
-    """The swept matrices of several terms with one support."""
+    """The state of a stepwise regression: which neurons are kept, and what each move would cost.
 
-    def __init__(self, tables: list[Tensor], inside: Tensor, neurons: Tensor) -> None:
+    It holds one swept table for each least-squares term, and all terms keep the same neurons. The
+    loss is the squared error, summed over the terms.
+    """
+
+    def __init__(self, tables: list[Tensor], is_kept: Tensor, neurons: Tensor) -> None:
+        """Store tables that are already swept. Use `from_terms` to build a tableau.
+
+        Args:
+            tables: One swept P×(P + D) matrix for each term.
+            is_kept: Whether the neuron at each position in the tables is kept.
+            neurons: The caller's index for the neuron at each position.
+        """
         self._tables = tables
-        self._inside = inside
-        self._neurons = neurons  # the caller's number for each position
+        self._is_kept = is_kept
+        self._neurons = neurons
 
     @classmethod
-    def swept(cls, terms: Sequence[LeastSquares], width: int, support: Tensor) -> Tableau:
-        inside = torch.zeros(width, dtype=torch.bool, device=support.device)
-        neurons = inside.index_fill_(0, support, True).argsort(descending=True, stable=True)
+    def from_terms(cls, terms: Sequence[LeastSquares], width: int, support: Tensor) -> Tableau:
+        """Build the tableau of `terms` over `width` neurons, of which `support` are kept."""
+        is_kept = torch.zeros(width, dtype=torch.bool, device=support.device)
+        neurons = is_kept.index_fill_(0, support, True).argsort(descending=True, stable=True)
         dtype = reduce(torch.promote_types, (term.gram.dtype for term in terms))
-        tables = [_swept(term, neurons, len(support)).to(dtype) for term in terms]
-        return cls(tables, inside[neurons], neurons)
+        tables = [_build_table(term, neurons, len(support)).to(dtype) for term in terms]
+        return cls(tables, is_kept[neurons], neurons)
 
     @property
     def support(self) -> Tensor:
-        return self._neurons[self._inside].sort().values
+        """The indices of the kept neurons, in ascending order."""
+        return self._neurons[self._is_kept].sort().values
 
     def explained(self, terms: Sequence[LeastSquares]) -> float:
-        """How much of the targets' energy the kept neurons account for, in the tableau's terms."""
+        """Return the part of the targets' squared norm that the kept neurons explain.
+
+        `terms` must be the terms from which the tableau was built.
+        """
         total = 0.0
         for term, table in zip(terms, self._tables, strict=True):
-            block, inside = len(table) // len(self._inside), self._inside.nonzero().flatten()
-            weights = table[_rows(inside, block), len(table) :]
-            total += float((weights * term.cross[_rows(self._neurons[inside], block)]).sum())
+            block = len(table) // len(self._is_kept)
+            kept = self._is_kept.nonzero().flatten()
+            weights = table[_neuron_rows(kept, block), len(table) :]
+            total += float((weights * term.cross[_neuron_rows(self._neurons[kept], block)]).sum())
         return total
 
     def unexplained(self) -> float:
-        """By how much the loss would fall if all dropped neurons came back."""
+        """Return by how much the loss would fall if all dropped neurons were added back."""
         total = 0.0
         for table in self._tables:
-            rows = _rows((~self._inside).nonzero().flatten(), len(table) // len(self._inside))
+            rows = _neuron_rows(
+                (~self._is_kept).nonzero().flatten(), len(table) // len(self._is_kept)
+            )
             factor = torch.linalg.cholesky(submatrix(table, rows))
-            pull = torch.linalg.solve_triangular(factor, table[rows, len(table) :], upper=False)
-            total += float(pull.square().sum())
+            whitened = torch.linalg.solve_triangular(factor, table[rows, len(table) :], upper=False)
+            total += float(whitened.square().sum())
         return total
 
     def resize(self, count: int) -> Tensor:
-        """Drop or add the best neurons, one at a time, until `count` are kept.
+        """Greedily drop or add neurons, one at a time, until `count` are kept.
 
-        Returns the change in the loss at each move.
+        Returns:
+            The change in the loss at each move.
         """
-        surplus = int(self._inside.sum()) - count
-        return self._move(abs(surplus), self._inside if surplus > 0 else ~self._inside)[1]
+        surplus = int(self._is_kept.sum()) - count
+        return self._move(abs(surplus), self._is_kept if surplus > 0 else ~self._is_kept)[1]
 
     def eliminate(self, neurons: Tensor) -> tuple[Tensor, Tensor]:
-        """Drop `neurons`, the cheapest first. Returns them in that order, and what each cost."""
+        """Drop the given kept neurons, always taking next the one that adds the least loss.
+
+        Returns:
+            The neurons in the order in which they were dropped, and the loss that each added.
+        """
         moved, changes = self._move(len(neurons), torch.isin(self._neurons, neurons))
         return self._neurons[moved], changes
 
-    def exhaust(self) -> tuple[Tensor, Tensor]:
-        """The same for all neurons, which must all be kept. This uses the tableau up."""
+    def eliminate_all(self) -> tuple[Tensor, Tensor]:
+        """Drop every neuron, always taking next the one that adds the least loss.
+
+        All neurons must be kept beforehand, and the tableau cannot be used afterwards.
+
+        Returns:
+            The neurons in the order in which they were dropped, and the loss that each added.
+        """
         stages = []
         while count := len(self._neurons):
-            moved, changes = self._move(count if count < 64 else count // 3, self._inside)
+            moved, changes = self._move(count if count < 64 else count // 3, self._is_kept)
             stages.append((self._neurons[moved], changes))
-            left = self._inside.nonzero().flatten()  # none returns, so their rows can go
-            self._tables = self._within(left)
-            self._inside, self._neurons = self._inside[left], self._neurons[left]
+            # No dropped neuron comes back, so its rows can be discarded.
+            remaining = self._is_kept.nonzero().flatten()
+            self._tables = self._subtables(remaining)
+            self._is_kept = self._is_kept[remaining]
+            self._neurons = self._neurons[remaining]
         order, rises = zip(*stages, strict=True)
         return torch.cat(order), torch.cat(rises)
 
-    def swap(self, rounds: int, worthwhile: float = 0.0) -> None:
-        """Exchange kept neurons for dropped ones while that lowers the loss by `worthwhile`."""
-        kept = int(self._inside.sum())
-        count = min(max(kept // 8, 1), self._batch, len(self._inside) - kept, kept - 1)
+    def swap(self, rounds: int, min_gain: float = 0.0) -> None:
+        """Exchange kept neurons for dropped ones to lower the loss, keeping their number the same.
+
+        It stops after `rounds` attempts, or after an exchange that gains less than `min_gain`.
+        """
+        kept = int(self._is_kept.sum())
+        count = min(max(kept // 8, 1), self._batch_size, len(self._is_kept) - kept, kept - 1)
         adding_first = True
-        # Two large exchanges leave next to nothing for further ones to find.
-        for _ in range(rounds if count < _ROWS_AT_ONCE else min(rounds, 2)):
+        # After two large exchanges, further rounds find almost nothing.
+        for _ in range(rounds if count < TUNING.sweep_batch_rows else min(rounds, 2)):
             if count < 1:
                 return
-            before = self._inside.clone()
+            before = self._is_kept.clone()
             change = sum(
-                float(self._move(count, self._inside ^ adding)[1].sum())
+                float(self._move(count, self._is_kept ^ adding)[1].sum())
                 for adding in (adding_first, not adding_first)
             )
-            if change < 0 and not before.equal(self._inside):
-                if -change < worthwhile:
+            if change < 0 and not before.equal(self._is_kept):
+                if -change < min_gain:
                     return
                 continue
-            self._sweep((before & ~self._inside).nonzero().flatten())
-            self._sweep((self._inside & ~before).nonzero().flatten())
-            count, adding_first = count if adding_first else count // 2, not adding_first
+            # The exchange did not help. Undo it, and try the other order or half as many neurons.
+            self._sweep((before & ~self._is_kept).nonzero().flatten())
+            self._sweep((self._is_kept & ~before).nonzero().flatten())
+            if not adding_first:
+                count //= 2
+            adding_first = not adding_first
 
     @property
-    def _batch(self) -> int:
-        block = max(len(table) for table in self._tables) // len(self._inside)
-        return max(_ROWS_AT_ONCE // block, 1)
+    def _batch_size(self) -> int:
+        """The number of neurons whose rows are swept together in one update of the tables."""
+        block = max(len(table) for table in self._tables) // len(self._is_kept)
+        return max(TUNING.sweep_batch_rows // block, 1)
 
     def _move(self, count: int, eligible: Tensor) -> tuple[Tensor, Tensor]:
-        """Move `count` of the eligible neurons, which are all inside or all outside, across."""
+        """Greedily drop or add `count` neurons, chosen from the boolean mask `eligible`.
+
+        The eligible neurons must be either all kept (to drop them) or all dropped (to add them).
+
+        Returns:
+            The positions of the moved neurons in order, and the change in the loss at each move.
+        """
         eligible = eligible.clone()
         moved, changes = [self._neurons[:0]], [self._tables[0].new_empty(0)]
         while count > 0:
-            change = _changes(self._tables, len(self._inside)).masked_fill_(~eligible, torch.inf)
-            batch = min(count, self._batch, len(self._inside) // 16)
+            change = _loss_changes(self._tables, len(self._is_kept)).masked_fill_(
+                ~eligible, torch.inf
+            )
+            batch = min(count, self._batch_size, len(self._is_kept) // 16)
             if batch > 1:
-                # The next few moves all but surely come from the best candidates now.
+                # The next few moves almost certainly come from the currently best candidates.
                 pool = change.topk(min(5 * batch // 2, int(eligible.sum())), largest=False).indices
-                chosen, change = _one_by_one(self._within(pool), len(pool), batch)
+                chosen, change = _pick_greedily(self._subtables(pool), len(pool), batch)
                 chosen = pool[chosen]
             else:
                 change, chosen = change.min(0, keepdim=True)
@@ -136,20 +184,25 @@ class Tableau:
             count -= len(chosen)
         return torch.cat(moved), torch.cat(changes)
 
-    def _within(self, pool: Tensor) -> list[Tensor]:
+    def _subtables(self, pool: Tensor) -> list[Tensor]:
+        """Return copies of the tables restricted to the neurons at the positions `pool`."""
         tables = []
         for table in self._tables:
-            rows = _rows(pool, len(table) // len(self._inside))
+            rows = _neuron_rows(pool, len(table) // len(self._is_kept))
             part = table[rows]
             tables.append(torch.cat([part[:, rows], part[:, len(table) :]], 1))
         return tables
 
     def _sweep(self, neurons: Tensor) -> None:
+        """Toggle the neurons at the given positions between kept and dropped, updating the tables.
+
+        The neurons must be either all kept or all dropped.
+        """
         if not len(neurons):
             return
-        sign = -1 if self._inside[neurons[0]] else 1
+        sign = -1 if self._is_kept[neurons[0]] else 1
         for table in self._tables:
-            rows = _rows(neurons, len(table) // len(self._inside))
+            rows = _neuron_rows(neurons, len(table) // len(self._is_kept))
             pivot_rows = table[rows]
             inverse = (
                 torch.linalg.inv(pivot_rows[:, rows]) if len(rows) > 1 else 1 / pivot_rows[:, rows]
@@ -160,31 +213,41 @@ class Tableau:
             solved[:, rows] = -(inverse + inverse.T) / 2
             table[rows] = solved
             table[:, rows] = solved[:, : len(table)].T
-        self._inside[neurons] = sign > 0
+        self._is_kept[neurons] = sign > 0
 
 
-def _changes(tables: list[Tensor], width: int) -> Tensor:
-    """By how much moving each neuron across would change the loss."""
+def _loss_changes(tables: list[Tensor], width: int) -> Tensor:
+    """Return the change in the loss from dropping each kept neuron, or adding each dropped one."""
     parts = ((table[:, : len(table)], table[:, len(table) :]) for table in tables)
     return reduce(torch.add, (block_quadratics(*part, width) for part in parts)).neg_()
 
 
-def _one_by_one(tables: list[Tensor], width: int, count: int) -> tuple[Tensor, Tensor]:
-    """The `count` best moves in turn, and what each changes. This uses `tables` up.
+def _pick_greedily(tables: list[Tensor], width: int, count: int) -> tuple[Tensor, Tensor]:
+    """Greedily pick the `count` neurons to drop or add that give the lowest loss, one at a time.
 
-    No neuron moves twice, so plain elimination does for a sweep.
+    This overwrites `tables`. No neuron moves twice, so plain Gaussian elimination can stand in for
+    the full sweep operator.
+
+    Returns:
+        The neurons' positions in the order picked, and the change in the loss at each move.
     """
     moved = torch.zeros(width, dtype=torch.bool, device=tables[0].device)
     order, changes = [], []
     for _ in range(count):
-        change, best = _changes(tables, width).masked_fill_(moved, torch.inf).min(0)
-        moved[neuron := int(best)] = True
+        change, best = _loss_changes(tables, width).masked_fill_(moved, torch.inf).min(0)
+        neuron = int(best)
+        moved[neuron] = True
         for table in tables:
             block = len(table) // width
-            own = slice(neuron * block, (neuron + 1) * block)
-            rows, column = table[own], table[:, own].contiguous()
-            solved = torch.linalg.solve(column[own], rows) if block > 1 else rows / column[own]
-            column.view(width, -1).masked_fill_(moved[:, None], 0)  # their rows stay invertible
+            neuron_rows = slice(neuron * block, (neuron + 1) * block)
+            rows, column = table[neuron_rows], table[:, neuron_rows].contiguous()
+            solved = (
+                torch.linalg.solve(column[neuron_rows], rows)
+                if block > 1
+                else rows / column[neuron_rows]
+            )
+            # The rows of moved neurons are not updated, so that their blocks stay invertible.
+            column.view(width, -1).masked_fill_(moved[:, None], 0)
             table.addmm_(column, solved, alpha=-1)
         order.append(best)
         changes.append(change)
@@ -192,7 +255,10 @@ def _one_by_one(tables: list[Tensor], width: int, count: int) -> tuple[Tensor, T
 
 
 def block_quadratics(square: Tensor, right: Tensor, width: int) -> Tensor:
-    """tr(RᵀM⁻¹R) for each neuron, with M its diagonal block of `square` and R its rows."""
+    """Return tr(RᵀM⁻¹R) for each of `width` neurons, which own equal blocks of consecutive rows.
+
+    M is the neuron's diagonal block of `square` (P×P), and R is its rows of `right` (P×D).
+    """
     if len(square) == width:
         norms: Tensor = torch.linalg.vector_norm(right, dim=1)
         return norms.square() / square.diagonal()
@@ -202,23 +268,29 @@ def block_quadratics(square: Tensor, right: Tensor, width: int) -> Tensor:
     return solved.diagonal(dim1=1, dim2=2).sum(1)
 
 
-def _rows(neurons: Tensor, block: int) -> Tensor:
+def _neuron_rows(neurons: Tensor, block: int) -> Tensor:
+    """Return the row indices of `neurons`, when each neuron owns `block` consecutive rows."""
     if block == 1:
         return neurons
     return (neurons[:, None] * block + torch.arange(block, device=neurons.device)).flatten()
 
 
-def _swept(term: LeastSquares, order: Tensor, kept: int) -> Tensor:
-    """[G C] with its neurons in `order`, swept on the first `kept` of them."""
+def _build_table(term: LeastSquares, order: Tensor, kept: int) -> Tensor:
+    """Build a term's P×(P + D) table [XᵀX XᵀY], with the sweep operator applied to kept neurons.
+
+    The neurons are arranged in `order`, and the first `kept` of them are the kept ones.
+    """
     size = len(term.gram)
-    rows, edge = _rows(order, size // len(order)), kept * size // len(order)
+    rows = _neuron_rows(order, size // len(order))
+    edge = kept * size // len(order)
     table = term.gram.new_empty(size, size + term.cross.shape[1])
-    for some, part in zip(rows.split(STRIP), table.split(STRIP), strict=True):
-        torch.gather(term.gram[some], 1, rows.expand(len(some), -1), out=part[:, :size])
+    for strip_rows, part in zip(rows.split(STRIP), table.split(STRIP), strict=True):
+        torch.gather(term.gram[strip_rows], 1, rows.expand(len(strip_rows), -1), out=part[:, :size])
     table[:, size:] = term.cross[rows]
     inverse, right = table[:edge, :edge], table[:edge, edge:]
     factor = torch.linalg.cholesky(inverse.T)
-    # By the factor, since the inverse's rounding could make the Schur complement indefinite.
+    # The Schur complement is computed from the Cholesky factor, because the rounding of an explicit
+    # inverse could make it indefinite.
     right.copy_(torch.linalg.solve_triangular(factor, right, upper=False))
     table[edge:, edge:].addmm_(right[:, : size - edge].T, right, alpha=-1)
     right.copy_(torch.linalg.solve_triangular(factor.T, right, upper=True))

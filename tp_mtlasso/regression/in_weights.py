@@ -1,9 +1,9 @@
-"""Refitting the in-weights W of relu(XW + b)·B + c as well as B.
+"""Refitting both layers of relu(XW + b)·B + c: the in-weights W as well as the out-weights B.
 
-The neurons that stay were trained to work beside those that went. A few Gauss-Newton steps, with
-the curvature taken as the Kronecker product of one factor for the inputs and one for the neurons,
-move them towards what is now missing. B is solved afresh after each, and held-out rows say when
-to stop, which is soon.
+The kept neurons were trained to work beside the dropped ones. A few Gauss-Newton steps move them
+towards what is now missing. The curvature is approximated by the Kronecker product of one factor
+for the inputs and one for the neurons. B is solved again after each step, and the held-out rows
+decide when to stop, which is usually soon.
 """
 
 from dataclasses import dataclass, replace
@@ -12,85 +12,119 @@ import torch
 from torch import Tensor
 
 from tp_mtlasso.regression.moments import Rows
+from tp_mtlasso.regression.tuning import TUNING
 from tp_mtlasso.utils.linalg import gram
-
-_MOST_STEPS = 8
-_MOMENTUM = 0.6
-_INPUT_DAMPING = 4.0  # for each input per sample
-_NEURON_DAMPING = 1e-2
-_OUTPUT_DAMPING = 1e-3
-_WORTHWHILE = 0.995  # the steps go on while each leaves less than this of the held-out loss
 
 
 @dataclass(frozen=True)
 class Pair:
-    in_weights: Tensor  # P×K
-    in_bias: Tensor
-    out_weights: Tensor  # K×D
-    out_bias: Tensor
+    """The parameters of two linear layers with K ReLU neurons between them."""
 
-    def hidden(self, rows: Rows) -> Tensor:
+    in_weights: Tensor  # P×K
+    in_bias: Tensor  # K
+    out_weights: Tensor  # K×D
+    out_bias: Tensor  # D
+
+    def activations(self, rows: Rows) -> Tensor:
+        """Return the N×K activations of the hidden neurons on the rows' features."""
         return torch.addmm(self.in_bias, rows.features[0], self.in_weights).relu_()
 
     def residuals(self, rows: Rows, hidden: Tensor) -> Tensor:
-        """What the outputs fall short of their targets by, as far as it shows."""
+        """Return the targets minus the pair's outputs (N×D), given the `hidden` activations.
+
+        If a ReLU follows the pair, the part of each residual that it hides is left out.
+        """
         errors = torch.addmm(self.out_bias - rows.targets[0], hidden, self.out_weights)[None]
-        return (errors if rows.slack is None else errors - rows.hidden(errors))[0].neg_()
+        return (errors if rows.slack is None else errors - rows.hidden_by_relu(errors))[0].neg_()
 
 
 def refit_pair(pair: Pair, rows: Rows, held_out: Rows, importance: Tensor) -> tuple[Pair, float]:
-    """The pair that does best on `held_out`, and the share of the given pair's loss left there."""
+    """Refit both layers of a Linear-ReLU-Linear pair to `rows`, by a few Gauss-Newton steps.
+
+    Args:
+        pair: The parameters to start from.
+        rows: The samples to fit: the first layer's inputs and the second layer's targets.
+        held_out: The samples that decide when to stop.
+        importance: The weight of each of the D outputs in the loss.
+
+    Returns:
+        The pair with the lowest held-out loss, and that loss as a fraction of the initial one.
+    """
     weights = (rows.weights / rows.weights.sum())[:, None]
     importance = (importance / importance.max()).to(weights)
     mean = weights.T @ rows.features[0]
     inputs = rows.features[0] - mean
-    crowding = inputs.shape[1] / len(inputs)
-    curvature = _factor(gram(inputs * weights.sqrt()), max(_INPUT_DAMPING * crowding, 1e-3))
+    inputs_per_sample = inputs.shape[1] / len(inputs)
+    input_factor = _damped_cholesky(
+        gram(inputs * weights.sqrt()), max(TUNING.input_damping * inputs_per_sample, 1e-3)
+    )
 
-    def loss(pair: Pair) -> float:
-        residuals = pair.residuals(held_out, pair.hidden(held_out))
+    def held_out_loss(pair: Pair) -> float:
+        """Return the pair's weighted squared error on the held-out rows."""
+        residuals = pair.residuals(held_out, pair.activations(held_out))
         return float(held_out.weights @ residuals.square() @ importance)
 
-    best, least = pair, (start := loss(pair))
-    velocity, drift = torch.zeros_like(pair.in_weights), torch.zeros_like(pair.in_bias)
-    hidden = pair.hidden(rows)
-    for _ in range(_MOST_STEPS):
-        gates, outward = hidden.sign(), pair.out_weights * importance
-        pull = (pair.residuals(rows, hidden) @ outward.T).mul_(gates).mul_(weights)
-        coupling = outward @ pair.out_weights.T
-        neurons = _factor(coupling * gram(gates * weights.sqrt()), _NEURON_DAMPING)
-        step = torch.cholesky_solve(torch.cholesky_solve(inputs.T @ pull, curvature).T, neurons).T
-        shift = torch.cholesky_solve(pull.sum(0)[:, None], neurons)[:, 0]
-        change = torch.addmm(shift, inputs, step).mul_(gates)
-        length = (pull * change).sum() / (weights * (change @ coupling) * change).sum()
-        if not length.isfinite():
+    initial_loss = held_out_loss(pair)
+    best, best_loss = pair, initial_loss
+    velocity, bias_velocity = torch.zeros_like(pair.in_weights), torch.zeros_like(pair.in_bias)
+    hidden = pair.activations(rows)
+    for _ in range(TUNING.max_in_weight_steps):
+        gates = hidden.sign()
+        weighted_out = pair.out_weights * importance
+        descent = (pair.residuals(rows, hidden) @ weighted_out.T).mul_(gates).mul_(weights)
+        coupling = weighted_out @ pair.out_weights.T
+        neuron_factor = _damped_cholesky(
+            coupling * gram(gates * weights.sqrt()), TUNING.neuron_damping
+        )
+        step = torch.cholesky_solve(
+            torch.cholesky_solve(inputs.T @ descent, input_factor).T, neuron_factor
+        ).T
+        bias_step = torch.cholesky_solve(descent.sum(0)[:, None], neuron_factor)[:, 0]
+        change = torch.addmm(bias_step, inputs, step).mul_(gates)
+        step_size = (descent * change).sum() / (weights * (change @ coupling) * change).sum()
+        if not step_size.isfinite():
             break
-        velocity, drift = _MOMENTUM * velocity + length * step, _MOMENTUM * drift + length * shift
-        in_bias = pair.in_bias + drift - (mean @ velocity)[0]
+        velocity = TUNING.in_weight_momentum * velocity + step_size * step
+        bias_velocity = TUNING.in_weight_momentum * bias_velocity + step_size * bias_step
+        in_bias = pair.in_bias + bias_velocity - (mean @ velocity)[0]
         pair = replace(pair, in_weights=pair.in_weights + velocity, in_bias=in_bias)
-        pair = _with_new_outputs(pair, rows, hidden := pair.hidden(rows), weights)
-        if not (found := loss(pair)) < least:
+        hidden = pair.activations(rows)
+        pair = _refit_out_weights(pair, rows, hidden, weights)
+        new_loss = held_out_loss(pair)
+        if not new_loss < best_loss:
             break
-        best, least, worthwhile = pair, found, found < _WORTHWHILE * least
+        worthwhile = new_loss < TUNING.in_weight_progress_ratio * best_loss
+        best, best_loss = pair, new_loss
         if not worthwhile:
             break
-    return best, least / start if start else 1.0
+    return best, best_loss / initial_loss if initial_loss else 1.0
 
 
-def _with_new_outputs(pair: Pair, rows: Rows, hidden: Tensor, weights: Tensor) -> Pair:
+def _refit_out_weights(pair: Pair, rows: Rows, hidden: Tensor, weights: Tensor) -> Pair:
+    """Return the pair with its out-weights and output bias refitted by damped least squares.
+
+    `hidden` holds the N×K activations on `rows`, and `weights` the N×1 sample weights, which sum to
+    one.
+    """
     mean = weights.T @ hidden
-    centred, residuals = hidden - mean, pair.residuals(rows, hidden) * weights
-    factor = _factor(gram(centred * weights.sqrt()), _OUTPUT_DAMPING)
+    centred = hidden - mean
+    residuals = pair.residuals(rows, hidden) * weights
+    factor = _damped_cholesky(gram(centred * weights.sqrt()), TUNING.output_damping)
     step = torch.cholesky_solve(centred.T @ residuals, factor)
     out_bias = pair.out_bias + residuals.sum(0) - (mean @ step)[0]
     return replace(pair, out_weights=pair.out_weights + step, out_bias=out_bias)
 
 
-def _factor(square: Tensor, damping: float) -> Tensor:
-    """The Cholesky factor, with the diagonal raised by `damping` of itself and of its median."""
+def _damped_cholesky(square: Tensor, damping: float) -> Tensor:
+    """Return the Cholesky factor of `square`, after damping its diagonal in place.
+
+    Each diagonal entry rises by `damping` times the average of itself and the median positive
+    entry.
+    """
     diagonal = square.diagonal()
     typical = diagonal[diagonal > 0].median() if diagonal.any() else 1.0
     diagonal += damping * (diagonal + typical) / 2
-    # It fails only on squares that have underflowed, and the held-out rows then refuse the step.
+    # The factorisation fails only if the matrix has underflowed. The held-out loss then rejects the
+    # step, so the failure needs no check here.
     factor: Tensor = torch.linalg.cholesky_ex(square.double()).L.to(square.dtype)
     return factor

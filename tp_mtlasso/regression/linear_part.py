@@ -1,23 +1,26 @@
-"""How much of one feature map a single convolution of another can give."""
+"""The part of one feature map that a single convolution of another can predict."""
 
 import torch
 from torch import Tensor
 
-_MOST_ROWS, _ROWS_PER_INPUT = 4096, 4
-_RIDGE = 1e-3
+from tp_mtlasso.regression.tuning import TUNING
 
 
 def linear_part(x: Tensor, y: Tensor) -> Tensor:
-    """The least-squares estimate of `y` by a convolution of `x`, both (samples, channels, ...).
+    """Fit a convolution from `x` to `y` by least squares, and return its estimate of `y`.
 
-    The kernel has three taps on each axis, or one, or none, as the rows allow. It is fitted on half
-    of the samples, so that what it learns by heart there is made up for on the others.
+    Both tensors have the shape (samples, channels, ...), with the same spatial sizes. The kernel
+    has size 3 on each axis if there are enough positions to fit it, and otherwise size 1. If there
+    are too few even for that, the estimate is the mean of each channel of `y`. Only half of the
+    samples are fitted, so that overfitting on them is offset by the error on the other half.
     """
     axes, channels = x.dim() - 2, x.shape[1]
     grid = ((len(x) + 1) // 2, *x.shape[2:])
-    count = min(positions := torch.Size(grid).numel(), _MOST_ROWS)
-    mean = y.mean(others := [0, *range(2, y.dim())], keepdim=True)
-    sizes = [k for k in (3, 1) if _ROWS_PER_INPUT * channels * k**axes <= count]
+    positions = torch.Size(grid).numel()
+    count = min(positions, TUNING.linear_part_max_rows)
+    non_channel_axes = [0, *range(2, y.dim())]
+    mean = y.mean(non_channel_axes, keepdim=True)
+    sizes = [k for k in (3, 1) if TUNING.linear_part_rows_per_input * channels * k**axes <= count]
     if not (0 < axes <= 3 and sizes):
         return mean.expand_as(y)
     size = sizes[0]
@@ -28,8 +31,10 @@ def linear_part(x: Tensor, y: Tensor) -> Tensor:
     features = patches.movedim(1, axes + 1)[rows].flatten(1).double()
     features -= features.mean(0)
     gram = features.T @ features
-    gram.diagonal().add_(_RIDGE * gram.diagonal().mean() + torch.finfo(gram.dtype).tiny)
+    gram.diagonal().add_(
+        TUNING.linear_part_ridge * gram.diagonal().mean() + torch.finfo(gram.dtype).tiny
+    )
     weights, _ = torch.linalg.solve_ex(gram, features.T @ y.movedim(1, -1)[rows].double())
     kernel = weights.T.reshape(-1, channels, *[size] * axes).to(x)
     estimate = (torch.conv1d, torch.conv2d, torch.conv3d)[axes - 1](padded, kernel)
-    return estimate - estimate.mean(others, keepdim=True) + mean
+    return estimate - estimate.mean(non_channel_axes, keepdim=True) + mean

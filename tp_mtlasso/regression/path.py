@@ -1,4 +1,4 @@
-"""Following the lasso's path until about a given number of neurons are left."""
+"""A sequence of lassos that narrows a layer until about a given number of neurons remain."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -9,93 +9,113 @@ from torch import Tensor
 
 from tp_mtlasso.regression.greedy import block_quadratics
 from tp_mtlasso.regression.least_squares import LeastSquares
+from tp_mtlasso.regression.tuning import TUNING
 from tp_mtlasso.solvers.backends import Solver, minimise
 from tp_mtlasso.solvers.problem import Problem, Term
 from tp_mtlasso.utils.linalg import cholesky_inverse
 
-_MOST_TASKS = 128  # more are sketched down to this: a shortlist needs only each neuron's norm
-_JITTER = 1e-4  # of each feature's variance, which keeps single precision safe
-_GAP = 3e-3
-_FIRST_BOOST = 2.5
-_TRIES = 5  # at a λ that drops some neurons but not too many
-_SOFTENING = 0.1  # of the median neuron, added to each before reweighting
+# Each feature's variance is raised by this fraction, which keeps single precision safe.
+_JITTER = 1e-4
 
 
 @dataclass(frozen=True)
 class Shortlist:
-    """The support of one lasso."""
+    """The neurons to which one lasso gave non-zero weights."""
 
-    neurons: Tensor  # ascending
+    neurons: Tensor  # their indices, in ascending order
     norms: Tensor  # ‖wₖ‖‖vₖ‖ of each, up to a common factor
-    gap: float | None = None
+    gap: float | None = None  # the lasso's relative duality gap, or None if no lasso was solved
 
 
 def lasso_path(
     terms: Sequence[LeastSquares],
     in_norms: Tensor,
-    aim: int,
-    least: int,
+    target_width: int,
+    min_width: int,
     *,
     reweight: bool,
     solver: Solver,
 ) -> Iterator[Shortlist]:
-    """Ever smaller supports on the way to `aim` neurons, and none of fewer than `least`.
+    """Yield ever smaller sets of neurons, by solving each lasso on the survivors of the last.
 
-    The plain lasso penalises ‖wₖ‖‖vₖ‖, and so shrinks most the neurons that matter most.
-    Reweighting divides each penalty by that product in the last refit, which is nearer to counting.
+    The path ends when at most `target_width` neurons remain, or when no suitable λ is found.
+
+    Args:
+        terms: The regressions that read the neurons.
+        in_norms: The norm ‖wₖ‖ of each neuron's in-weights.
+        target_width: The number of neurons to come down to.
+        min_width: No set with fewer neurons than this is yielded.
+        reweight: Whether to divide each neuron's penalty by its ‖wₖ‖‖vₖ‖ in the last refit. The
+            plain lasso penalises that product, and so shrinks the most important neurons most.
+            Reweighting brings the penalty closer to a count of neurons.
+        solver: The lasso solver.
     """
-    problem, unit = _standardised(terms, len(in_norms))
+    problem, unit = _standardise(terms, len(in_norms))
     neurons = torch.arange(problem.width, device=in_norms.device)
-    plain = (in_norms / unit / (in_norms / unit).max()).float().clamp(min=1e-12)
-    boost = _FIRST_BOOST
-    while len(neurons) > aim:
-        problem, sizes, rises = _refitted(problem)
+    plain_penalty = (in_norms / unit / (in_norms / unit).max()).float().clamp(min=1e-12)
+    boost = TUNING.initial_lam_boost
+    while len(neurons) > target_width:
+        problem, sizes, drop_losses = _fit_least_squares(problem)
         if not sizes.any():
             return
-        penalty = plain[neurons]
+        penalty = plain_penalty[neurons]
         if reweight:
             variation = penalty * sizes
-            penalty = penalty / (variation + _SOFTENING * variation[variation > 0].median())
-        # Were the others to stay, each neuron would leave the support at this λ. As they go too,
-        # it takes more: `boost` is how much more it took last time.
-        exits = (rises / (penalty * sizes)).nan_to_num(0, 0)
-        thresholds = exits.sort().values.clamp(min=1e-7 * float(exits.max()))
-        leaving = len(neurons) - max(aim, len(neurons) // 2)
-        for _ in range(_TRIES):
-            lam = boost * float(thresholds[leaving - 1])
-            start = sizes * exits / (exits + lam)
-            fit = minimise(problem, lam, penalty, start=start, tol=_GAP, max_steps=8, solver=solver)
-            left = len(neurons) - len(fit.support)
-            needed = lam / float(thresholds[left - 1]) if left else 3 * boost
-            if len(fit.support) < least:
-                boost = min(max(needed, boost / 2), 0.8 * boost)
+            penalty = penalty / (
+                variation + TUNING.reweighting_offset * variation[variation > 0].median()
+            )
+        # Each neuron would leave the support at this λ if all the others stayed. Since others leave
+        # too, a larger λ is needed, and `boost` is the factor that was needed last time.
+        exit_lams = (drop_losses / (penalty * sizes)).nan_to_num(0, 0)
+        thresholds = exit_lams.sort().values.clamp(min=1e-7 * float(exit_lams.max()))
+        to_drop = len(neurons) - max(target_width, len(neurons) // 2)
+        for _ in range(TUNING.max_lam_tries):
+            lam = boost * float(thresholds[to_drop - 1])
+            start = sizes * exit_lams / (exit_lams + lam)
+            fit = minimise(
+                problem,
+                lam,
+                penalty,
+                start=start,
+                tol=TUNING.lasso_gap,
+                max_steps=TUNING.max_lasso_steps,
+                solver=solver,
+            )
+            dropped = len(neurons) - len(fit.support)
+            needed_boost = lam / float(thresholds[dropped - 1]) if dropped else 3 * boost
+            if len(fit.support) < min_width:
+                boost = min(max(needed_boost, boost / 2), 0.8 * boost)
                 continue
-            boost = min(max(needed, boost / 2), 3 * boost)
-            if left:
+            boost = min(max(needed_boost, boost / 2), 3 * boost)
+            if dropped:
                 break
         else:
             return
-        norms = (fit.norms * plain[neurons])[fit.support]
-        neurons, problem = neurons[fit.support], problem.restricted(fit.support)
+        norms = (fit.norms * plain_penalty[neurons])[fit.support]
+        neurons, problem = neurons[fit.support], problem.restrict(fit.support)
         yield Shortlist(neurons, norms, fit.gap)
 
 
-def _standardised(terms: Sequence[LeastSquares], width: int) -> tuple[Problem, Tensor]:
-    """The problem in single precision, with each neuron's features divided by the unit returned."""
+def _standardise(terms: Sequence[LeastSquares], width: int) -> tuple[Problem, Tensor]:
+    """Convert regressions to a well-scaled, single-precision lasso problem over `width` neurons.
+
+    If there are many tasks, they are randomly projected down to fewer.
+
+    Returns:
+        The problem, and for each neuron the scale by which its features were divided.
+    """
     variances = [term.gram.diagonal().double().view(width, -1).mean(1) for term in terms]
     unit = torch.stack(variances).sum(0).sqrt()
     generator = torch.Generator().manual_seed(0)
     scaled = []
     for term in terms:
         owner = torch.arange(width, device=unit.device).repeat_interleave(len(term.gram) // width)
-        cross, scale = term.cross / unit[owner, None], (1 / unit[owner]).to(term.gram)
-        if cross.shape[1] > _MOST_TASKS:
-            signs = (
-                torch.randint(2, (cross.shape[1], _MOST_TASKS), generator=generator, device="cpu")
-                * 2
-                - 1
-            )
-            cross = cross @ signs.to(cross) / math.sqrt(_MOST_TASKS)
+        cross = term.cross / unit[owner, None]
+        scale = (1 / unit[owner]).to(term.gram)
+        if cross.shape[1] > TUNING.max_lasso_tasks:
+            shape = (cross.shape[1], TUNING.max_lasso_tasks)
+            signs = torch.randint(2, shape, generator=generator, device="cpu") * 2 - 1
+            cross = cross @ signs.to(cross) / math.sqrt(TUNING.max_lasso_tasks)
         gram = (term.gram * scale).mul_(scale[:, None]).float()
         gram.diagonal().mul_(1 + _JITTER)
         scaled.append((gram, cross, owner))
@@ -103,16 +123,23 @@ def _standardised(terms: Sequence[LeastSquares], width: int) -> tuple[Problem, T
     return Problem(tuple(Term(g, (c / size).float(), 0.0, o) for g, c, o in scaled), width), unit
 
 
-def _refitted(problem: Problem) -> tuple[Problem, Tensor, Tensor]:
-    """Least squares on all neurons: each one's ‖Bₖ‖, and the loss that dropping it would add.
+def _fit_least_squares(problem: Problem) -> tuple[Problem, Tensor, Tensor]:
+    """Fit unpenalised least squares on all of the problem's neurons, and measure each neuron.
 
-    The problem comes back with just the energy that these neurons explain, so that a duality gap
-    is relative to what the choice among them can change.
+    Returns:
+        The problem, each neuron's ‖Bₖ‖, and the squared error that dropping it alone would add. The
+        returned problem's energy is only what these neurons explain, so that a duality gap is
+        relative to what the choice among them can change.
     """
-    terms, weights, rises = [], [], []
+    terms, weights, drop_losses = [], [], []
     for term in problem.terms:
         inverse = cholesky_inverse(torch.linalg.cholesky(term.gram))
-        weights.append(solved := inverse @ term.cross)
+        solved = inverse @ term.cross
+        weights.append(solved)
         terms.append(Term(term.gram, term.cross, float((solved * term.cross).sum()), term.owner))
-        rises.append(block_quadratics(inverse, solved, problem.width))
-    return Problem(tuple(terms), problem.width), problem.norms(weights), torch.stack(rises).sum(0)
+        drop_losses.append(block_quadratics(inverse, solved, problem.width))
+    return (
+        Problem(tuple(terms), problem.width),
+        problem.norms(weights),
+        torch.stack(drop_losses).sum(0),
+    )
