@@ -6,6 +6,7 @@ from torch import nn
 
 import tp_mtlasso as mtl
 from tests.networks import cost, digits, error, mlp, same_state, trained_resnet
+from tp_mtlasso.balance.tuning import BalanceTuning
 
 
 def lopsided(*widths, **keywords):
@@ -80,7 +81,7 @@ def test_rebalancing_keeps_the_parameters_that_an_optimizer_holds():
 
 @pytest.mark.parametrize("depth", [10, 100])
 def test_a_chain_is_balanced_in_few_sweeps_at_any_depth(depth, monkeypatch):
-    monkeypatch.setattr("tp_mtlasso.balance.scales._MAX_SWEEPS", 40)
+    monkeypatch.setattr("tp_mtlasso.balance.scales.TUNING", BalanceTuning(max_passes=40))
     model = mlp(6, *[16] * depth, 4)
     for layer in model[::2]:
         nn.init.kaiming_normal_(layer.weight)

@@ -1,1 +1,1 @@
-"""Theorem 1: rebalancing, and training with the variation norm."""
+"""Rescaling neurons to the least weight-decay cost (Theorem 1), and training with that cost."""
