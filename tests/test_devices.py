@@ -17,6 +17,7 @@ from tests import accelerator, stock
 from tests.accelerator import DEVICE
 from tp_mtlasso.data.processes import Processes
 from tp_mtlasso.model.calling import result_or_error
+from tp_mtlasso.recovery.training import TrainingOptions, train
 
 pytestmark = pytest.mark.skipif(not accelerator.IS_POSSIBLE, reason="needs a newer torch")
 
@@ -126,6 +127,36 @@ def test_a_model_stays_on_its_device_and_ends_as_on_the_cpu(simulated, name):
     assert [p.shape for p in found.parameters()] == [p.shape for p in expected.parameters()]
     assert not stock.has_state(found, stock.state(build()))
     assert stock.error(found, expected, x) < 1e-3
+
+
+def squared_error(student, teacher, batch):
+    batch = batch.to(student[0].weight.device)
+    return (student(batch) - teacher(batch).detach()).square().mean()
+
+
+def train_on(device):
+    student, teacher = stock.mlp(), stock.mlp()
+    student[0].weight.data *= 0.7
+    held_out, *fitted = VECTORS.split(32)
+    train(
+        student.to(device),
+        teacher.to(device),
+        (batch for _ in range(3) for batch in fitted),
+        squared_error,
+        held_out=[held_out],
+        probe=fitted[:2],
+        options=TrainingOptions(steps=20),
+    )
+    return {str(p.device) for p in student.parameters()}, student.cpu()
+
+
+def test_the_training_loop_keeps_a_student_on_its_device_and_ends_as_on_the_cpu(simulated):
+    devices, found = simulated(train_on, DEVICE)
+    untrained = stock.mlp()
+    untrained[0].weight.data *= 0.7
+    assert devices == {DEVICE}
+    assert stock.error(found, train_on("cpu")[1], VECTORS) < 1e-3
+    assert stock.error(found, stock.mlp(), VECTORS) < stock.error(untrained, stock.mlp(), VECTORS)
 
 
 MISTAKES = {

@@ -18,6 +18,7 @@ from tp_mtlasso.errors import ArgumentError
 from tp_mtlasso.model.checks import check_model
 from tp_mtlasso.plugin.magnitude import Magnitude, MagnitudeBaseline
 from tp_mtlasso.plugin.pruner import MultiTaskLassoPruner
+from tp_mtlasso.plugin.reading import read_data
 from tp_mtlasso.report import plots
 from tp_mtlasso.report.report import PruningReport
 from tp_mtlasso.search.targets import TARGETS
@@ -115,8 +116,8 @@ def compare(
     """
     check_model(model)
     ratios = _checked(evaluate, ratios, keywords)
-    settings = Settings(**{key: keywords[key] for key in SETTINGS if key in keywords})
-    data = settings.read(model, example_inputs, calibration)
+    settings = Settings.from_keywords(**{key: keywords[key] for key in SETTINGS if key in keywords})
+    data = read_data(model, example_inputs, calibration, settings)
     trial = _Trial(model, data, evaluate, keywords)
     metric = _measured(evaluate, copy.deepcopy(model))
     results: list[Result] = []

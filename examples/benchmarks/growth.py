@@ -24,7 +24,7 @@ import tp_mtlasso as mtl
 
 # The function under which each part of the work is done. None of them calls another.
 PARTS = {
-    "tracing": "tp_mtlasso.pipeline.prepare",
+    "tracing": "tp_mtlasso.pipeline.analyse",
     "weighing": "tp_mtlasso.calibration.calibration.measure_influence",
     "forward": "tp_mtlasso.calibration.passes.Passes.calls",
     "moments": "tp_mtlasso.regression.moments.Accumulator.add",

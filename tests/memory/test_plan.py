@@ -196,7 +196,7 @@ def test_weights_that_are_widened_count():
 
 
 def test_a_model_too_large_to_try_cuts_on_is_refused_before_it_is_traced(monkeypatch):
-    monkeypatch.setattr("tp_mtlasso.pipeline.find_structure", None)
+    monkeypatch.setattr("tp_mtlasso.reconstruction.preparation.find_structure", None)
     model, dense = mlp(8, 1000, 1000, 4), mlp(8, 1000, 1000, 4)
     dense.load_state_dict(model.state_dict())
     with pytest.raises(mtl.MemoryLimitError, match=r"needs about [\d.]+ MB.*Raise"):

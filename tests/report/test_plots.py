@@ -1,4 +1,3 @@
-import sys
 from dataclasses import replace
 
 import pytest
@@ -21,12 +20,6 @@ def test_a_report_plots_its_widths_and_errors(report, tmp_path):
     assert [dot.get_ydata()[0] for dot in dots] == [layer.error for layer in report.layers]
     assert all(curve.get_ydata()[0] > curve.get_ydata()[-1] for curve in curves)
     assert "<svg" in (tmp_path / "report.svg").read_text()
-
-
-def test_without_matplotlib_the_error_says_what_to_install(report, monkeypatch):
-    monkeypatch.setitem(sys.modules, "matplotlib.pyplot", None)
-    with pytest.raises(ImportError, match="pip install matplotlib"):
-        report.plot()
 
 
 def test_nothing_to_plot_and_nowhere_to_put_it_are_named(report, tmp_path):

@@ -1,6 +1,7 @@
 """Wide convolutions are estimated as pointwise layers."""
 
 import copy
+from dataclasses import replace
 from unittest.mock import patch
 
 import pytest
@@ -10,16 +11,21 @@ from torch import nn
 import tp_mtlasso as mtl
 from tests.networks import digits, error, prune, trained_resnet
 from tp_mtlasso.calibration.statistics import Collector
+from tp_mtlasso.search import sensitivity
 
 pytestmark = pytest.mark.filterwarnings("ignore::tp_mtlasso.MTLassoWarning")
-MOST = "tp_mtlasso.search.sensitivity._MOST_FEATURES"
 POINTWISE = Collector.pointwise
+
+
+def set_max_exact_features(monkeypatch, count):
+    tuning = replace(sensitivity.TUNING, max_exact_features=count)
+    monkeypatch.setattr(sensitivity, "TUNING", tuning)
 
 
 def test_the_estimate_costs_little_accuracy(monkeypatch):
     dense, (x, unseen), errors = trained_resnet(), digits(spatial=True), []
     for most in (10**9, 0):
-        monkeypatch.setattr(MOST, most)
+        set_max_exact_features(monkeypatch, most)
         with patch.object(Collector, "pointwise", autospec=True, side_effect=POINTWISE) as spy:
             errors.append(error(prune(dense, x, target_macs=0.4)[0], dense, unseen))
         assert spy.called == (most == 0)
@@ -28,7 +34,7 @@ def test_the_estimate_costs_little_accuracy(monkeypatch):
 
 @pytest.mark.parametrize("options", [{}, {"groups": 2}, {"stride": 2, "bias": False}])
 def test_the_budget_goes_to_the_layer_whose_channels_are_copies(options, monkeypatch):
-    monkeypatch.setattr(MOST, 0)
+    set_max_exact_features(monkeypatch, 0)
     layers = [nn.Conv2d(8, 16, 3), nn.Conv2d(16, 16, 3, **options), nn.Conv2d(16, 16, 3)]
     with torch.no_grad():
         for parameter in layers[0].parameters():
@@ -48,6 +54,6 @@ def test_taps_that_padding_or_a_stride_skips_do_not_mislead_it(wide, monkeypatch
     dense = nn.Sequential(nn.Conv2d(3, 128, 1), nn.ReLU(), wide(), nn.ReLU(), nn.Conv2d(16, 4, 1))
     x = torch.randn(512, 3, 3, 3)
     estimated = prune(dense.eval(), x, target_macs=0.3)[1]
-    monkeypatch.setattr(MOST, 10**9)
+    set_max_exact_features(monkeypatch, 10**9)
     assert estimated.signal_error < 1.2 * prune(dense, x, target_macs=0.3)[1].signal_error
     assert estimated.layers[0].rank_targets == 16

@@ -19,7 +19,7 @@ from tp_mtlasso.model.state import named_state, tentatively
 from tp_mtlasso.model.teacher import Teacher
 from tp_mtlasso.model.transaction import transaction
 from tp_mtlasso.pipeline import prepare
-from tp_mtlasso.reconstruction.candidates import Reconstructor
+from tp_mtlasso.plugin.reading import read_data
 from tp_mtlasso.search.sensitivity import Curve, measure_sensitivity
 from tp_mtlasso.utils.arguments import check_choice, check_known
 from tp_mtlasso.utils.fingerprint import fingerprint
@@ -70,11 +70,11 @@ class MultiTaskLassoImportance(tp.importance.Importance):  # type: ignore[misc]
         check_choice("prune_num_heads", prune_num_heads, (True, False))
         check_model(model)
         self.model = model
-        self._settings = Settings(**keywords)
+        self._settings = Settings.from_keywords(**keywords)
         self._scope = Scope(
             num_heads={} if prune_num_heads else None, decayed=self._settings.decayed
         )
-        self._data = self._settings.read(model, example_inputs, calibration, guess=True)
+        self._data = read_data(model, example_inputs, calibration, self._settings, guess=True)
         self._scores: _Scores | None = None
 
     def __call__(self, group: tp.Group) -> Tensor | None:
@@ -117,16 +117,11 @@ class MultiTaskLassoImportance(tp.importance.Importance):  # type: ignore[misc]
         model, settings = self.model, self._settings
         with tentatively(model), transaction(model) as edit:
             teacher = Teacher.of(Runner(model, settings.forward_fn), settings.decayed)
-            student, calibration, validation = prepare(
-                edit, teacher, self._data, self._scope, settings
-            )
-            student.rebalance(student.layers)
-            sweep = Reconstructor(student, teacher, calibration, validation, settings).sweep
-            too_large = _too_large(student.layers, calibration)
+            context = prepare(edit, teacher, self._data, self._scope, settings, rebalance=True)
+            student = context.student
+            too_large = _too_large(student.layers, context.calibration)
             layers = [layer for layer in student.layers if layer.name not in too_large]
-            curves = measure_sensitivity(
-                sweep, validation, layers, curves=True, by_lasso=True
-            ).curves
+            curves = measure_sensitivity(context, layers, curves=True, by_lasso=True).curves
         return _by_channel(curves), student.skipped | too_large
 
 

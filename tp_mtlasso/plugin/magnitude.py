@@ -13,10 +13,11 @@ from tp_mtlasso.graph.adapters import find_adapter
 from tp_mtlasso.graph.layer import HiddenLayer, Port, Role, cut
 from tp_mtlasso.model.state import Snapshot, tentatively
 from tp_mtlasso.plugin.pruner import MultiTaskLassoPruner
-from tp_mtlasso.reconstruction.candidates import Candidate, Reconstructor
+from tp_mtlasso.reconstruction.candidates import Candidate, measure_candidate
 from tp_mtlasso.reconstruction.sweep import SweepResult
 from tp_mtlasso.regression.selection import Choice
 from tp_mtlasso.report.report import PruningReport
+from tp_mtlasso.search.context import Context
 from tp_mtlasso.search.targets import GivenNeurons, Target
 from tp_mtlasso.search.widths import Limits
 from tp_mtlasso.utils import compat
@@ -29,8 +30,8 @@ class Magnitude(Target):
     widths: Mapping[str, int]
     refitted: bool
 
-    def search(self, reconstructor: Reconstructor, limits: Limits) -> Candidate:
-        student = reconstructor.student
+    def search(self, context: Context, limits: Limits) -> Candidate:
+        student = context.student
         with tentatively(student.model):
             student.original.restore()  # magnitudes are those of the weights before rebalancing
             supports = {
@@ -41,9 +42,9 @@ class Magnitude(Target):
             result = SweepResult({layer: Choice(kept) for layer, kept in supports.items()})
             candidate = Candidate(Snapshot(student.model), layers, result, student.cost())
         if not self.refitted:
-            return reconstructor.measured(candidate)
+            return measure_candidate(candidate, student, context.validation)
         given = GivenNeurons({layer.name: kept for layer, kept in supports.items()})
-        return given.search(reconstructor, limits)
+        return given.search(context, limits)
 
 
 class MagnitudeBaseline(MultiTaskLassoPruner):

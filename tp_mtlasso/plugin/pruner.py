@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch_pruning.pruner.algorithms.scheduler import linear_scheduler
 
 from tp_mtlasso.balance.regularizer import Regularizer
-from tp_mtlasso.config import SETTINGS, Augment, Evaluate, Keywords, LatencyFn, Settings
+from tp_mtlasso.config import SETTINGS, Keywords, Settings
 from tp_mtlasso.errors import ArgumentError, DataError, MTLassoWarning
 from tp_mtlasso.graph.adapters import adapter_of, find_adapter, pruning_functions
 from tp_mtlasso.graph.layer import Supports
@@ -26,7 +26,7 @@ from tp_mtlasso.model.delivery import settle, unpack
 from tp_mtlasso.model.state import Snapshot, atomically, tentatively
 from tp_mtlasso.model.teacher import Teacher
 from tp_mtlasso.model.transaction import transaction
-from tp_mtlasso.pipeline import Result, apply, explore, prepare, prune
+from tp_mtlasso.pipeline import Result, analyse, apply, explore, prune
 from tp_mtlasso.plugin.frontier import Frontier
 from tp_mtlasso.plugin.history import Cutter, History, heads_left, history_of
 from tp_mtlasso.plugin.interactive import Session
@@ -42,7 +42,10 @@ from tp_mtlasso.plugin.keywords import (
     fixed_ratios,
     trace_options,
 )
+from tp_mtlasso.plugin.reading import read_data
 from tp_mtlasso.plugin.replay import stock_graph
+from tp_mtlasso.reconstruction.scoring import Evaluate, LatencyFn
+from tp_mtlasso.recovery.augmentation import Augment
 from tp_mtlasso.report.report import PruningReport
 from tp_mtlasso.report.warnings import warn_of
 from tp_mtlasso.search.targets import GivenNeurons, Target, target_among
@@ -151,7 +154,7 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
             keywords["forward_fn"] = before_postprocessing
         check_number("reg", reg, "[0, inf)")
         self.reg = reg
-        self._settings = Settings(
+        self._settings = settings = Settings.from_keywords(
             **keywords,
             recover=recover,
             augment=augment,
@@ -171,7 +174,7 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
         )
         check_steps(iterative_steps, iterative_pruning_ratio_scheduler, self._target)
         check_honoured(isomorphic, prune_head_dims)
-        self._target.check(self._settings)
+        self._target.check(settings.fit, settings.recovery, settings.scoring)
         check_shared_out(self._target, factorize=factorize, prune_blocks=prune_blocks)
         fixed = fixed_ratios(model, pruning_ratio_dict, "pruning_ratio_dict")
         fixed += fixed_head_ratios(
@@ -208,7 +211,7 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
             raise DataError(
                 "`calibration` is missing. Pass some inputs like those that the model will see."
             )
-        self._data = self._settings.read(model, example_inputs, calibration)
+        self._data = read_data(model, example_inputs, calibration, settings)
         self._regularizer = Regularizer(self._run, self._data, self._scope, self._settings.seed)
         self._history: History = []
         self._first: Sizes | None = None
@@ -305,7 +308,7 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
         with transaction(self.model) as edit:
             unpack(self._run, self._data.example, self._scope.unpacking, self._scope.ignored)
             teacher = Teacher.of(self._run, settings.decayed)
-            student, _, _ = prepare(edit, teacher, self._data, self._scope, settings)
+            student, _, _ = analyse(edit, teacher, self._data, self._scope, settings)
             cutter = Cutter(self.model, student.layers)
             for name, outward, channels in pruning_history:
                 cutter.cut((name, not outward), channels)

@@ -5,7 +5,7 @@ from typing import Any, Unpack
 
 from torch import nn
 
-from tp_mtlasso.config import SETTINGS, Augment, Keywords, Settings
+from tp_mtlasso.config import SETTINGS, Keywords, Settings
 from tp_mtlasso.graph.structure import Scope
 from tp_mtlasso.model.calling import Runner
 from tp_mtlasso.model.state import Snapshot, tentatively
@@ -13,9 +13,10 @@ from tp_mtlasso.model.teacher import Teacher
 from tp_mtlasso.model.transaction import transaction
 from tp_mtlasso.pipeline import prepare
 from tp_mtlasso.plugin.pairs import about_dense, check_outputs, check_pair, without_nothing_to_prune
-from tp_mtlasso.reconstruction.candidates import Candidate, Reconstructor
+from tp_mtlasso.plugin.reading import read_data
+from tp_mtlasso.reconstruction.candidates import Candidate, measure_candidate
 from tp_mtlasso.reconstruction.sweep import SweepResult
-from tp_mtlasso.recovery.distillation import check_recovery, recovered
+from tp_mtlasso.recovery.augmentation import Augment
 from tp_mtlasso.report.report import PruningReport
 from tp_mtlasso.report.summary import summarise
 from tp_mtlasso.report.warnings import warn_of
@@ -49,20 +50,20 @@ def recover(
     check_known(keywords, ["steps", "augment", "example_inputs", *SETTINGS], _REFUSED)
     if steps is not None:
         check_integer("steps", steps, 1)
-    settings = Settings(**keywords, recover=steps or True, augment=augment)
+    settings = Settings.from_keywords(**keywords, recover=steps or True, augment=augment)
     check_pair(slim, dense)
-    data = settings.read(dense, example_inputs, calibration, guess=True)
+    data = read_data(dense, example_inputs, calibration, settings, guess=True)
     run, scope = Runner(dense, settings.forward_fn), Scope(decayed=settings.decayed)
     with tentatively(dense), transaction(dense) as dense_edit, transaction(slim) as edit:
         check_outputs(Runner(slim, settings.forward_fn), run, data.example)
         teacher = Teacher.of(run, settings.decayed)
-        student, calibrated, validation = prepare(edit, teacher, data, scope, settings)
-        check_recovery(student, calibrated, settings)
-        reconstructor = Reconstructor(student, teacher, calibrated, validation, settings)
+        context = prepare(edit, teacher, data, scope, settings)
+        student, calibrated = context.student, context.calibration
+        assert context.recoverer is not None
         start = Candidate(Snapshot(slim), student.layers, SweepResult(), student.cost())
-        best = recovered(reconstructor.measured(start), reconstructor)
+        best = context.recoverer.recover(measure_candidate(start, student, context.validation))
         best.commit()
-        report = summarise(best, reconstructor)
+        report = summarise(best, context)
         report = replace(report, layers=(), skipped={}, warnings=without_nothing_to_prune(report))
         probe = calibrated.samples.probe
         report = about_dense(report, run, dense_edit.frozen, scope, data.example, probe)

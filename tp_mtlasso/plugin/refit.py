@@ -18,8 +18,8 @@ from tp_mtlasso.model.teacher import Teacher
 from tp_mtlasso.model.transaction import transaction
 from tp_mtlasso.pipeline import prepare
 from tp_mtlasso.plugin.pairs import about_dense, check_outputs, check_pair, without_nothing_to_prune
+from tp_mtlasso.plugin.reading import read_data
 from tp_mtlasso.plugin.replay import Cuts, replay, tracing_options
-from tp_mtlasso.reconstruction.candidates import Reconstructor
 from tp_mtlasso.reconstruction.student import Student
 from tp_mtlasso.reconstruction.sweep import Plan
 from tp_mtlasso.report.layers import LayerReport
@@ -52,9 +52,9 @@ def refit(
         example_inputs: by default, what `forward` requires of the first batch.
     """
     check_known(keywords, ["example_inputs", *SETTINGS], _REFUSED)
-    settings = Settings(**keywords)
+    settings = Settings.from_keywords(**keywords)
     model = _checked_model(pruner, dense)
-    data = settings.read(dense, example_inputs, calibration, guess=True)
+    data = read_data(dense, example_inputs, calibration, settings, guess=True)
     graph, run = pruner.DG, Runner(dense, settings.forward_fn)
     with tentatively(dense), transaction(dense) as dense_edit, transaction(model) as edit:
         check_outputs(Runner(model, settings.forward_fn), run, data.example)
@@ -62,16 +62,16 @@ def refit(
         cuts = replay(pruner.pruning_history(), model, run, data.example, dense_scope.tracing)
         teacher = replace(Teacher.of(run, settings.decayed), kept_outputs=cuts.kept_outputs)
         scope = _scope(pruner, graph, model, settings)
-        student, calibrated, validation = prepare(edit, teacher, data, scope, settings)
-        reconstructor = Reconstructor(student, teacher, calibrated, validation, settings)
+        context = prepare(edit, teacher, data, scope, settings)
+        student, calibrated = context.student, context.calibration
 
         losing_inputs = {model.get_submodule(name) for name in cuts.losing_inputs}
         losing_inputs &= student.trace.module2node.keys()
-        calibrated.memory.check(reconstructor.sweep.sites(losing_inputs))
-        best = reconstructor.candidate(Plan(losing_inputs=losing_inputs))
+        calibrated.memory.check(context.sweep.sites(losing_inputs))
+        best = context.reconstructor.candidate(Plan(losing_inputs=losing_inputs))
         best.commit()
 
-        report = summarise(best, reconstructor)
+        report = summarise(best, context)
         report = _about_the_cuts(report, student, dense, cuts, best.sweep.errors)
         probe = calibrated.samples.probe
         report = about_dense(report, run, dense_edit.frozen, dense_scope, data.example, probe)

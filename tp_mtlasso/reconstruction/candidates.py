@@ -1,21 +1,20 @@
 """From a plan to a finished slim model that is under the cap on the cost, and its error."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
 from tp_mtlasso.blocks.finding import Block, stand_ins_of
 from tp_mtlasso.calibration.calibration import Calibration
 from tp_mtlasso.calibration.norms import Spread, measure_spreads, restandardise
 from tp_mtlasso.calibration.validation import Validation
-from tp_mtlasso.config import Settings
 from tp_mtlasso.data.samples import leading
-from tp_mtlasso.errors import InfeasibleError
+from tp_mtlasso.errors import ArgumentError, InfeasibleError
 from tp_mtlasso.graph.factors import Factorable
 from tp_mtlasso.graph.layer import HiddenLayer
 from tp_mtlasso.graph.norms import masked_norms
@@ -24,16 +23,43 @@ from tp_mtlasso.model.cost import decayed_set, sum_of_squares
 from tp_mtlasso.model.distance import Distance
 from tp_mtlasso.model.state import Snapshot, tentatively
 from tp_mtlasso.model.teacher import Teacher
-from tp_mtlasso.reconstruction.ranks import Ranks
 from tp_mtlasso.reconstruction.student import Student
-from tp_mtlasso.reconstruction.sweep import NORM_SAMPLES, Plan, Sweep, SweepResult
-from tp_mtlasso.regression.selection import Selector
+from tp_mtlasso.reconstruction.sweep import Plan, Sweep, SweepResult
+from tp_mtlasso.reconstruction.tuning import TUNING
+from tp_mtlasso.regression.selection import Method
 from tp_mtlasso.replacement.stand_ins import bypassing
 from tp_mtlasso.size.size import Widths
-from tp_mtlasso.utils.arguments import as_number
+from tp_mtlasso.solvers.backends import Solver
+from tp_mtlasso.utils.arguments import check_choice, check_number
 
-_RIDGES = (1e-5, 1e-4, 1e-3, 1e-2, 1e-1, 1.0, 1e1, 1e2, 1e4)
-_BISECTIONS = 2
+
+@dataclass(frozen=True)
+class FitOptions:
+    """The user's choices for selecting neurons and refitting layers.
+
+    Attributes:
+        max_cost_ratio: The cap on the weight-decay cost as a share of the dense model's, or None.
+        repair: Whether the layers that lose no inputs are refitted too.
+        selection: The method that chooses the neurons.
+        solver: The solver of each lasso.
+        rank_rtol: The relative tolerance of the ranks in the report.
+    """
+
+    max_cost_ratio: float | None = 1.0
+    repair: bool = True
+    selection: Method = "polished"
+    solver: Solver = "newton"
+    rank_rtol: float = 1e-3
+
+    def __post_init__(self) -> None:
+        if self.max_cost_ratio is not None:
+            check_number("max_cost_ratio", self.max_cost_ratio, "(0, inf]")
+        check_number("rank_rtol", self.rank_rtol, "(0, 1)")
+        check_choice("selection", self.selection, get_args(Method))
+        check_choice("solver", self.solver, get_args(Solver))
+        if self.selection == "greedy" and self.solver != "newton":
+            raise ArgumentError("`solver` cannot be honoured: selection='greedy' solves no lasso.")
+        check_choice("repair", self.repair, (True, False))
 
 
 @dataclass(frozen=True)
@@ -79,8 +105,18 @@ class Candidate:
         self.state.restore()
 
 
+def measure_candidate(
+    candidate: Candidate, student: Student, validation: Validation, batches: list[Any] | None = None
+) -> Candidate:
+    """Return `candidate` with its distance from the teacher, by default on the held-out samples."""
+    with tentatively(student.model):
+        candidate.state.restore()
+        distance = validation.distance(batches or validation.samples.measured)
+    return replace(candidate, distance=distance)
+
+
 class Reconstructor:
-    """Makes candidates. Between its calls the student is as it was."""
+    """Makes candidates from plans. Between its calls the student is as it was."""
 
     def __init__(
         self,
@@ -88,57 +124,48 @@ class Reconstructor:
         teacher: Teacher,
         calibration: Calibration,
         validation: Validation,
-        settings: Settings,
+        sweep: Sweep,
+        max_cost_ratio: float | None,
     ) -> None:
-        self.student, self.teacher, self.validation = student, teacher, validation
-        selector, ranks = Selector(settings.selection, settings.solver), Ranks(settings.rank_rtol)
-        self.sweep = Sweep(student, teacher, calibration, selector, ranks, settings.repair)
-        self.settings, self.max_cost_ratio = settings, settings.max_cost_ratio
-        self.dense_score = self._score(student.original)  # now, so that a fault in it shows early
+        self._student = student
+        self._teacher = teacher
+        self._calibration = calibration
+        self._validation = validation
+        self._sweep = sweep
+        self._max_cost_ratio = max_cost_ratio
 
     @property
     def cost_limit(self) -> float:
-        return math.inf if self.max_cost_ratio is None else self.max_cost_ratio * self.teacher.cost
+        """The highest weight-decay cost that a candidate may have. It is infinite with no cap."""
+        ratio = self._max_cost_ratio
+        return math.inf if ratio is None else ratio * self._teacher.cost
+
+    def check_memory(self, losing_inputs: Collection[nn.Module]) -> None:
+        """Raise if a plan that cuts inputs of these modules could not be refitted in memory."""
+        sites = self._sweep.sites(losing_inputs)
+        is_capped = self._max_cost_ratio is not None
+        shared = self._sweep.sharing_inputs(sites, losing_inputs, penalised=is_capped)
+        self._calibration.memory.check(sites, shared)
 
     def candidate(self, plan: Plan) -> Candidate:
+        """Cut and refit as `plan` says, under the cap, and return the measured slim model."""
         candidate = self._built(plan)
         if candidate.cost > self.cost_limit:
             plan = replace(plan, choices=candidate.sweep.choices)
-            del candidate  # which holds a copy of the weights
+            del candidate  # It holds a copy of the weights.
             candidate = self._capped(plan)
-        return self.measured(candidate)
+        return measure_candidate(candidate, self._student, self._validation)
 
-    def measured(self, candidate: Candidate, batches: list[Any] | None = None) -> Candidate:
-        """With its distance on `batches`, or on the samples set aside."""
-        with tentatively(self.student.model):
-            candidate.state.restore()
-            distance = self.validation.distance(batches or self.validation.samples.measured)
-        return replace(candidate, distance=distance)
-
-    def scored(self, candidate: Candidate) -> Candidate:
-        """With what the user's `evaluate` makes of it, if there is one."""
-        return replace(candidate, score=self._score(candidate.state))
-
-    def _score(self, state: Snapshot) -> float | None:
-        if (evaluate := self.settings.evaluate) is None:
-            return None
-        with tentatively(self.student.model):
-            state.restore()
-            with self.student.edit.lent() as model:
-                score = as_number("evaluate", evaluate(model))
-        return self.sweep.calibration.processes.gather(score)[0]
-
-    def unchanged(self) -> Candidate:
-        """The dense model, not even rebalanced."""
-        student = self.student
-        return self.measured(
-            Candidate(student.original, student.layers, SweepResult(), self.teacher.cost)
-        )
+    def dense_candidate(self) -> Candidate:
+        """Return the dense model as a measured candidate, neither cut nor rebalanced."""
+        student = self._student
+        dense = Candidate(student.original, student.layers, SweepResult(), self._teacher.cost)
+        return measure_candidate(dense, student, self._validation)
 
     def _built(self, plan: Plan) -> Candidate:
-        student, probe = self.student, self.validation.samples.probe
+        student, probe = self._student, self._calibration.samples.probe
         with tentatively(student.model):
-            result = self.sweep(plan)
+            result = self._sweep(plan)
             dense = self._dense_spreads if result.errors else {}
             with bypassing(stand_ins_of(plan.blocks)):
                 with bypassing(masked_norms(result.supports)):
@@ -150,7 +177,7 @@ class Reconstructor:
             if plan.ranks or plan.blocks:
                 student.restructure(plan.ranks, plan.blocks, probe)
             student.edit.round_off()
-            if not result.errors and student.cost() > self.teacher.cost:
+            if not result.errors and student.cost() > self._teacher.cost:
                 # Nothing was cut, and rebalancing gained less than it rounded.
                 student.original.restore()
             state, cost = Snapshot(student.model), student.cost()
@@ -170,18 +197,18 @@ class Reconstructor:
             costs.append(candidate.cost)
             return candidate if candidate.cost <= self.cost_limit else None
 
-        low = _RIDGES[0] / 10
-        for high in _RIDGES:
+        low = TUNING.cap_ridges[0] / 10
+        for high in TUNING.cap_ridges:
             if (candidate := within_cap(high)) is not None:
                 break
             low = high
         else:
             raise InfeasibleError(
-                f"No refit at these widths costs less than {min(costs) / self.teacher.cost:.3g} of "
-                f"the dense model, and `max_cost_ratio` is {self.max_cost_ratio}. Raise it, pass "
-                "None, or prune more."
+                f"No refit at these widths costs less than {min(costs) / self._teacher.cost:.3g} "
+                f"of the dense model, and `max_cost_ratio` is {self._max_cost_ratio}. Raise it, "
+                "pass None, or prune more."
             )
-        for _ in range(_BISECTIONS):
+        for _ in range(TUNING.cap_bisections):
             middle = math.sqrt(low * high)
             if (trial := within_cap(middle)) is not None:
                 high, candidate = middle, trial
@@ -191,16 +218,16 @@ class Reconstructor:
 
     def _offsets(self) -> frozenset[Tensor]:
         """A bias that is most of the cost, as a regression's mean is. No ridge should move it."""
-        decayed = decayed_set(self.student.model, self.student.decayed)
+        decayed = decayed_set(self._student.model, self._student.decayed)
         biases = (parameter for parameter in decayed if parameter.dim() == 1)
-        return frozenset(bias for bias in biases if 2 * sum_of_squares(bias) > self.teacher.cost)
+        return frozenset(bias for bias in biases if 2 * sum_of_squares(bias) > self._teacher.cost)
 
     @cached_property
     def _dense_spreads(self) -> dict[str, Spread]:
-        with self.teacher.layer_weights.active():
-            spreads = self._spreads(self.teacher.run)
-        return {name: s.of(self.teacher.kept_outputs.get(name)) for name, s in spreads.items()}
+        with self._teacher.layer_weights.active():
+            spreads = self._spreads(self._teacher.run)
+        return {name: s.of(self._teacher.kept_outputs.get(name)) for name, s in spreads.items()}
 
     def _spreads(self, run: Runner) -> dict[str, Spread]:
-        batches = leading(self.validation.samples.fit, NORM_SAMPLES)
-        return measure_spreads(run, batches, self.sweep.calibration.processes)
+        batches = leading(self._calibration.samples.fit, TUNING.norm_samples)
+        return measure_spreads(run, batches, self._calibration.processes)

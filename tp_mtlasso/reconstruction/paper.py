@@ -19,7 +19,7 @@ from tp_mtlasso.model.checks import checked_run
 from tp_mtlasso.model.state import Snapshot, tentatively
 from tp_mtlasso.reconstruction.candidates import Candidate
 from tp_mtlasso.reconstruction.ranks import Ranks
-from tp_mtlasso.reconstruction.sweep import Sweep
+from tp_mtlasso.reconstruction.student import Student
 from tp_mtlasso.regression.selection import Choice
 from tp_mtlasso.size.size import Widths
 from tp_mtlasso.solvers.backends import Solver, interpolate, minimise
@@ -27,10 +27,15 @@ from tp_mtlasso.solvers.problem import Fit, Problem, Term
 
 
 def compress(
-    sweep: Sweep, start: Candidate, allowed: dict[int, Widths], lam_ratio: float
+    start: Candidate,
+    allowed: dict[int, Widths],
+    lam_ratio: float,
+    student: Student,
+    calibration: Calibration,
+    ranks: Ranks,
+    solver: Solver,
 ) -> Candidate:
     """Go on from `start` with the layers at the positions that `allowed` has."""
-    student, calibration = sweep.student, sweep.calibration
     consumers = {port.module for i in allowed for port in student.layers[i].consumers}
     calibration.memory.check(calibration.schedule.sites(consumers), exact=True)
     layers, result = start.layers, start.sweep
@@ -41,8 +46,8 @@ def compress(
         for i in calibration.progress(allowed, "Solving"):
             layer = layers[i]
             sites = calibration.schedule.sites({port.module for port in layer.consumers})
-            problem = _problem(layer, sites, calibration, sweep.ranks)
-            fit = _solved(layer, problem, student.in_norms(layer), lam_ratio, sweep.selector.solver)
+            problem = _problem(layer, sites, calibration, ranks)
+            fit = _solved(layer, problem, student.in_norms(layer), lam_ratio, solver)
             result.errors |= dict.fromkeys((site.name for site in sites), _error(problem, fit))
             _write(layer, sites, fit)
             kept = _rounded_up(fit.norms.cpu(), allowed[i])

@@ -14,10 +14,9 @@ from tp_mtlasso.calibration.statistics import Collector
 from tp_mtlasso.graph.adapters import Adapter
 from tp_mtlasso.graph.sites import Site
 from tp_mtlasso.reconstruction.fitting import kept_columns, moves_bias, write
+from tp_mtlasso.reconstruction.tuning import TUNING
 from tp_mtlasso.regression.refit import Refit, refit
 from tp_mtlasso.sequential.schedule import Schedule
-
-_FAR_WIDER = 8  # than its input: a head, whose own regression would take too much memory
 
 
 def restorable(
@@ -64,4 +63,4 @@ def _is_plain(site: Site) -> bool:
 def _pays(group: list[Site], penalised: bool) -> bool:
     adapter, module = group[0].adapter, group[0].module
     widening = adapter.get_out_channels(module) / adapter.get_in_channels(module)
-    return widening > _FAR_WIDER if penalised else widening > 1 or len(group) > 1
+    return widening > TUNING.head_widening if penalised else widening > 1 or len(group) > 1

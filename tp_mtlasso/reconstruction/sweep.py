@@ -26,15 +26,12 @@ from tp_mtlasso.reconstruction.in_weights import find_pairs, refit_pairs
 from tp_mtlasso.reconstruction.ranks import Ranks
 from tp_mtlasso.reconstruction.shared_inputs import restorable, restore
 from tp_mtlasso.reconstruction.student import Student
+from tp_mtlasso.reconstruction.tuning import TUNING
 from tp_mtlasso.regression.least_squares import LeastSquares, Regression
 from tp_mtlasso.regression.low_rank import Rank
 from tp_mtlasso.regression.refit import Refit, refit
 from tp_mtlasso.regression.selection import Choice, Selector
 from tp_mtlasso.replacement.stand_ins import Bypasses
-
-NORM_SAMPLES = 64
-_FAR_LESS = 0.1
-_FEW_FEATURES = 128  # whose moments cost next to nothing
 
 
 @dataclass(frozen=True)
@@ -110,7 +107,7 @@ class Sweep:
     def mask_norms(self, supports: Supports, *, refitted: bool = True) -> Bypasses:
         """The calls of the norms whose statistics change with the cut. A refit knows no penalty."""
         few, total = (
-            leading(self.calibration.samples.fit, NORM_SAMPLES),
+            leading(self.calibration.samples.fit, TUNING.norm_samples),
             self.calibration.processes.sum,
         )
         refit_norms(self.student.run, supports, few if refitted else [], self.student.frozen, total)
@@ -128,7 +125,8 @@ class Sweep:
         is_free = site.adapter.weight(site.module) not in self.student.frozen
         if self.student.edit.half and not site.residual:  # each refit is a copy of the weight
             return False
-        return is_free and not site.routed and shape.rows > shape.features / 2
+        has_enough_rows = shape.rows > TUNING.min_rows_per_feature * shape.features
+        return is_free and not site.routed and has_enough_rows
 
     def sharing_inputs(
         self, sites: list[Site], losing_inputs: Collection[nn.Module], *, penalised: bool
@@ -145,7 +143,12 @@ class Sweep:
         columns, supports = None, result.supports
         chosen = all(x in supports and self.ranks.knows(x, port) for x, port in inputs)
         features = self.calibration.memory.shape(site).features
-        if inputs and chosen and features > _FEW_FEATURES and not (site.routed or plan.ridge):
+        if (
+            inputs
+            and chosen
+            and features > TUNING.max_cheap_features
+            and not (site.routed or plan.ridge)
+        ):
             # Nothing is left to choose, so only a ridge's unit would need the dropped features.
             gone = [port.columns[x.dropped(supports[x])].flatten() for x, port in inputs]
             columns, inputs = complement(torch.cat(gone), features), []
@@ -159,7 +162,7 @@ class Sweep:
         )
         solve = partial(self._solve, regression, inputs, plan, rank, result.supports)
         choices, fitted = solve(regression.damping)
-        if choices and fitted.damping < _FAR_LESS * regression.damping:
+        if choices and fitted.damping < TUNING.rechoose_below_damping * regression.damping:
             # The damping was too cautious, and then favours copies of strong neurons over weak
             # neurons that nothing else can stand in for.
             again = solve(fitted.damping)

@@ -3,27 +3,24 @@
 from collections.abc import Callable
 from functools import partial
 from operator import itemgetter
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tp_mtlasso.config import Augment
 from tp_mtlasso.errors import ArgumentError
 from tp_mtlasso.libraries.transformers import special_tokens
 from tp_mtlasso.model.calling import Runner
 from tp_mtlasso.model.state import tentatively
+from tp_mtlasso.recovery.tuning import TUNING
 from tp_mtlasso.utils.noise import Noise
 from tp_mtlasso.utils.process import seeded_python
 from tp_mtlasso.utils.trees import map_tensors, named_tensors, tensors, with_tensors
 
-_SHIFT = 1 / 8  # of an image's side
-_PATCH = 1.2  # of an image's side at most, before it is cut off at the edges
+Augment = Callable[[Any], Any] | Literal[False] | None
+
 _IMAGE_CHANNELS = (1, 3, 4)
-_LEAST_SIDE = 16
-_LEAST_WORDS = 1000
-_STRANGE_WORDS = 0.1  # of the tokens, which show the student words that the data lacks
 
 
 def default_augmentation(run: Runner, batches: list[Any]) -> Callable[[Any], Any] | None:
@@ -31,12 +28,16 @@ def default_augmentation(run: Runner, batches: list[Any]) -> Callable[[Any], Any
     first, *others = tensors(batches[0])
     if not first.is_floating_point():
         place, words = _vocabulary(run, batches[0])
-        if words < _LEAST_WORDS:
+        if words < TUNING.min_vocabulary:
             return None
         markers = _markers([tensors(batch)[place] for batch in batches], special_tokens(run.model))
         return partial(_reworded, place, words, markers)
     is_image = first.dim() == 4 and first.shape[1] in _IMAGE_CHANNELS
-    return _moved if is_image and min(first.shape[2:]) >= _LEAST_SIDE and not others else None
+    return (
+        _moved
+        if is_image and min(first.shape[2:]) >= TUNING.min_image_side and not others
+        else None
+    )
 
 
 def augmented(augment: Augment, batch: Any, seed: int) -> Any:
@@ -61,9 +62,11 @@ def _moved(batch: Any) -> Any:
     flip, across, down, left, top, size = draws
     axes = (torch.linspace(-1, 1, side, device=images.device) for side in images.shape[2:])
     y, x = torch.meshgrid(*axes, indexing="ij")
-    grid = torch.stack([flip.sign() * x + 2 * _SHIFT * across, y + 2 * _SHIFT * down], 3)
+    grid = torch.stack(
+        [flip.sign() * x + 2 * TUNING.image_shift * across, y + 2 * TUNING.image_shift * down], 3
+    )
     moved = F.grid_sample(images, grid, "nearest", "reflection", align_corners=True)
-    pasted = torch.maximum((x - left).abs(), (y - top).abs()) < _PATCH * size
+    pasted = torch.maximum((x - left).abs(), (y - top).abs()) < TUNING.image_patch * size
     moved = torch.where(pasted[:, None], moved.roll(1, 0), moved)
     return with_tensors(batch, [torch.empty_like(images).copy_(moved)])
 
@@ -100,6 +103,6 @@ def _reworded(place: int, words: int, markers: Tensor, batch: Any) -> Any:
     start, length = torch.rand(2, len(ids), 1, device="cpu")
     along, drawn = torch.linspace(0, 1, ids.shape[1], device="cpu"), torch.randint_like(ids, words)
     changed = ids.roll(1, 0).where((along >= start) & (along < start + length / 2), ids)
-    changed = drawn.where(torch.rand(ids.shape, device="cpu") < _STRANGE_WORDS, changed)
+    changed = drawn.where(torch.rand(ids.shape, device="cpu") < TUNING.random_token_share, changed)
     inputs[place] = ids.where(torch.isin(ids, markers) | torch.isin(changed, markers), changed)
     return with_tensors(batch, inputs)

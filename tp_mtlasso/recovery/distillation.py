@@ -1,260 +1,205 @@
-"""Training a candidate towards the teacher, and keeping the best state that was seen."""
+"""Recovering a candidate: the training loop, applied to a slim model under the cap on its cost."""
 
 import math
-from dataclasses import replace
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from tp_mtlasso.calibration.calibration import Calibration
-from tp_mtlasso.config import Settings
+from tp_mtlasso.calibration.validation import Validation
 from tp_mtlasso.data.pieces import count_of
 from tp_mtlasso.data.samples import leading
-from tp_mtlasso.errors import first_line
+from tp_mtlasso.errors import ArgumentError, first_line
 from tp_mtlasso.model.calling import device_of
-from tp_mtlasso.model.checks import checked_run, is_finite
-from tp_mtlasso.model.state import Snapshot, Values, tentatively
-from tp_mtlasso.model.transaction import allow_recurrent_backward
-from tp_mtlasso.reconstruction.candidates import Candidate, Reconstructor, Recovery
+from tp_mtlasso.model.checks import checked_run
+from tp_mtlasso.model.state import Snapshot, tentatively
+from tp_mtlasso.model.teacher import Teacher
+from tp_mtlasso.reconstruction.candidates import Candidate, Recovery, measure_candidate
 from tp_mtlasso.reconstruction.student import Student
-from tp_mtlasso.recovery.augmentation import augmented, default_augmentation
+from tp_mtlasso.recovery.augmentation import Augment, augmented, default_augmentation
 from tp_mtlasso.recovery.loss import Loss
 from tp_mtlasso.recovery.minibatches import Minibatches
-from tp_mtlasso.recovery.optimizer import WhitenedAdam
-from tp_mtlasso.recovery.whitening import measure_whitenings
+from tp_mtlasso.recovery.training import (
+    Ending,
+    TrainingOptions,
+    TrainingResult,
+    Weights,
+    estimate_training_bytes,
+    set_weights,
+    train,
+)
+from tp_mtlasso.recovery.tuning import TUNING
+from tp_mtlasso.utils.arguments import check_functions, check_integer
 from tp_mtlasso.utils.safeguard import SAFEGUARD
 from tp_mtlasso.utils.trees import tensors
 
-Weights = dict[Tensor, Tensor]
-
-_NOISE = 2e-4  # of the loss, that a step of pure noise would add
-_FAST_START = 0.93  # of the loss after the warm-up, below which there is much to gain
-_BOLDER = 5
-_TRIAL_SHARE = 1 / 8  # of the samples that are measured
-_MOST_TRIALS = 5
-_AVERAGING = 2  # horizons of the running average between two checks
-_WARM_UP = 10
-_CHECKS = 8
-_MOST_SETBACKS = 4
-_SETBACK = 1.05  # of the least loss so far
-_MEASURED_SAMPLES = 128
-_MEASURED_TOKENS = 2048
-_WEIGHT_COPIES = 7  # gradient, two moments, average, best state, a whitener, and a step's copy
-_EPOCHS = (3, 40)
-_MACS = 1e13  # of all the steps together, which is minutes of one core
-_MOST_STEPS = 2000
+_WARNINGS = {
+    Ending.INTERRUPTED: (
+        "Recovery was interrupted after {taken:,} of {planned:,} steps. The best model so far was "
+        "kept."
+    ),
+    Ending.NAN_GRADIENTS: "Recovery stopped after {taken} steps, at gradients that are NaN.",
+    Ending.BACKWARD_FAILS: "The model's backward pass fails, so it was not recovered.",
+    Ending.NOTHING_TO_TRAIN: "Recovery found no plain, unfrozen matrix layer to train.",
+}
 
 
-def check_recovery(student: Student, calibration: Calibration, settings: Settings) -> None:
-    """Refuse, before the search, a recovery that would not fit or whose `augment` is at fault."""
-    if settings.augment:
-        checked_run(
-            student.run, augmented(settings.augment, calibration.samples.probe, 0), finite=False
-        )
-    if settings.recover:
-        calibration.memory.check_training(_state_bytes(student))
+@dataclass(frozen=True)
+class RecoveryOptions:
+    """The user's choices for distillation after the cut.
 
-
-def _state_bytes(student: Student) -> int:
-    embedded = {m.weight for m in student.model.modules() if isinstance(m, nn.Embedding)}
-    return _WEIGHT_COPIES * sum(p.nbytes for p in student.model.parameters() if p not in embedded)
-
-
-def recovered(start: Candidate, reconstructor: Reconstructor, effort: float = 1.0) -> Candidate:
-    """A candidate that is no worse on the samples set aside, and no dearer than the cap.
-
-    It takes the share `effort` of the steps that the settings ask for.
+    Attributes:
+        recover: The number of training steps. True chooses the number, and False or 0 is off.
+        augment: A function of a batch, None for the default augmentation, or False for none.
     """
-    student, before = reconstructor.student, start.distance
-    if not 0 < before.signal_error < math.inf:
-        return replace(start, recovery=Recovery(0, before.error, before.signal_error))
-    try:
-        with tentatively(student.model):
-            start.commit()
-            distillation = _Distillation(reconstructor, start, effort)
-            distillation.train()
-            found = _under_the_cap(start, distillation.best, reconstructor)
-    except Exception as error:
-        if not SAFEGUARD.is_protecting:
-            raise
-        failure = f"Recovery failed ({first_line(error)}), so the model is kept without it."
-        return replace(start, warnings=(*start.warnings, failure))
-    recovery = Recovery(distillation.taken, before.error, before.signal_error)
-    return replace(found, recovery=recovery, warnings=(*start.warnings, *distillation.warnings))
+
+    recover: bool | int = False
+    augment: Augment = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.recover, bool):
+            check_integer("recover", self.recover, 0)
+        if self.augment is not False:
+            check_functions(augment=self.augment)
+        if self.augment and not self.recover:
+            raise ArgumentError("`augment` cannot be honoured: it serves `recover`, which is off.")
 
 
-class _Distillation:
-    def __init__(self, reconstructor: Reconstructor, start: Candidate, effort: float) -> None:
-        self._student, settings = reconstructor.student, reconstructor.settings
-        self._calibration = calibration = reconstructor.sweep.calibration
-        self._processes, self._start, self._seed = calibration.processes, start, settings.seed
-        self._few = _some(calibration.samples.fit)
-        run, task = self._student.run, calibration.task
-        self._loss = Loss.of(run, reconstructor.teacher, task, self._few, self._processes)
-        self._batches = Minibatches(calibration.samples, settings.seed)
-        self._augment = settings.augment
-        if self._augment is None:
-            self._augment = default_augmentation(run, self._few)
-        steps = self._default_steps() if settings.recover is True else int(settings.recover)
-        self._steps = math.ceil(effort * steps)
-        self.best: Weights = {}
-        self.taken, self._state_bytes = 0, _state_bytes(self._student)
-        self.warnings: list[str] = []
+def check_recovery(student: Student, calibration: Calibration, options: RecoveryOptions) -> None:
+    """Raise, before the search, if recovery would not fit in memory or `augment` is at fault."""
+    if options.augment:
+        batch = augmented(options.augment, calibration.samples.probe, 0)
+        checked_run(student.run, batch, finite=False)
+    if options.recover:
+        calibration.memory.check_training(estimate_training_bytes(student.model))
 
-    def train(self) -> None:
-        """A running average of the weights is judged, since it has less of their noise."""
-        allow_recurrent_backward(self._student.model)
-        with self._student.edit.training(self._optimizer) as optimizer:
-            self.best = {p: p.data for p in optimizer.param_groups[0]["params"]}
-            self.warnings[:] = self._processes.chain(self.warnings)[:1]
-            if not self.best and not self.warnings:
-                self.warnings.append("Recovery found no plain, unfrozen matrix layer to train.")
-            if not self.warnings:
-                self._descend(optimizer)
 
-    def _descend(self, optimizer: WhitenedAdam) -> None:
-        rate, period = self._first_rate(optimizer), math.ceil(self._steps / _CHECKS)
-        first = least = self._held_out_loss()
-        setbacks, batches = 0, iter(self._batches)
-        average, since = {p: value.clone() for p, value in self.best.items()}, 0
-        for step in self._calibration.progress(range(self._steps), "Recovering"):
-            if SAFEGUARD.stop_requested:
-                if since and self._judged(average) < least:
-                    self.best = average
-                self.warnings.append(
-                    f"Recovery was interrupted after {step:,} of {self._steps:,} steps. The best "
-                    "model so far was kept."
-                )
-                return
-            since, self.taken = since + 1, step + 1
-            batch = augmented(self._augment, next(batches), self._seed + step)
-            optimizer.param_groups[0]["lr"] = rate * min(since / _WARM_UP, 1 - step / self._steps)
-            if sound := self._with_gradients(optimizer, batch):
-                optimizer.step()
-            for parameter, value in average.items():
-                value.lerp_(parameter.data, min(max(_AVERAGING / period, 1 / since), 1))
-            # An early look too, so that a rate that is far too high wastes few steps.
-            if sound and self.taken % period and self.taken < self._steps and since != _WARM_UP + 2:
-                continue
-            loss = self._judged(average) if sound else math.nan
-            if self.taken == _WARM_UP + 2 and loss < _FAST_START * first:
-                rate *= _BOLDER  # as for a model that nobody has refitted
-            if loss < least:
-                least, self.best = loss, {p: value.clone() for p, value in average.items()}
-            elif not loss < _SETBACK * least:
-                if (setbacks := setbacks + 1) > _MOST_SETBACKS or self.warnings:
-                    if not sound and not self.warnings:
-                        self.warnings.append(
-                            f"Recovery stopped after {self.taken} steps, at gradients that are NaN."
-                        )
-                    return
-                rate, since = rate / 3, 0
-                optimizer.state.clear()
-                _point(self.best)
+@dataclass(frozen=True)
+class Recoverer:
+    """Improves candidates by distillation. Between its calls the student is as it was."""
 
-    def _first_rate(self, optimizer: WhitenedAdam) -> float:
-        """That at which a step of pure noise would add a set share to the loss, by trying one."""
-        steps = optimizer.random_step(torch.Generator().manual_seed(self._seed))
-        sizes = (step.norm() / p.detach().norm().clamp(min=1e-30) for p, step in steps.items())
-        rate = 0.01 / float(torch.stack(list(sizes)).median())
-        few = leading(self._few, math.ceil(_TRIAL_SHARE * sum(map(count_of, self._few))))
-        if not (start := self._loss_on(few)):
-            return 0.0
-        for _ in range(_MOST_TRIALS):
-            moved = (
-                {p: p.data + sign * rate * step for p, step in steps.items()} for sign in (1, -1)
-            )
-            rise = sum(self._judged(weights, few) for weights in moved) / (2 * start) - 1
-            if 0.02 < rise < 0.5:  # neither lost in kinks and rounding, nor past the quadratic
-                return rate * math.sqrt(_NOISE / rise)
-            rate *= min(math.sqrt(0.1 / max(rise, 1e-3)), 10) if math.isfinite(rise) else 0.1
-        return rate * math.sqrt(_NOISE / 0.1)
+    student: Student
+    teacher: Teacher
+    calibration: Calibration
+    validation: Validation
+    options: RecoveryOptions
+    cost_limit: float  # The cap on the weight-decay cost.
 
-    def _default_steps(self) -> int:
-        sizes, samples = self._student.sizes, self._calibration.samples
-        each = sizes.macs.total + 3 * sizes.macs(self._start.widths(self._student))
-        epoch = each * self._processes.sum(sum(map(count_of, samples.fit)))
-        affordable = (
-            _MACS * (1 if device_of(self._student.model).type == "cpu" else 100) / max(epoch, 1)
-        )
-        epochs = min(max(affordable, _EPOCHS[0]), _EPOCHS[1])
-        return min(math.ceil(epochs * max(self._processes.gather(len(self._batches)))), _MOST_STEPS)
+    def recover(self, start: Candidate, effort: float = 1.0) -> Candidate:
+        """Return `start` after training: no worse on the held-out samples, and under the cap.
 
-    def _optimizer(self, free: list[Tensor]) -> WhitenedAdam:
-        def backward() -> None:
-            for batch in self._few:
-                self._backward(batch, count_of(batch))
-
-        return WhitenedAdam(
-            measure_whitenings(self._student.model, free, backward, self._processes)
-        )
-
-    def _backward(self, batch: Any, weight: float) -> None:
-        memory, samples = self._calibration.memory, self._calibration.samples
-        cached = samples.parts(batch, samples.largest_volume)  # larger ones take twice the time
-        for part in (p for own in cached for p in memory.backward_parts(own, self._state_bytes)):
-            loss = self._loss(part) * (weight * count_of(part) / count_of(batch))
-            try:
-                loss.backward()
-            except torch.OutOfMemoryError:
+        Args:
+            start: A candidate whose distance from the teacher has been measured.
+            effort: The share of the requested training steps to take.
+        """
+        before = start.distance
+        if not 0 < before.signal_error < math.inf:
+            return replace(start, recovery=Recovery(0, before.error, before.signal_error))
+        try:
+            with tentatively(self.student.model):
+                start.commit()
+                result, planned = self._train(start, effort)
+                best = self._blend_under_cap(start, result.weights)
+        except Exception as error:
+            if not SAFEGUARD.is_protecting:
                 raise
-            except RuntimeError:  # an activation was overwritten, or an operation has no derivative
-                self.warnings[:] = ["The model's backward pass fails, so it was not recovered."]
+            failure = f"Recovery failed ({first_line(error)}), so the model is kept without it."
+            return replace(start, warnings=(*start.warnings, failure))
+        warnings = start.warnings
+        if result.ending in _WARNINGS:
+            warnings += (_WARNINGS[result.ending].format(taken=result.steps, planned=planned),)
+        recovery = Recovery(result.steps, before.error, before.signal_error)
+        return replace(best, recovery=recovery, warnings=warnings)
 
-    def _with_gradients(self, optimizer: Optimizer, batch: Any) -> bool:
-        """Whether they are there, and finite."""
-        optimizer.zero_grad()
-        self._backward(batch, 1)
-        self.warnings[:] = self._processes.chain(self.warnings)[:1]
-        for p in self.best if self._processes.count > 1 else ():
-            p.grad = torch.zeros_like(p) if p.grad is None else p.grad
-            self._processes.add_up(total := p.grad.contiguous())
-            p.grad.copy_(total)
-        return not self.warnings and all(p.grad is None or is_finite(p.grad) for p in self.best)
+    def _train(self, start: Candidate, effort: float) -> tuple[TrainingResult, int]:
+        """Train the student, which holds `start`. Return the result and the planned steps."""
+        student, calibration = self.student, self.calibration
+        seed, processes = calibration.seed, calibration.processes
+        probe = _take_probe(calibration.samples.fit)
+        loss = Loss.of(student.run, self.teacher, calibration.task, probe, processes)
+        batches = Minibatches(calibration.samples, seed)
+        augment = self.options.augment
+        if augment is None:
+            augment = default_augmentation(student.run, probe)
+        options = TrainingOptions(
+            steps=math.ceil(effort * self._count_steps(start, len(batches))),
+            seed=seed,
+            processes=processes,
+            split_batch=partial(_split_batch, calibration, estimate_training_bytes(student.model)),
+            show_progress=lambda steps: calibration.progress(steps, "Recovering"),
+        )
+        result = train(
+            student.model,
+            self.teacher,
+            (augmented(augment, batch, seed + step) for step, batch in enumerate(batches)),
+            partial(_compute_loss, loss, outputs_only=False),
+            held_out=calibration.samples.validation,
+            probe=probe,
+            options=options,
+            held_out_loss=partial(_compute_loss, loss, outputs_only=True),
+            within=student.edit,
+        )
+        return result, options.steps
 
-    def _judged(self, weights: Weights, batches: list[Any] | None = None) -> float:
-        with Values(self._student.model).active():
-            _point(weights)
-            return self._held_out_loss() if batches is None else self._loss_on(batches)
+    def _count_steps(self, start: Candidate, batches_per_epoch: int) -> int:
+        """Return the training steps that the user asked for, or as many as a MAC budget allows."""
+        if self.options.recover is not True:
+            return int(self.options.recover)
+        macs, processes = self.student.sizes.macs, self.calibration.processes
+        # The student's forward and backward passes together take three times its MACs.
+        sample_macs = macs.total + 3 * macs(start.widths(self.student))
+        epoch_macs = sample_macs * processes.sum(sum(map(count_of, self.calibration.samples.fit)))
+        budget = TUNING.cpu_macs
+        if device_of(self.student.model).type != "cpu":
+            budget *= TUNING.accelerator_factor
+        epochs = min(max(budget / max(epoch_macs, 1), TUNING.min_epochs), TUNING.max_epochs)
+        return min(math.ceil(epochs * max(processes.gather(batches_per_epoch))), TUNING.max_steps)
 
-    def _held_out_loss(self) -> float:
-        return self._loss_on(self._calibration.samples.validation)
+    def _blend_under_cap(self, start: Candidate, trained: Weights) -> Candidate:
+        """Return a rebalanced blend of `start` and `trained`, or `start` if no blend passes.
 
-    def _loss_on(self, batches: list[Any]) -> float:
-        with torch.no_grad():
-            losses = (count_of(b) * float(self._loss(b, outputs_only=True)) for b in batches)
-            return float(self._processes.sum(sum(losses)))
+        It is the blend nearest to `trained` that is under the cap and has no larger errors.
+        """
+        student, limit = self.student, max(self.cost_limit, start.cost)
+        start.commit()
+        if all(value.data_ptr() == p.data_ptr() for p, value in trained.items()):
+            return start
+        layers = student.retrace() if start.ranks or start.blocks else start.layers
+        for share in TUNING.kept_shares:
+            start.commit()
+            set_weights({p: p.data.lerp(value, share) for p, value in trained.items()})
+            student.rebalance(layers)
+            student.edit.round_off()
+            if (cost := student.cost()) <= limit:
+                blend = replace(start, state=Snapshot(student.model), cost=cost)
+                blend = measure_candidate(blend, student, self.validation)
+                now, before = blend.distance, start.distance
+                if now.error <= before.error and now.held <= before.held:
+                    return blend
+        return start
 
 
-def _some(batches: list[Any]) -> list[Any]:
-    """Enough to measure moments on: fewer samples where each is a long sequence of tokens."""
+def _compute_loss(
+    loss: Loss, student: nn.Module, teacher: Teacher, batch: Any, *, outputs_only: bool
+) -> Tensor:
+    """Return `loss` between these two models on `batch`, in the form that `train` calls."""
+    run = replace(loss.run, model=student)
+    return replace(loss, run=run, teacher=teacher)(batch, outputs_only=outputs_only)
+
+
+def _split_batch(calibration: Calibration, reserved_bytes: int, batch: Any) -> Iterator[Any]:
+    """Yield the parts of `batch` whose backward passes fit in memory beside `reserved_bytes`."""
+    samples = calibration.samples
+    # Parts that are larger than a calibration batch leave the cache, and take twice the time.
+    for part in samples.parts(batch, samples.largest_volume):
+        yield from calibration.memory.backward_parts(part, reserved_bytes)
+
+
+def _take_probe(batches: list[Any]) -> list[Any]:
+    """Return enough leading samples to measure moments on: fewer if they are long texts."""
     first = tensors(batches[0])[0]
     length = 1 if first.is_floating_point() else first.shape[1:].numel()
-    return leading(batches, min(_MEASURED_SAMPLES, max(_MEASURED_TOKENS // length, 2)))
-
-
-def _point(weights: Weights) -> None:
-    for parameter, value in weights.items():
-        parameter.data = value
-
-
-def _under_the_cap(start: Candidate, trained: Weights, reconstructor: Reconstructor) -> Candidate:
-    """Rebalanced, and moved back towards `start` as far as the cost or the errors call for."""
-    student, limit = reconstructor.student, max(reconstructor.cost_limit, start.cost)
-    start.commit()
-    if all(value.data_ptr() == p.data_ptr() for p, value in trained.items()):
-        return start
-    layers = student.retrace() if start.ranks or start.blocks else start.layers
-    for share in (1, 0.75, 0.5, 0.25, 0.1):
-        start.commit()
-        _point({p: p.data.lerp(value, share) for p, value in trained.items()})
-        student.rebalance(layers)
-        student.edit.round_off()
-        if (cost := student.cost()) <= limit:
-            found = reconstructor.measured(replace(start, state=Snapshot(student.model), cost=cost))
-            now, before = found.distance, start.distance
-            if now.error <= before.error and now.held <= before.held:
-                return found
-    return start
+    return leading(batches, min(TUNING.probe_samples, max(TUNING.probe_tokens // length, 2)))

@@ -8,11 +8,8 @@ from torch import Tensor
 
 from tp_mtlasso.data.pieces import Piece, by_kind, joined, pieces_of
 from tp_mtlasso.data.samples import Samples
+from tp_mtlasso.recovery.tuning import TUNING
 from tp_mtlasso.utils.trees import tensors, with_tensors
-
-_SAMPLES = 32
-_TOKENS = 512
-_ROWS = 64  # of a table
 
 
 class Minibatches:
@@ -42,9 +39,9 @@ class Minibatches:
 
     def _count(self, alike: list[Piece]) -> int:
         sample = tensors(alike[0].batch)[0]
-        size = _ROWS if sample.dim() < 3 else _SAMPLES
+        size = TUNING.batch_rows if sample.dim() < 3 else TUNING.batch_samples
         if not sample.is_floating_point():
-            size = min(max(_TOKENS // sample.numel(), 2), _ROWS)
+            size = min(max(TUNING.batch_tokens // sample.numel(), 2), TUNING.batch_rows)
         return max(len(alike) // size, 1) if self._separable else len(alike)
 
     def _in_layout(self, batch: Any) -> Any:

@@ -12,9 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_BETAS = (0.9, 0.99)
-_DAMPING = 0.3  # of the mean eigenvalue. Less frees more directions than a few samples can fit
-_FLOOR = 0.1  # of the mean gradient, so that idle weights do not wander
+from tp_mtlasso.recovery.tuning import TUNING
 
 
 @dataclass(frozen=True)
@@ -48,7 +46,9 @@ class Whitening:
 
 def inverse_root(moments: Tensor) -> Tensor:
     values, vectors = torch.linalg.eigh(moments.double())
-    values = values.clamp(min=0) + _DAMPING * values.mean(-1, keepdim=True).clamp(min=1e-30)
+    values = values.clamp(min=0) + TUNING.whitening_damping * values.mean(-1, keepdim=True).clamp(
+        min=1e-30
+    )
     root: Tensor = (vectors * values.rsqrt()[..., None, :]) @ vectors.mT
     return root.to(moments)
 
@@ -83,10 +83,11 @@ class WhitenedAdam(torch.optim.Optimizer):
             state.update(
                 count=0, mean=torch.zeros_like(gradient), square=torch.zeros_like(gradient)
             )
+        betas = TUNING.adam_betas
         state["count"] += 1
-        state["mean"].lerp_(gradient, 1 - _BETAS[0])
-        state["square"].mul_(_BETAS[1]).addcmul_(gradient, gradient, value=1 - _BETAS[1])
-        first, second = (1 - beta ** state["count"] for beta in _BETAS)
+        state["mean"].lerp_(gradient, 1 - betas[0])
+        state["square"].mul_(betas[1]).addcmul_(gradient, gradient, value=1 - betas[1])
+        first, second = (1 - beta ** state["count"] for beta in betas)
         root: Tensor = state["square"].sqrt()
-        root.add_(_FLOOR * root.mean() + 1e-30).mul_(first / math.sqrt(second))
+        root.add_(TUNING.gradient_floor * root.mean() + 1e-30).mul_(first / math.sqrt(second))
         return root.reciprocal_().mul_(state["mean"])

@@ -15,13 +15,10 @@ from tp_mtlasso.model.calling import only_input
 from tp_mtlasso.model.checks import is_finite
 from tp_mtlasso.model.state import tentatively
 from tp_mtlasso.recovery.optimizer import Whitening, inverse_root
+from tp_mtlasso.recovery.tuning import TUNING
 from tp_mtlasso.utils import linalg
 
 _STRIDE = 1_000_003  # a prime, which scatters the rows over the positions
-_ROWS = 2048  # from one call
-_WIDEST = 8192  # channels. More outputs are a vocabulary, most of which the data never shows
-_DENSE = 0.99  # of nonzero weights. With fewer, the zeros are meant, and stay
-_LEAST_SENSITIVITY = 0.01  # of the median layer's, so that an idle one does not leap
 
 
 class _Sums:
@@ -38,7 +35,7 @@ class _Sums:
     def spread(self) -> Tensor:
         """Of each output."""
         variance = self.mean("variance")
-        return (variance + 0.1 * variance.mean() + 1e-30).sqrt()
+        return (variance + TUNING.variance_floor * variance.mean() + 1e-30).sqrt()
 
     @cached_property
     def sensitivity(self) -> Tensor:
@@ -78,7 +75,9 @@ def measure_whitenings(
         processes.add_up(part)
     modules = [m for m in modules if all(map(is_finite, sums[m].parts.values()))]
     levels = [float(sums[m].sensitivity.mean()) for m in modules]
-    floor = _LEAST_SENSITIVITY * statistics.median([level for level in levels if level] or [1.0])
+    floor = TUNING.sensitivity_floor * statistics.median(
+        [level for level in levels if level] or [1.0]
+    )
     found = (_whitenings(module, sums.pop(module), floor) for module in modules)
     return {p: whitening for own in found for p, whitening in own.items() if p in free}
 
@@ -86,11 +85,18 @@ def measure_whitenings(
 def _is_trained(module: nn.Module, free: Collection[Tensor]) -> bool:
     if (adapter := find_adapter(module)) is None or adapter.weight(module) not in free:
         return False
-    return max(adapter.get_in_channels(module), adapter.get_out_channels(module)) <= _WIDEST
+    return (
+        max(adapter.get_in_channels(module), adapter.get_out_channels(module))
+        <= TUNING.max_trained_channels
+    )
 
 
 def _rows(positions: torch.Size, device: torch.device) -> Tensor:
-    return torch.arange(min(positions.numel(), _ROWS), device=device) * _STRIDE % positions.numel()
+    return (
+        torch.arange(min(positions.numel(), TUNING.whitening_rows), device=device)
+        * _STRIDE
+        % positions.numel()
+    )
 
 
 def _of_inputs(module: nn.Module, x: Tensor, y: Tensor) -> dict[str, Tensor]:
@@ -126,7 +132,7 @@ def _whitenings(module: nn.Module, sums: _Sums, floor: float) -> dict[Tensor, Wh
             outputs,
             inverse_root(sums.mean("channels")),
             inverse_root(taps / taps.diagonal().mean().clamp(min=1e-30)) if len(taps) > 1 else None,
-            nonzero if nonzero.float().mean() < _DENSE else None,
+            nonzero if nonzero.float().mean() < TUNING.min_dense_share else None,
         )
     }
     if (bias := adapter.bias(module)) is not None:

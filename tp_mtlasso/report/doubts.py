@@ -1,23 +1,31 @@
 """Reasons why the data cannot show that the slim model is close, however small its error is."""
 
 from collections.abc import Iterator
+from typing import Any
 
+from tp_mtlasso.calibration.calibration import Calibration
 from tp_mtlasso.calibration.suitability.mismatch import find_mismatch
 from tp_mtlasso.data.samples import Samples
-from tp_mtlasso.reconstruction.candidates import Reconstructor
+from tp_mtlasso.model.task import TaskName
+from tp_mtlasso.model.teacher import Teacher
 
 _FEWEST_INDEPENDENT = 30  # with fewer, not even full agreement rules out a loss of a tenth
 
 
-def find_doubts(reconstructor: Reconstructor, count: int) -> list[str]:
+def find_doubts(
+    teacher: Teacher,
+    calibration: Calibration,
+    example: Any,
+    stated_task: TaskName | None,
+    count: int,
+) -> list[str]:
     """Return a message for each doubt. `count` is the number of samples that were measured."""
-    calibration = reconstructor.sweep.calibration
     first = next(iter(calibration.task.heads.values()), None)
     # Other kinds are partly inferred from the outputs' values, which the wrong data distorts.
     classifies = first is not None and first.kind == "classes"
-    task = reconstructor.settings.task or ("classes" if classifies else None)
-    with reconstructor.teacher.active() as run:
-        mismatch = find_mismatch(run, calibration.samples, reconstructor.student.example, task)
+    task = stated_task or ("classes" if classifies else None)
+    with teacher.active() as run:
+        mismatch = find_mismatch(run, calibration.samples, example, task)
     mismatches = [found for found in calibration.processes.gather(mismatch) if found is not None]
     return [*mismatches[:1], *_about_copies(calibration.samples, count)]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from tp_mtlasso.errors import ArgumentError, MissingPackageError
+from tp_mtlasso.errors import ArgumentError
 from tp_mtlasso.report.layers import LayerReport
 from tp_mtlasso.utils.files import PathLike, as_path, writing
 
@@ -118,12 +118,8 @@ def _log_scale(axes: Axes, values: list[float]) -> None:
 
 
 def _two_panels(height: float) -> tuple[Figure, Axes, Axes]:
-    try:
-        import matplotlib.pyplot as plt
-    except ImportError as error:
-        raise MissingPackageError(
-            "Plots need Matplotlib. Install it with `pip install matplotlib`."
-        ) from error
+    import matplotlib.pyplot as plt
+
     figure, (left, right) = plt.subplots(1, 2, figsize=(10, height), layout="constrained")
     for axes in (left, right):
         axes.spines[["top", "right"]].set_visible(False)

@@ -10,7 +10,7 @@ from tp_mtlasso.libraries.torchvision import NOTE, before_postprocessing
 from tp_mtlasso.model.agreement import find_entity_doubts
 from tp_mtlasso.model.calling import device_of
 from tp_mtlasso.model.outputs import side_outputs
-from tp_mtlasso.reconstruction.candidates import Candidate, Reconstructor
+from tp_mtlasso.reconstruction.candidates import Candidate
 from tp_mtlasso.reconstruction.ranks import Ranks
 from tp_mtlasso.report.doubts import find_doubts
 from tp_mtlasso.report.layers import LayerReport
@@ -18,6 +18,7 @@ from tp_mtlasso.report.reach import out_of_reach, untouched
 from tp_mtlasso.report.report import PruningReport
 from tp_mtlasso.report.verdict import Verdict
 from tp_mtlasso.report.warnings import warnings_about
+from tp_mtlasso.search.context import Context
 
 _CURVE_POINTS = 32
 _TIMED_ON_THE_CPU = (
@@ -26,15 +27,15 @@ _TIMED_ON_THE_CPU = (
 )
 
 
-def summarise(best: Candidate, reconstructor: Reconstructor) -> PruningReport:
+def summarise(best: Candidate, context: Context) -> PruningReport:
     if not math.isfinite(best.distance.error):
         raise ModelError(
             "The slim model's output error is not finite, so nothing was changed. Check "
             "`error_fn`, and that the dense outputs are not all zero."
         )
-    sweep, validation = reconstructor.sweep, reconstructor.validation
-    student = sweep.student
-    samples, distance, calibration = validation.samples, best.distance, sweep.calibration
+    student, teacher = context.student, context.teacher
+    calibration, validation = context.calibration, context.validation
+    samples, distance = calibration.samples, best.distance
     measures, fitted = validation.assess(distance)
     beside = (
         validation.distance(samples.measured, side_outputs) if validation.unmeasured else distance
@@ -47,16 +48,16 @@ def summarise(best: Candidate, reconstructor: Reconstructor) -> PruningReport:
         count,
         held_out=samples.validated and not samples.all_copies,
         doubts=[
-            *find_doubts(reconstructor, count),
+            *find_doubts(teacher, calibration, student.example, context.stated_task, count),
             *find_entity_doubts(measures),
             *validation.doubts,
         ],
         untried=["factorize"] * (bool(best.losses) and not student.factorable and not student.whole)
         + ["recover"] * (best.recovery is None and bool(best.sweep.choices)),
     )
-    is_timed_in_onnx = best.speedup is not None and reconstructor.settings.latency_fn is None
+    is_timed_in_onnx = best.speedup is not None and context.latency_fn is None
     report = PruningReport(
-        layers=tuple(_layer(layer, best, sweep.ranks) for layer in student.layers),
+        layers=tuple(_layer(layer, best, context.sweep.ranks) for layer in student.layers),
         skipped=student.skipped
         | {
             name: "; ".join(filter(None, (student.skipped.get(name), reason)))
@@ -69,14 +70,14 @@ def summarise(best: Candidate, reconstructor: Reconstructor) -> PruningReport:
         recovery=best.recovery,
         blocks=tuple(block.name for block in best.blocks),
         speedup=best.speedup,
-        score_before=reconstructor.dense_score,
+        score_before=context.scorer.dense_score,
         score_after=best.score,
         output_error=distance.error,
         fit_error=fitted.error,
         signal_error=distance.signal_error,
         verdict=verdict,
-        cost_before=reconstructor.teacher.cost,
-        cost_balanced=reconstructor.teacher.balanced_cost,
+        cost_before=teacher.cost,
+        cost_balanced=teacher.balanced_cost,
         cost_after=best.cost,
         cap_bound=best.cap_bound,
         macs_before=round(student.sizes.macs.total),

@@ -30,6 +30,7 @@ from tp_mtlasso.reconstruction.sweep import Sweep
 from tp_mtlasso.regression.linear_part import linear_part
 from tp_mtlasso.regression.refit import Refit
 from tp_mtlasso.replacement.stand_ins import bypassing
+from tp_mtlasso.search.tuning import TUNING
 from tp_mtlasso.utils import compat
 from tp_mtlasso.utils.half import widened
 from tp_mtlasso.utils.trees import tensors
@@ -37,22 +38,25 @@ from tp_mtlasso.utils.trees import tensors
 Layer = HiddenLayer | Factorable
 Change = list[tuple[Tensor, Tensor]]  # tensors of the model, and what to add to each
 
-_TRIAL_SAMPLES = (16, 64)
-_TRIAL_TOKENS = 512
-_TRIAL_PASSES = 0.5  # over the calibration data, for all trials together
-# Of the layers of one kind, between the first and the last. Scoring every token makes trials dear.
-_FEWEST_STRETCHES, _MOST_STRETCHES = 3, 7
 _RUINOUS = 1e6
 
 
 class Scaling:
     """The squared output error for each unit of a layer's loss, in `found`."""
 
-    def __init__(self, layers: Sequence[Layer], sweep: Sweep, validation: Validation) -> None:
-        self._sweep, self._student, self._validation = sweep, sweep.student, validation
-        most = _FEWEST_STRETCHES if sweep.calibration.task.scores_tokens else _MOST_STRETCHES
+    def __init__(
+        self,
+        layers: Sequence[Layer],
+        student: Student,
+        calibration: Calibration,
+        validation: Validation,
+        sweep: Sweep,
+    ) -> None:
+        self._student, self._validation, self._sweep = student, validation, sweep
+        is_expensive = calibration.task.scores_tokens
+        most = TUNING.max_trial_groups_for_tokens if is_expensive else TUNING.max_trial_groups
         self._groups = {x: group for group in _sharing_trials(layers, most) for x in group}
-        self._batches = trial_batches(sweep.calibration, len(set(map(id, self._groups.values()))))
+        self._batches = trial_batches(calibration, len(set(map(id, self._groups.values()))))
         self._waiting: dict[Layer, tuple[float, Change]] = {}
         self.found: dict[Layer, float] = {}
 
@@ -91,12 +95,15 @@ class Scaling:
 
 def trial_batches(calibration: Calibration, trials: int) -> list[Any]:
     """The fewer samples, the more trials there are."""
-    samples, (least, most) = calibration.samples, _TRIAL_SAMPLES
+    samples = calibration.samples
     if calibration.task.scores_tokens:
-        parts = [part for batch in samples.measured for part in samples.parts(batch, _TRIAL_TOKENS)]
-        return leading(parts, _TRIAL_TOKENS, lambda part: tensors(part)[0].numel())
-    count = _TRIAL_PASSES * sum(map(count_of, samples.fit)) / max(trials, 1)
-    return leading(samples.measured, min(max(round(count), least), most))
+        parts = [
+            part for batch in samples.measured for part in samples.parts(batch, TUNING.trial_tokens)
+        ]
+        return leading(parts, TUNING.trial_tokens, lambda part: tensors(part)[0].numel())
+    count = TUNING.trial_passes * sum(map(count_of, samples.fit)) / max(trials, 1)
+    count = min(max(round(count), TUNING.min_trial_samples), TUNING.max_trial_samples)
+    return leading(samples.measured, count)
 
 
 def _trial_error(validation: Validation, batches: list[Any]) -> float:
@@ -110,7 +117,7 @@ def _sharing_trials(layers: Sequence[Layer], most: int) -> Iterable[list[Layer]]
         pattern = re.sub(r"\d+(?=\.)|\b\d+$", "", layer.name)
         kinds[layer if getattr(layer, "stream", False) else type(layer), pattern].append(layer)
     for first, *others in kinds.values():
-        count = min(max(len(others) // 3, _FEWEST_STRETCHES), most)
+        count = min(max(len(others) // TUNING.layers_per_trial, TUNING.min_trial_groups), most)
         stretches = np.array_split(np.arange(max(len(others) - 1, 0)), count)
         yield from ([first], others[-1:], *([others[i] for i in own] for own in stretches))
 
@@ -129,7 +136,7 @@ def block_losses(
     def without(_: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
         y = tensors(output)[0]
         rest = torch.zeros_like(y) if stand_in.zeros else only_input(args, kwargs)
-        if convolved:
+        if convolved and TUNING.keep_linear_part_of_convolutions:
             y = rest + linear_part(rest, y - rest)
         else:
             y = rest + (y - rest).mean(list(range(y.dim() - 1)), keepdim=True)

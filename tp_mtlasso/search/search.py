@@ -15,18 +15,17 @@ from tp_mtlasso.errors import InfeasibleError
 from tp_mtlasso.graph.factors import Factorable
 from tp_mtlasso.graph.layer import HiddenLayer
 from tp_mtlasso.reconstruction.candidates import Candidate, Reconstructor
+from tp_mtlasso.reconstruction.student import Student
 from tp_mtlasso.reconstruction.sweep import Plan
 from tp_mtlasso.regression.selection import Choice
 from tp_mtlasso.search.allocation import Path, cheapest_path, even_path
+from tp_mtlasso.search.context import Context
 from tp_mtlasso.search.scaling import block_losses, trial_batches
 from tp_mtlasso.search.sensitivity import Sensitivity, measure_sensitivity
+from tp_mtlasso.search.tuning import TUNING
 from tp_mtlasso.search.widths import AllowedWidths, Pool
 from tp_mtlasso.size.size import Flags, Floats, Size, Widths
 from tp_mtlasso.utils import compat
-
-# Of a rival's predicted error, below which the rival is not worth a sweep. A convolutional
-# network's errors add up much as predicted, and other models' less so.
-_CLEARLY_BETTER, _CLEARLY_BETTER_CONVOLVED = 0.9, 0.98
 
 Route = Callable[[list[Widths], Size], Path]
 Realise = Callable[[Route, list[Widths]], Candidate | None]
@@ -34,15 +33,16 @@ Realise = Callable[[Route, list[Widths]], Candidate | None]
 
 @dataclass(frozen=True)
 class Search:
+    student: Student
     reconstructor: Reconstructor
     allowed: AllowedWidths
     sensitivity: Sensitivity
     losses: list[Floats]  # what each layer adds to the squared output error, at each width
 
     @classmethod
-    def start(cls, reconstructor: Reconstructor, allowed: AllowedWidths) -> Search:
+    def start(cls, context: Context, allowed: AllowedWidths) -> Search:
         """Check that the work fits in memory, and measure as much as the open widths call for."""
-        sweep, student = reconstructor.sweep, reconstructor.student
+        student, calibration = context.student, context.calibration
         pairs = zip(student.choosable, student.leaders, strict=True)
         movable = [layer for layer, i in pairs if allowed.options[i][-1] < layer.width]
         narrowable = [layer for layer in movable if isinstance(layer, HiddenLayer)]
@@ -50,25 +50,21 @@ class Search:
         blocks = [block for block in movable if isinstance(block, Block)]
         consumers = {port.module for layer in narrowable for port in layer.consumers}
         consumers |= {layer.site.module for layer in factorable}
-        sites, capped = sweep.sites(consumers), reconstructor.max_cost_ratio is not None
-        shared = sweep.sharing_inputs(sites, consumers, penalised=capped)
-        sweep.calibration.memory.check(sites, shared)
+        context.reconstructor.check_memory(consumers)
         undecided = any(len(options) > 1 for options in allowed.options)
-        found = measure_sensitivity(
-            sweep, reconstructor.validation, narrowable, factorable, curves=undecided
-        )
+        found = measure_sensitivity(context, narrowable, factorable, curves=undecided)
         known: dict[object, Tensor] = {x: curve.losses for x, curve in found.curves.items()}
         known.update(found.ranks.items())
-        few = trial_batches(sweep.calibration, len(blocks))
-        for block in sweep.calibration.progress(blocks, "Trying blocks"):
-            known[block] = block_losses(block, student, reconstructor.validation, few)
+        few = trial_batches(calibration, len(blocks))
+        for block in calibration.progress(blocks, "Trying blocks"):
+            known[block] = block_losses(block, student, context.validation, few)
         losses = [
             known[x].numpy() if x in known else np.zeros(x.width + 1) for x in student.choosable
         ]
         for i, leader in enumerate(student.leaders):
             if leader != i:
                 losses[leader], losses[i] = losses[leader] + losses[i], 0 * losses[i]
-        return cls(reconstructor, allowed, found, losses)
+        return cls(student, context.reconstructor, allowed, found, losses)
 
     def candidate(self, widths: Widths) -> Candidate:
         candidate = self.reconstructor.candidate(self._plan(widths))
@@ -115,14 +111,16 @@ class Search:
         return found[0]
 
     def _may_win(self, widths: Widths, favourite: Widths) -> bool:
-        ports = [port for layer in self.reconstructor.student.layers for port in layer.consumers]
+        ports = [port for layer in self.student.layers for port in layer.consumers]
         convolved = 2 * sum(isinstance(x.module, compat.Convolution) for x in ports) > len(ports)
-        margin = _CLEARLY_BETTER_CONVOLVED if convolved else _CLEARLY_BETTER
+        margin = TUNING.rival_margin_convolutional if convolved else TUNING.rival_margin
         return margin * self.predicted(widths) <= self.predicted(favourite)
 
     def _is_predictable(self, widths: Widths) -> bool:
         """Errors in a transformer's ranks, blocks and stream compound far beyond their sum."""
-        layers, ranks, blocks = self.reconstructor.student.shape_at(widths)
+        if not TUNING.distrust_transformer_cuts:
+            return True
+        layers, ranks, blocks = self.student.shape_at(widths)
         changed = [*({layer.site.module} for layer in ranks), *(block.parts for block in blocks)]
         convolved = all(any(isinstance(m, compat.Convolution) for m in own) for own in changed)
         return convolved and not any(x.stream and width < x.width for x, width in layers.items())
@@ -138,7 +136,7 @@ class Search:
     def predicted(self, widths: Widths) -> float:
         """The output error, if the layers' errors were independent and went unrepaired."""
         losses = [loss[width] for loss, width in zip(self.losses, widths, strict=True)]
-        removed = widths[self.reconstructor.student.sizes.macs.blocks] == 0
+        removed = widths[self.student.sizes.macs.blocks] == 0
         return math.sqrt(np.sum(losses, where=~self._held[removed].any(0)))
 
     def cheapest(self, options: list[Widths], size: Size) -> Path:
@@ -155,17 +153,17 @@ class Search:
     @cached_property
     def _held(self) -> Flags:
         """What goes with each block, but for widths that layers elsewhere take too."""
-        student = self.reconstructor.student
+        student = self.student
         alone: Flags = np.bincount(student.leaders, minlength=len(student.leaders)) == 1
         return student.held & alone
 
     def _whole(self, options: list[Widths]) -> list[Widths]:
         """With every layer in one piece, every block, and the residual widths as they are."""
-        pairs = zip(self.reconstructor.student.choosable, options, strict=True)
+        pairs = zip(self.student.choosable, options, strict=True)
         return [own if isinstance(x, HiddenLayer) and not x.stream else own[:1] for x, own in pairs]
 
     def _plan(self, widths: Widths) -> Plan:
-        by_layer, ranks, blocks = self.reconstructor.student.shape_at(widths)
+        by_layer, ranks, blocks = self.student.shape_at(widths)
         # A layer must know which of its outputs stay, or it would spend its rank on the others too.
         factorised = [layer.site.module for layer in ranks]
         choices = {
@@ -188,7 +186,7 @@ class Search:
         options = [widths[[i]] for i in range(len(widths))]
         for i in pool.members:
             options[i] = self.allowed.options[i]
-        student = self.reconstructor.student
+        student = self.student
         own = [getattr(layer, "unit", 1) for layer in student.choosable]
         units = np.bincount(student.leaders, own, len(own)).astype(int)
 

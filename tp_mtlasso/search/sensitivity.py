@@ -9,19 +9,16 @@ import torch
 from torch import Tensor
 
 from tp_mtlasso.calibration.statistics import collecting
-from tp_mtlasso.calibration.validation import Validation
 from tp_mtlasso.graph.factors import Factorable
 from tp_mtlasso.graph.layer import HiddenLayer, Port, complement
 from tp_mtlasso.graph.sites import Site
 from tp_mtlasso.reconstruction.fitting import columns_of, inputs_of, kept_columns, pose
-from tp_mtlasso.reconstruction.sweep import Sweep
 from tp_mtlasso.regression.least_squares import LeastSquares, Regression
 from tp_mtlasso.regression.low_rank import LowRank
 from tp_mtlasso.regression.refit import Refit, refit
+from tp_mtlasso.search.context import Context
 from tp_mtlasso.search.scaling import Scaling
-
-_LEAST_TRIAL_LOSS = 1e-3  # of all that a layer explains; less could be lost in rounding
-_MOST_FEATURES = 1024
+from tp_mtlasso.search.tuning import TUNING
 
 _Consumers = list[tuple[Site, Port, Regression]]
 
@@ -47,8 +44,7 @@ class Sensitivity:
 
 
 def measure_sensitivity(
-    sweep: Sweep,
-    validation: Validation,
+    context: Context,
     layers: Collection[HiddenLayer],
     factorable: Collection[Factorable] = (),
     *,
@@ -59,13 +55,15 @@ def measure_sensitivity(
 
     `by_lasso` is for orders that are used as they are, and not only for what they lose.
     """
-    student, calibration, found = sweep.student, sweep.calibration, Sensitivity()
+    student, calibration, sweep = context.student, context.calibration, context.sweep
+    found = Sensitivity()
     inputs = inputs_of(layer for layer in layers if curves or layer.chooses_early)
     by_module = {layer.site.module: layer for layer in factorable}
     if not (sites := calibration.schedule.sites({*inputs, *by_module})):
         return found
     seen: dict[HiddenLayer, _Consumers] = defaultdict(list)
-    scales = Scaling([*(layers if curves else ()), *factorable], sweep, validation)
+    tried: list[HiddenLayer | Factorable] = [*(layers if curves else ()), *factorable]
+    scales = Scaling(tried, student, calibration, context.validation, sweep)
     deciding = {m for m, read in inputs.items() if any(layer.chooses_early for layer, _ in read)}
     rough = {site for site in sites if site.module not in deciding and not site.routed}
     whole = [site for site in sites if by_lasso or site.module in by_module]
@@ -101,7 +99,7 @@ def measure_sensitivity(
 def _is_wide(site: Site) -> bool:
     """Whether it is a convolution whose taps are too dear to tell apart in an estimate."""
     _, *taps, inputs, _ = site.adapter.arranged(site.module, site.adapter.weight(site.module)).shape
-    return math.prod(taps) > 1 and math.prod(taps) * inputs > _MOST_FEATURES
+    return math.prod(taps) > 1 and math.prod(taps) * inputs > TUNING.max_exact_features
 
 
 def _curve(
@@ -110,7 +108,9 @@ def _curve(
     """The layer's own losses. `scales` gets a trial cut."""
     order, rises = ranked[0].cpu(), ranked[1].cpu().double()
     losses = torch.cat([rises.new_zeros(1), rises.clamp(min=0).cumsum(0)]).flip(0)
-    width = max(_trial_width(losses), 7 * layer.width // 8 * layer.stream)  # half would ruin it
+    width = _trial_width(losses)
+    if layer.stream:
+        width = max(width, int(TUNING.stream_trial_share * layer.width))
     supports = {layer: order[-width:].sort().values}
     refits = (
         (site, _trial(site, regression, kept_columns(regression, [(layer, port)], supports)))
@@ -146,5 +146,5 @@ def _rank_losses(layer: Factorable, regression: Regression, scales: Scaling) -> 
 
 
 def _trial_width(losses: Tensor) -> int:
-    telling = int((losses >= _LEAST_TRIAL_LOSS * losses[0]).sum()) - 1
+    telling = int((losses >= TUNING.min_trial_loss * losses[0]).sum()) - 1
     return max(min((len(losses) - 1) // 2, telling), 1)

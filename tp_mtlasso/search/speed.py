@@ -7,25 +7,27 @@ from functools import partial
 import numpy as np
 
 from tp_mtlasso.errors import InfeasibleError
-from tp_mtlasso.reconstruction.candidates import Candidate, Reconstructor
+from tp_mtlasso.reconstruction.candidates import Candidate
+from tp_mtlasso.search.context import Context
 from tp_mtlasso.search.search import Route, Search
+from tp_mtlasso.search.tuning import TUNING
 from tp_mtlasso.search.widths import Limits, allowed_widths
 from tp_mtlasso.size.size import Size, Widths
-from tp_mtlasso.timing.clocks import clock_for
+from tp_mtlasso.timing.clocks import make_clock
 from tp_mtlasso.timing.latency import fitted, multiple_of, probes
 
-_NEAR_ENOUGH = 0.965  # of the time that is allowed
-_REFITS = 2  # after these the path stays, since a new one would chase the fit's next error
-_ROUNDS = 6  # after these, the first shape that is fast enough ends the search
 _SHOWN = 3
 
 
 class SpeedSearch:
     """Proposes widths by a fitted latency, measures them, and corrects the fit."""
 
-    def __init__(self, reconstructor: Reconstructor, limits: Limits) -> None:
-        self._reconstructor, self._student = reconstructor, reconstructor.student
-        self.clock = clock = clock_for(reconstructor)
+    def __init__(self, context: Context, limits: Limits) -> None:
+        self._context = context
+        self._student, self._calibration = context.student, context.calibration
+        self.clock = clock = make_clock(
+            self._student, self._calibration.processes, context.latency_fn
+        )
         self._limits = replace(
             limits, round_to=limits.round_to or multiple_of(clock, self._student)
         )
@@ -44,11 +46,10 @@ class SpeedSearch:
         return search.best_that(partial(_within, latency, share), options, latency, realise)
 
     def start(self) -> Search:
-        calibration = self._reconstructor.sweep.calibration
         shapes = list(probes(self._student, self.allowed.options, self.clock.probes))
-        for widths in calibration.progress(shapes, "Timing"):
+        for widths in self._calibration.progress(shapes, "Timing"):
             self.clock.share(widths)
-        return Search.start(self._reconstructor, self.allowed)
+        return Search.start(self._context, self.allowed)
 
     def latency(self) -> Size:
         return fitted(self._student.sizes, self.clock)
@@ -61,15 +62,18 @@ class SpeedSearch:
     ) -> Widths:
         """Of the shapes that were measured to take at most `share`, the one that loses least."""
         passing: list[Widths] = []
-        aim = wanted = share * (1 + _NEAR_ENOUGH) / 2
-        for attempt in range(2 * _ROUNDS):
-            if attempt < _REFITS:
+        aim = wanted = share * (1 + TUNING.speed_near_enough) / 2
+        for attempt in range(2 * TUNING.speed_rounds):
+            if attempt < TUNING.latency_fits:
                 path, aim = route(options, latency := self.latency()), wanted
                 low, high = latency(path[len(path) - 1]), latency.total
             widths = path.filling(partial(_within, latency, max(aim, low)))
             if (measured := self.clock.share(widths)) <= share:
                 passing.append(widths)
-            if passing and (attempt + 1 >= _ROUNDS or _NEAR_ENOUGH * share <= measured <= share):
+            if passing and (
+                attempt + 1 >= TUNING.speed_rounds
+                or TUNING.speed_near_enough * share <= measured <= share
+            ):
                 break
             low, high = (max(aim, low), high) if measured <= share else (low, latency(widths))
             aim = latency(widths) + wanted - measured  # what the fit misses here, it misses nearby

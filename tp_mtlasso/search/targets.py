@@ -9,13 +9,15 @@ from typing import Any, ClassVar
 import numpy as np
 from torch import Tensor
 
-from tp_mtlasso.config import Settings
 from tp_mtlasso.errors import ArgumentError, InfeasibleError
-from tp_mtlasso.reconstruction.candidates import Candidate, Reconstructor
+from tp_mtlasso.reconstruction.candidates import Candidate, FitOptions, measure_candidate
 from tp_mtlasso.reconstruction.paper import compress
+from tp_mtlasso.reconstruction.scoring import ScoringOptions
 from tp_mtlasso.reconstruction.student import Student
 from tp_mtlasso.reconstruction.sweep import Plan
+from tp_mtlasso.recovery.distillation import RecoveryOptions
 from tp_mtlasso.regression.selection import Choice
+from tp_mtlasso.search.context import Context
 from tp_mtlasso.search.score import cheapest_within
 from tp_mtlasso.search.search import Search
 from tp_mtlasso.search.speed import SpeedSearch
@@ -40,11 +42,11 @@ class Target(ABC):
         """The share of each layer that goes, if that is known before the search."""
         return None
 
-    def check(self, settings: Settings) -> None:  # noqa: B027
-        """Raise if it is at odds with `settings`."""
+    def check(self, fit: FitOptions, recovery: RecoveryOptions, scoring: ScoringOptions) -> None:  # noqa: B027
+        """Raise if this target conflicts with the user's other options."""
 
     @abstractmethod
-    def search(self, reconstructor: Reconstructor, limits: Limits) -> Candidate:
+    def search(self, context: Context, limits: Limits) -> Candidate:
         """The slim model that meets it. The student is left as it is."""
 
 
@@ -60,9 +62,9 @@ class NumericTarget(Target):
 class Tolerance(NumericTarget):
     keyword, interval, shares_out = "tolerance", "(0, inf)", True
 
-    def search(self, reconstructor: Reconstructor, limits: Limits) -> Candidate:
-        allowed = allowed_widths(reconstructor.student, limits)
-        return narrowest_within(Search.start(reconstructor, allowed), self.value)
+    def search(self, context: Context, limits: Limits) -> Candidate:
+        allowed = allowed_widths(context.student, limits)
+        return narrowest_within(context, Search.start(context, allowed), self.value)
 
 
 class Ratio(NumericTarget):
@@ -72,9 +74,9 @@ class Ratio(NumericTarget):
     def ratio(self) -> float:
         return self.value
 
-    def search(self, reconstructor: Reconstructor, limits: Limits) -> Candidate:
-        allowed = allowed_widths(reconstructor.student, limits, self.value)
-        return Search.start(reconstructor, allowed).for_ratios()
+    def search(self, context: Context, limits: Limits) -> Candidate:
+        allowed = allowed_widths(context.student, limits, self.value)
+        return Search.start(context, allowed).for_ratios()
 
 
 class Budget(NumericTarget):
@@ -85,13 +87,13 @@ class Budget(NumericTarget):
     @abstractmethod
     def size(self, sizes: Sizes) -> Size: ...
 
-    def search(self, reconstructor: Reconstructor, limits: Limits) -> Candidate:
-        student = reconstructor.student
+    def search(self, context: Context, limits: Limits) -> Candidate:
+        student = context.student
         allowed, size = allowed_widths(student, limits), self.size(student.sizes)
         share = 1 - limits.share_due(1 - self.value)
         budget = self.size(limits.first or student.sizes).total * share * (1 + 1e-12)
         self._check_reach(student, allowed.options, budget)  # before the work that takes long
-        search = Search.start(reconstructor, allowed)
+        search = Search.start(context, allowed)
         self._check_reach(student, options := search.settled(), budget)
 
         def fits(widths: Widths) -> bool:
@@ -128,22 +130,22 @@ class Speedup(NumericTarget):
     keyword, interval, shares_out = "speedup", "(1, inf)", True
     in_half = False  # the models that it times are exported
 
-    def search(self, reconstructor: Reconstructor, limits: Limits) -> Candidate:
-        return SpeedSearch(reconstructor, limits).best(self.value)
+    def search(self, context: Context, limits: Limits) -> Candidate:
+        return SpeedSearch(context, limits).best(self.value)
 
 
 class MaxDrop(NumericTarget):
     keyword, interval, shares_out = "max_drop", "[0, inf)", True
 
-    def check(self, settings: Settings) -> None:
-        if settings.evaluate is None:
+    def check(self, fit: FitOptions, recovery: RecoveryOptions, scoring: ScoringOptions) -> None:
+        if scoring.evaluate is None:
             raise ArgumentError("`max_drop` needs `evaluate`, a function that scores a model.")
 
-    def search(self, reconstructor: Reconstructor, limits: Limits) -> Candidate:
-        if not math.isfinite(score := reconstructor.dense_score or 0.0):
+    def search(self, context: Context, limits: Limits) -> Candidate:
+        if not math.isfinite(score := context.scorer.dense_score or 0.0):
             raise ArgumentError(f"`evaluate` gives {score} for the dense model, and no number.")
-        allowed = allowed_widths(reconstructor.student, limits)
-        return cheapest_within(Search.start(reconstructor, allowed), self.value)
+        allowed = allowed_widths(context.student, limits)
+        return cheapest_within(context, Search.start(context, allowed), self.value)
 
 
 class Lasso(NumericTarget):
@@ -151,14 +153,14 @@ class Lasso(NumericTarget):
 
     keyword, interval, in_half = "lam_ratio", "(0, 1)", False
 
-    def check(self, settings: Settings) -> None:
-        if settings.selection != Settings.selection:
+    def check(self, fit: FitOptions, recovery: RecoveryOptions, scoring: ScoringOptions) -> None:
+        if fit.selection != FitOptions.selection:
             raise ArgumentError(
                 f"`selection` cannot be honoured: `{self.keyword}` is the plain lasso."
             )
 
-    def search(self, reconstructor: Reconstructor, limits: Limits) -> Candidate:
-        student = reconstructor.student
+    def search(self, context: Context, limits: Limits) -> Candidate:
+        student = context.student
         allowed = allowed_widths(student, limits)
         options = dict(enumerate(allowed.options))
         free = {i: own for i, own in options.items() if len(own) > 1 and i not in allowed.pooled}
@@ -168,16 +170,27 @@ class Lasso(NumericTarget):
         free = {
             i: own for i, own in free.items() if not (student.layers[i].is_normalised or tied[i])
         }
-        start = Search.start(reconstructor, replace(allowed, options=others)).for_ratios()
-        candidate = compress(reconstructor.sweep, start, free, self.value)
-        if candidate.cost > (1 + _COST_ROUNDING) * reconstructor.cost_limit:
-            share = candidate.cost / reconstructor.teacher.cost
+        start = Search.start(context, replace(allowed, options=others)).for_ratios()
+        sweep = context.sweep
+        candidate = compress(
+            start,
+            free,
+            self.value,
+            student,
+            context.calibration,
+            sweep.ranks,
+            sweep.selector.solver,
+        )
+        if candidate.cost > (1 + _COST_ROUNDING) * context.reconstructor.cost_limit:
+            share = candidate.cost / context.teacher.cost
             raise InfeasibleError(
                 f"With `{self.keyword}` the cost would be {share:.4g} of the dense model's, above "
                 "`max_cost_ratio`. The theorem bounds it for homogeneous layers only: pass "
                 "homogeneous_only=True, or max_cost_ratio=None."
             )
-        return reconstructor.measured(replace(candidate, exact=self.value == 0))
+        return measure_candidate(
+            replace(candidate, exact=self.value == 0), student, context.validation
+        )
 
 
 class Exact(Lasso):
@@ -185,9 +198,9 @@ class Exact(Lasso):
 
     keyword, interval = "exact", "[0, 0]"
 
-    def check(self, settings: Settings) -> None:
-        super().check(settings)
-        if settings.recover:
+    def check(self, fit: FitOptions, recovery: RecoveryOptions, scoring: ScoringOptions) -> None:
+        super().check(fit, recovery, scoring)
+        if recovery.recover:
             raise ArgumentError("`recover` cannot be honoured: it would undo what `exact` keeps.")
 
 
@@ -197,10 +210,11 @@ class GivenNeurons(Target):
 
     kept: Mapping[str, Tensor]
 
-    def search(self, reconstructor: Reconstructor, limits: Limits) -> Candidate:
-        narrowed = [x for x in reconstructor.student.layers if len(self.kept[x.name]) < x.width]
+    def search(self, context: Context, limits: Limits) -> Candidate:
+        narrowed = [x for x in context.student.layers if len(self.kept[x.name]) < x.width]
         choices = {layer: Choice(self.kept[layer.name]) for layer in narrowed}
-        return reconstructor.candidate(Plan({x: len(c.kept) for x, c in choices.items()}, choices))
+        widths = {layer: len(choice.kept) for layer, choice in choices.items()}
+        return context.reconstructor.candidate(Plan(widths, choices))
 
 
 TARGETS = {

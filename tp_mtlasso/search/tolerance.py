@@ -8,23 +8,18 @@ import numpy as np
 from tp_mtlasso.calibration.calibration import Calibration
 from tp_mtlasso.data.rarity import is_table, rare_share
 from tp_mtlasso.errors import InfeasibleError
-from tp_mtlasso.reconstruction.candidates import Candidate, Reconstructor
+from tp_mtlasso.reconstruction.candidates import Candidate, measure_candidate
 from tp_mtlasso.search.allocation import Path
+from tp_mtlasso.search.context import Context
 from tp_mtlasso.search.search import Search
+from tp_mtlasso.search.tuning import TUNING
 from tp_mtlasso.size.size import Widths
 
-_MOST_CANDIDATES = 7  # after these, the first that passes ends the search
-_NEAR_ENOUGH = 0.96  # of the tolerance
-_RESOLUTION = 0.01  # of the size
-_LEEWAY = 1.2  # of the tolerance, that the error on new samples is to stay within
-_FEWEST_CARRIERS = 12
 
-
-def narrowest_within(search: Search, tolerance: float) -> Candidate:
+def narrowest_within(context: Context, search: Search, tolerance: float) -> Candidate:
     """The narrowest on the cheapest path, unless even widths turn out to be smaller still."""
-    search.reconstructor.validation.needs_spread = True
-    found = _narrowest(search, tolerance)
-    if not (doubt := _doubt(found, search.reconstructor.sweep.calibration, tolerance)):
+    found = _ToleranceSearch(context, search, tolerance).find_narrowest()
+    if not (doubt := _doubt(found, context.calibration, tolerance)):
         return found
     warning = (
         f"The data cannot vouch for the tolerance of {tolerance:g}: {doubt}. The error may be far "
@@ -41,84 +36,105 @@ def _doubt(found: Candidate, calibration: Calibration, tolerance: float) -> str 
         return f"{rare:.1%} of the inputs' variance is in columns that few samples use"
     # Beside large values, the output error says nothing of the small ones.
     error = found.distance.held if calibration.task.mixes_units else found.distance.error
-    if found.distance.carriers < _FEWEST_CARRIERS and error > tolerance / 4:
+    if found.distance.carriers < TUNING.min_effective_samples and error > tolerance / 4:
         return f"the error rests on about {found.distance.carriers:.0f} held-out sample(s)"
     return None
 
 
-def _with_margin(candidate: Candidate, reconstructor: Reconstructor) -> float:
-    """The search keeps whatever happens to measure well, so the estimate's spread must fit too."""
-    errors = [candidate.error, candidate.distance.ceiling / _LEEWAY]
-    calibration = reconstructor.sweep.calibration
-    if calibration.samples.validated and (
-        calibration.task.mixes_units or is_table(calibration.samples.fit, calibration.processes)
-    ):
-        # Rare detections, and rare combinations of columns, show only in the many fitted samples.
-        errors.append(
-            reconstructor.measured(candidate, calibration.samples.fit).distance.ceiling / _LEEWAY
+class _ToleranceSearch:
+    """A search for the model with the fewest parameters whose error is within a tolerance."""
+
+    def __init__(self, context: Context, search: Search, tolerance: float) -> None:
+        self._student = context.student
+        self._calibration = context.calibration
+        self._validation = context.validation
+        self._reconstructor = context.reconstructor
+        self._search = search
+        self._tolerance = tolerance
+        self._size = self._student.sizes.parameters
+
+    def find_narrowest(self) -> Candidate:
+        """Return the smallest passing candidate on the cheapest path, or with even widths."""
+        self._validation.needs_spread = True
+        search, size = self._search, self._size
+        options = search.settled()
+        path, even = search.cheapest(options, size), search.even(options, size)
+        guess = _last_predicted_within(search, path, self._tolerance)
+        best = self._close_in(path, guess, 0) or self._fall_back_to_widest(path[0])
+        best_size = size(best.widths(self._student))
+        smaller = even.first(lambda widths: size(widths) < best_size)
+        if smaller < len(even):
+            return self._close_in(even, smaller, smaller - 1) or best
+        return best
+
+    def _close_in(self, path: Path, guess: int, floor: int) -> Candidate | None:
+        """Return the narrowest passing candidate found on `path` beyond the position `floor`.
+
+        The first position to be tried is `guess`. The result is None if nothing passes.
+        """
+        search, size, tolerance = self._search, self._size, self._tolerance
+        near_enough = TUNING.tolerance_near_enough
+        best, is_near = None, False
+        passing, failing = floor, len(path)
+        seen: list[tuple[float, float]] = []
+        while passing < guess < failing:
+            candidate = search.candidate(path[guess])
+            error = self._bound_error(candidate)
+            seen.append((search.predicted(path[guess]), error))
+            if error <= tolerance:
+                passing, best = guess, candidate
+                is_near = error >= near_enough * tolerance
+            else:
+                failing = guess
+            del candidate  # It holds a copy of the weights.
+            if best is not None:
+                narrower = size(path[failing]) if failing < len(path) else 0
+                is_resolved = narrower > (1 - TUNING.tolerance_resolution) * size(path[passing])
+                if is_resolved or is_near or len(seen) >= TUNING.tolerance_candidates:
+                    break
+            # Errors are noisy, so the longer nothing has passed, the lower the next one aims.
+            margin = near_enough ** (0.5 if best is not None else len(seen) ** 2 / 2)
+            guess = _last_predicted_within(search, path, _prediction_for(margin * tolerance, seen))
+            if guess in (passing, failing):
+                guess += 1 if guess == passing else -1
+            elif not passing < guess < failing:
+                guess = (passing + failing) // 2
+        return best
+
+    def _bound_error(self, candidate: Candidate) -> float:
+        """Return the candidate's error, raised where its upper confidence bound is far above it.
+
+        The search keeps whatever happens to measure well, so the uncertainty must fit too.
+        """
+        calibration, samples = self._calibration, self._calibration.samples
+        errors = [candidate.error, candidate.distance.ceiling / TUNING.tolerance_leeway]
+        if samples.validated and (
+            calibration.task.mixes_units or is_table(samples.fit, calibration.processes)
+        ):
+            # Rare detections, and rare combinations of columns, show only in the fitted samples,
+            # which are many more.
+            fitted = measure_candidate(candidate, self._student, self._validation, samples.fit)
+            errors.append(fitted.distance.ceiling / TUNING.tolerance_leeway)
+        return max(errors)
+
+    def _fall_back_to_widest(self, widths: Widths) -> Candidate:
+        """Return the candidate at the widest `widths`, or the dense model. Raise if both fail."""
+        candidate, tolerance = self._search.candidate(widths), self._tolerance
+        if candidate.error <= tolerance:
+            return candidate
+        if not candidate.sweep.errors:  # Nothing is cut, and even rebalancing rounds too much.
+            dense = self._reconstructor.dense_candidate()
+            if dense.distance.held > tolerance:
+                raise InfeasibleError(
+                    f"`error_fn` gives {dense.error:.3g} for the dense model against itself, above "
+                    f"the tolerance of {tolerance:g}. Make it zero for equal outputs."
+                )
+            return dense
+        raise InfeasibleError(
+            "The layers that have ratios of their own cause an output error of "
+            f"{candidate.error:.3g}, above the tolerance of {tolerance:g}. Raise `tolerance`, or "
+            "pass pruning_ratio=0 to prune those layers alone."
         )
-    return max(errors)
-
-
-def _narrowest(search: Search, tolerance: float) -> Candidate:
-    size, options = search.reconstructor.student.sizes.parameters, search.settled()
-    path, even = search.cheapest(options, size), search.even(options, size)
-    guess = _last_predicted_within(search, path, tolerance)
-    found = _close_in(search, path, tolerance, guess, None) or _widest(search, path[0], tolerance)
-    found_size = size(found.widths(search.reconstructor.student))
-    if (smaller := even.first(lambda widths: size(widths) < found_size)) < len(even):
-        return _close_in(search, even, tolerance, smaller, smaller - 1) or found
-    return found
-
-
-def _close_in(
-    search: Search, path: Path, tolerance: float, guess: int, floor: int | None
-) -> Candidate | None:
-    """The last model found on `path` that is within `tolerance`, beyond the position `floor`."""
-    size, found = search.reconstructor.student.sizes.parameters, None
-    passing, failing, near = floor or 0, len(path), False
-    seen: list[tuple[float, float]] = []
-    while passing < guess < failing:
-        candidate = search.candidate(path[guess])
-        error = _with_margin(candidate, search.reconstructor)
-        seen.append((search.predicted(path[guess]), error))
-        if error <= tolerance:
-            passing, found, near = guess, candidate, error >= _NEAR_ENOUGH * tolerance
-        else:
-            failing = guess
-        del candidate  # which holds a copy of the weights
-        if found is not None:
-            narrower = size(path[failing]) if failing < len(path) else 0
-            close = narrower > (1 - _RESOLUTION) * size(path[passing])
-            if close or near or len(seen) >= _MOST_CANDIDATES:
-                break
-        # Errors are noisy, so aim the lower the longer nothing has passed.
-        margin = _NEAR_ENOUGH ** (0.5 if found is not None else len(seen) ** 2 / 2)
-        guess = _last_predicted_within(search, path, _prediction_for(margin * tolerance, seen))
-        if guess in (passing, failing):
-            guess += 1 if guess == passing else -1
-        elif not passing < guess < failing:
-            guess = (passing + failing) // 2
-    return found
-
-
-def _widest(search: Search, widths: Widths, tolerance: float) -> Candidate:
-    reconstructor, candidate = search.reconstructor, search.candidate(widths)
-    if candidate.error <= tolerance:
-        return candidate
-    if not candidate.sweep.errors:  # nothing is cut, and even rebalancing rounds too much
-        dense = reconstructor.unchanged()
-        if dense.distance.held > tolerance:
-            raise InfeasibleError(
-                f"`error_fn` gives {dense.error:.3g} for the dense model against itself, above the "
-                f"tolerance of {tolerance:g}. Make it zero for equal outputs."
-            )
-        return dense
-    raise InfeasibleError(
-        f"The layers that have ratios of their own cause an output error of {candidate.error:.3g}, "
-        f"above the tolerance of {tolerance:g}. Raise `tolerance`, or pass pruning_ratio=0 to "
-        "prune those layers alone."
-    )
 
 
 def _last_predicted_within(search: Search, path: Path, error: float) -> int:

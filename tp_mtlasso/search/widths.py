@@ -12,11 +12,10 @@ from tp_mtlasso.errors import ArgumentError
 from tp_mtlasso.graph.layer import HiddenLayer
 from tp_mtlasso.reconstruction.student import Student
 from tp_mtlasso.replacement.unpacked import with_unpacked
+from tp_mtlasso.search.tuning import TUNING
 from tp_mtlasso.size.counts import Sizes
 from tp_mtlasso.size.size import Widths
 from tp_mtlasso.utils.arguments import check_choice, check_integer, check_number
-
-_MOST_RANKS = 64  # to choose from, for one layer
 
 
 @dataclass(frozen=True)
@@ -114,7 +113,7 @@ def allowed_widths(
 
 def _ranks(whole: int, limits: Limits) -> Widths:
     step = limits.round_to or 1
-    step *= math.ceil(whole / step / _MOST_RANKS)
+    step *= math.ceil(whole / step / TUNING.max_rank_options)
     least = max(math.ceil(whole * (1 - limits.max_pruning_ratio)), 1)
     lower = [rank for rank in range(whole - 1, least - 1, -1) if rank % step == 0]
     return np.array([whole, *lower], dtype=int)

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import torch
 
-from tp_mtlasso.config import LatencyFn
 from tp_mtlasso.data.processes import Processes
 from tp_mtlasso.data.signature import Signature
 from tp_mtlasso.errors import ArgumentError, FileError, ModelError
@@ -17,7 +16,7 @@ from tp_mtlasso.export.onnx.latency import least_times
 from tp_mtlasso.export.onnx.runtime import Runtime
 from tp_mtlasso.export.onnx.tracing import trace
 from tp_mtlasso.model.state import tentatively
-from tp_mtlasso.reconstruction.candidates import Reconstructor
+from tp_mtlasso.reconstruction.scoring import LatencyFn
 from tp_mtlasso.reconstruction.student import Student
 from tp_mtlasso.replacement.unpacked import pack
 from tp_mtlasso.size.size import Widths
@@ -105,8 +104,8 @@ class OnnxClock(Clock):
             return Runtime(path, threads=1)
 
 
-def clock_for(reconstructor: Reconstructor) -> Clock:
-    student, processes = reconstructor.student, reconstructor.sweep.calibration.processes
-    if (latency_fn := reconstructor.settings.latency_fn) is None:
+def make_clock(student: Student, processes: Processes, latency_fn: LatencyFn | None) -> Clock:
+    """Return a clock that times the student with `latency_fn`, or else in ONNX Runtime."""
+    if latency_fn is None:
         return OnnxClock(student, processes)
     return FunctionClock(student, processes, latency_fn)
