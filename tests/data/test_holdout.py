@@ -25,13 +25,18 @@ SCENES, COPIES = 24, 20
 def split(x):
     """Return the numbers of the fitted rows, and those of the held-out rows."""
     pieces = pieces_of([x], Padding(), set(), 0)
-    sides = hold_out(pieces, 0.25, Padding(), Processes())
+    sides = hold_out(pieces, 0.25, Padding(), Processes())[:2]
     return [[piece.row for piece in side] for side in sides]
 
 
 def jitter(scenes, size, copies=COPIES):
     x = torch.cat([scenes] * copies)
     return x + size * noise(*x.shape, seed=1)
+
+
+def vary_gain(scenes):
+    x = torch.cat([scenes] * COPIES)
+    return x * (0.6 + 0.8 * torch.rand(len(x), *[1] * (x.dim() - 1)))
 
 
 def edit(length, edits):
@@ -65,6 +70,10 @@ NEAR_COPIES = {
     "drifting frames": drift,
     "a panning camera": pan,
     "bytes": lambda: jitter(40 * noise(SCENES, 8, 8) + 128, 1).clamp(0, 255).byte(),
+    "brightness": lambda: vary_gain(digits()[0][:SCENES]),
+    "brightness and noise": lambda: jitter(vary_gain(digits()[0][:SCENES]), 0.01, copies=1),
+    "brightness in bytes": lambda: vary_gain(180 * torch.rand(SCENES, 3, 32, 32)).byte(),
+    "volume": lambda: vary_gain(noise(SCENES, 400)),
     "two sensors": lambda: jitter(noise(SCENES, 2), 1e-3),
     "sensors in many units": lambda: jitter(noise(SCENES, 8), 0.01) * torch.logspace(-2, 4, 8),
     "many rows": lambda: jitter(noise(SCENES, 16), 1e-3, copies=150),
@@ -80,6 +89,9 @@ ORDINARY = {
     "classes": lambda: jitter(6 * noise(8, 20), 1, copies=200),
     "indicators": lambda: torch.cat([indicators(2000, 5), indicators(2000, 9), noise(2000, 2)], 1),
     "a large unit": lambda: torch.cat([1e4 * torch.randint(5, (900, 1)), noise(900, 6)], 1),
+    "a large unit among many": lambda: torch.cat([1e4 * indicators(900, 2), noise(900, 30)], 1),
+    "amplitudes of one wave": lambda: noise(900, 1) * noise(1, 40, seed=1),
+    "digits of any brightness": lambda: digits()[0] * (0.6 + torch.rand(len(digits()[0]), 1)),
     "a shared prompt": lambda: after_prompt(12),
     "a prompt and two tokens": lambda: after_prompt(2),
     "a small vocabulary": lambda: torch.randint(4, (2000, 24)),
@@ -99,6 +111,34 @@ def test_ordinary_data_is_split_by_its_digests_alone(kind):
     rows = [piece.row for piece in pieces_of([x], Padding(), set(), 0)]
     count = math.ceil(len(x) / 4)
     assert split(x) == [rows[count:], rows[:count]]
+
+
+@pytest.mark.parametrize(("clusters", "outliers"), [(4, 0), (8, 0), (8, 30), (12, 0)])
+def test_a_few_tight_clusters_are_split_by_their_digests_alone(clusters, outliers):
+    x = jitter(5 * noise(clusters, 16), 0.3, copies=125)
+    x = torch.cat([x, 5 * noise(outliers, 16, seed=2)])
+    rows = [piece.row for piece in pieces_of([x], Padding(), set(), 0)]
+    count = math.ceil(len(x) / 4)
+    assert split(x) == [rows[count:], rows[:count]]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_large_cluster_among_varied_samples_is_always_fitted(seed):
+    x = torch.cat([jitter(noise(1, 16, seed=2), 1e-3, copies=100), noise(400, 16)])
+    fit, held_out, all_copies = hold_out(
+        pieces_of([x], Padding(), set(), seed), 0.75, Padding(), Processes()
+    )
+    assert {piece.row for piece in fit} >= set(range(100))
+    assert len(held_out) == 300 and not all_copies
+
+
+def test_a_few_tight_clusters_are_all_fitted_and_the_verdict_has_a_doubt():
+    x = jitter(digits()[0][:8], 0.01, copies=100)
+    with pytest.warns(mtl.MTLassoWarning, match="near-cop"):
+        slim, report = prune(dense := trained_mlp(), x, pruning_ratio=0.3)
+    assert report.verdict.grade == "changed" and not report.verdict.held_out
+    assert report.verdict.samples == 100
+    assert slim(x).argmax(1).equal(dense(x).argmax(1))
 
 
 def test_one_long_recording_is_split_into_stretches():
@@ -187,7 +227,7 @@ def test_ranks_that_share_the_copies_hold_out_what_one_process_does(size):
             return gathered
 
     def digests(rows, processes):
-        sides = hold_out(pieces_of([rows], Padding(), set(), 0), 0.25, Padding(), processes)
+        sides = hold_out(pieces_of([rows], Padding(), set(), 0), 0.25, Padding(), processes)[:2]
         return [[piece.digest for piece in side] for side in sides]
 
     with ThreadPoolExecutor(2) as pool:

@@ -1,7 +1,7 @@
 """Choosing held-out samples that are independent of the fitted ones, and of each other."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -11,18 +11,44 @@ from tp_mtlasso.data.processes import Processes
 from tp_mtlasso.errors import DataError
 from tp_mtlasso.model.padding import Padding
 
+# A group with over this share of the distinct samples may be a whole class, so the fit needs it.
+_LARGE_GROUP_SHARE = 1 / 16
+_LARGE_GROUP_SIZE = 8  # It must also have more samples than this, however small the data is.
+_ENOUGH_HELD_OUT = 30  # This many independent samples are enough for a verdict.
 
-def hold_out(
-    pieces: list[Piece], share: float, padding: Padding, processes: Processes
-) -> tuple[list[Piece], list[Piece]]:
+
+class Split(NamedTuple):
+    """The fitted and the held-out samples of this process.
+
+    Attributes:
+        all_copies: Whether groups of near-copies had to be divided between the two sides, so
+            that the held-out samples are no independent test.
+    """
+
+    fit: list[Piece]
+    held_out: list[Piece]
+    all_copies: bool
+
+
+def hold_out(pieces: list[Piece], share: float, padding: Padding, processes: Processes) -> Split:
     """Return the pieces to fit on, and those to validate on.
 
     A group of near-copies goes to one side. If that is the held-out side, only one of them is
     kept, since the others would raise the count and narrow the intervals without telling more.
+
+    A large group is always fitted, since a tight cluster of independent samples looks exactly like
+    noisy copies of one. If such groups leave too little to validate on, the split ignores groups.
     """
     copies = Copies.of(pieces, padding, processes)
     groups = sorted(copies.groups(), key=_rank_group)
-    chosen = groups[: min(math.ceil(share * len(groups)), len(groups) - 1)]
+    size_limit = max(_LARGE_GROUP_SHARE * len(copies.digests), _LARGE_GROUP_SIZE)
+    eligible = [group for group in groups if len(group) <= size_limit]
+    is_mostly_large_groups = 2 * sum(map(len, eligible)) < len(copies.digests)
+    has_too_few_groups = is_mostly_large_groups and share * len(eligible) < _ENOUGH_HELD_OUT
+    all_copies = has_too_few_groups and len(groups) > 1
+    if all_copies:
+        groups = eligible = [[digest] for digest in copies.digests]
+    chosen = eligible[: min(math.ceil(share * len(eligible)), len(groups) - 1)]
     fitted = set(copies.digests).difference(*chosen)
     counted = {group[0] for group in chosen}
     if len(groups) < len(copies.digests):  # a stretch of a recording borders on fitted ones
@@ -37,7 +63,7 @@ def hold_out(
             "copies and near-copies counted once. Pass more, separate `validation` data, or "
             "validation=0."
         )
-    return fit, _one_of_each(pieces, counted, processes)
+    return Split(fit, _one_of_each(pieces, counted, processes), all_copies)
 
 
 def drop_copies(
@@ -60,7 +86,7 @@ def split_samples(samples: list[Any], share: float, seed: int) -> tuple[list[Any
     padding, shared = Padding(nn.Identity()), shared_positions(samples)
     pieces = pieces_of(samples, padding, shared, seed)
     try:
-        fit, _ = hold_out(pieces, share, padding, Processes())
+        fit = hold_out(pieces, share, padding, Processes()).fit
     except DataError as error:
         raise DataError(
             "All samples are the same, or nearly so. Pruning needs hundreds that differ."

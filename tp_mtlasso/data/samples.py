@@ -41,7 +41,7 @@ class Samples:
     padding: Padding
     fewest: int = 2  # samples that the model is known to take at once
     dropped_copies: int = 0  # held-out samples that are not counted, in all processes together
-    all_copies: bool = False  # whether each of the user's validation samples copies a fitted one
+    all_copies: bool = False  # whether the held-out samples are near-copies of fitted ones
 
     def __getitem__(self, number: int) -> Any:
         """A batch by its number. Those set aside come after the others."""
@@ -114,7 +114,7 @@ def arrange(
         all_copies = not processes.sum(len(independent)) and bool(processes.sum(len(aside)))
         aside = aside if all_copies else independent
     elif validation > 0:
-        pieces, aside = hold_out(pieces, validation, padding, processes)
+        pieces, aside, all_copies = hold_out(pieces, validation, padding, processes)
     few = varied(pieces, min(batching.probe_samples, _PROBE_SAMPLES))
     _, probe = min(processes.gather((few[0].digest, joined(few))), key=itemgetter(0))
     alike = max(by_kind(pieces + aside), key=lambda alike: volume_of(alike[0].batch))

@@ -13,6 +13,7 @@ from tp_mtlasso.data.copies.neighbourhoods import (
     RESOLUTION,
     Neighbourhoods,
     Points,
+    estimate_dimension,
     squared_distances,
 )
 
@@ -23,6 +24,8 @@ NO_LINKS: Links = np.empty((2, 0), np.intp)
 _SKETCH_WIDTH = 64
 _THUMBNAIL_SIDE = 16
 _FEWEST_COLUMNS = 4  # that must share a table's variance, for distances in its own units to count
+_FEWEST_IN_PATTERN = 8  # nonzero values, for two proportional samples to be no coincidence
+_FEWEST_DIRECTIONS = 3  # in which the patterns must vary, for their sizes to be a mere gain
 _LEAF = 256
 _TREES = 4
 _LINKS_PER_SAMPLE = 4
@@ -51,6 +54,11 @@ def link_values(inputs: list[Points], order: NDArray[np.intp]) -> Links:
 
     `inputs` has the sketches of each tensor. What counts as near does not depend on `order`.
     """
+    return np.hstack([_link_by_distance(inputs, order), _link_by_pattern(inputs, order)])
+
+
+def _link_by_distance(inputs: list[Points], order: NDArray[np.intp]) -> Links:
+    """Link the samples whose values are nearly equal."""
     points = np.hstack([_rescale(sketches) for sketches in inputs])
     spreads = points.std(0)
     points, spreads = points[:, spreads > 0], spreads[spreads > 0]
@@ -64,6 +72,36 @@ def link_values(inputs: list[Points], order: NDArray[np.intp]) -> Links:
     if np.square(spreads / spreads.max()).sum() >= _FEWEST_COLUMNS:
         views.append(points)
     return np.hstack([_link_points(_rescale(view), order) for view in views])
+
+
+def _link_by_pattern(inputs: list[Points], order: NDArray[np.intp]) -> Links:
+    """Link the samples that differ by a gain, such as an image's brightness or a sound's volume.
+
+    Only distinct clusters count here, since ordinary samples come nearer once their size is gone.
+    """
+    patterns = [_remove_gain(sketches) for sketches in inputs]
+    if all(pattern is sketches for pattern, sketches in zip(patterns, inputs, strict=True)):
+        return NO_LINKS
+    points = _rescale(np.hstack([_rescale(pattern) for pattern in patterns]))
+    radius = Neighbourhoods.of(points).cluster_radius()
+    return _link_within(points[order], np.full(len(points), radius))
+
+
+def _remove_gain(sketches: Points) -> Points:
+    """Scale each sample to unit length, or return `sketches` itself if the lengths are content.
+
+    They are content in narrow or sparse rows, in a table that a few columns dominate, and in data
+    that varies along only a few directions.
+    """
+    if np.median(np.count_nonzero(sketches, axis=1)) < _FEWEST_IN_PATTERN:
+        return sketches
+    points = sketches.astype(np.float64)
+    variances = points.var(0)
+    if variances.sum() <= _FEWEST_COLUMNS * variances.max():
+        return sketches
+    points /= np.maximum(np.linalg.norm(points, axis=1, keepdims=True), np.finfo(float).tiny)
+    subset = points[:: len(points) // _LEAF + 1]
+    return points if estimate_dimension(subset - subset.mean(0)) >= _FEWEST_DIRECTIONS else sketches
 
 
 def _rescale(points: Points) -> Points:
@@ -83,6 +121,11 @@ def _link_points(points: Points, order: NDArray[np.intp]) -> Links:
     radii = np.maximum(
         found.chance_radius() * crowding, max(found.cluster_radius(), found.motion_radius())
     )
+    return _link_within(points, radii)
+
+
+def _link_within(points: Points, radii: Points) -> Links:
+    """Link each point to the first few others that lie within its radius."""
     if radii.max() < RESOLUTION:
         return NO_LINKS
     links = [NO_LINKS]

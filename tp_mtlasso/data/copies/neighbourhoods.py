@@ -66,7 +66,9 @@ class Neighbourhoods:
         """Return a distance that independent samples hardly reach, in the data's dimension."""
         # The directions to neighbours show the dimension better than the whole cloud does, in
         # which the indicator columns of a table would count too.
-        dimension = _dimension(self.to_near if len(self.to_near) >= _FEWEST_PAIRS else self.queries)
+        dimension = estimate_dimension(
+            self.to_near if len(self.to_near) >= _FEWEST_PAIRS else self.queries
+        )
         radius = float(min((2 * _CHANCE_PAIRS / self.count**2) ** (1 / dimension), _NEAR))
         inner, outer = self.neighbours[_RADII.searchsorted(radius) + np.array([0, 2])]
         is_tail = outer > 8 * max(inner, 1 / len(self.queries))  # of the ordinary distances
@@ -75,7 +77,7 @@ class Neighbourhoods:
     def cluster_radius(self) -> float:
         """Return the radius at which the number of neighbours last levels off, or zero."""
         neighbours = self.neighbours
-        is_noise = _dimension(self.to_nearest) >= _NOISE_DIMENSIONS
+        is_noise = estimate_dimension(self.to_nearest) >= _NOISE_DIMENSIONS
         for step in reversed(range(len(_RADII) - 1)):
             if _RADII[step] <= _NEAR:
                 outer, plausible = step + _WIDE_GAP, neighbours[step] >= max(1 / 8, 32 / self.count)
@@ -96,7 +98,9 @@ class Neighbourhoods:
         if outer > 2 * inner or not self._has_scenes(_MOTION_STEP):
             return 0.0
         return (
-            float(_RADII[_MOTION_STEP]) if _dimension(self.to_moved) >= _NOISE_DIMENSIONS else 0.0
+            float(_RADII[_MOTION_STEP])
+            if estimate_dimension(self.to_moved) >= _NOISE_DIMENSIONS
+            else 0.0
         )
 
     def _has_scenes(self, step: int) -> bool:
@@ -114,7 +118,7 @@ def squared_distances(some: Points, others: Points) -> Points:
     return np.asarray(squares)
 
 
-def _dimension(vectors: Points) -> float:
+def estimate_dimension(vectors: Points) -> float:
     """Estimate how many dimensions `vectors` span: in d of them the mean squared cosine is 1/d."""
     if len(vectors) < 2:
         return 1.0
