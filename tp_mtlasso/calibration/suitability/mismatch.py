@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tp_mtlasso.calibration.suitability.first_layer import FirstLayer
 from tp_mtlasso.calibration.suitability.response import Response
 from tp_mtlasso.calibration.suitability.training_signs import (
     has_moved_weights,
@@ -21,6 +22,7 @@ from tp_mtlasso.calibration.suitability.training_signs import (
 )
 from tp_mtlasso.data.pieces import count_of
 from tp_mtlasso.data.samples import Samples, leading
+from tp_mtlasso.errors import first_line
 from tp_mtlasso.model.calling import Runner, result_or_error
 from tp_mtlasso.model.task import TaskName
 from tp_mtlasso.utils.trees import map_tensors, tensors
@@ -35,6 +37,12 @@ _CONSTANT = 0.03  # the logits' variation between samples, over their size
 _LARGE_INPUT = 8.0
 _BYTE = 255
 _FEWEST_PIXELS = 32
+_IDLE_SHARE = 0.2  # of the first hidden layer. The wrong scale idles a quarter to a half of it
+_FAINT_IDLE_STRENGTH = 0.4  # over 0.5 in the wrong scale, up to 0.33 if trained on tiny inputs
+_HUGE_IDLE_STRENGTH = 0.6  # over 0.75 in the wrong scale, up to 0.53 if trained on raw inputs
+_FAINT_SIGNAL, _HUGE_SIGNAL = 0.1, 100.0  # times the first layer's biases
+_LARGE_OUTPUT = 20.0
+_SCALED_DOWN = 0.1  # outputs over first pre-activations: under 0.02 if trained to scale down
 
 
 def find_mismatch(run: Runner, samples: Samples, example: Any, task: TaskName | None) -> str | None:
@@ -45,6 +53,20 @@ def find_mismatch(run: Runner, samples: Samples, example: Any, task: TaskName | 
         example: the user's `example_inputs`, which count as evidence only if they are real.
         task: what the user says of the first output, or "classes" if the model shows that.
     """
+    try:
+        return _describe_mismatch(run, samples, example, task)
+    except Exception as error:  # The slim model is finished, and a failed check must not lose it.
+        return (
+            "The check that the data suits the dense model failed "
+            f"({first_line(error)}). Make sure yourself that the data is "
+            "scaled and normalised as in training."
+        )
+
+
+def _describe_mismatch(
+    run: Runner, samples: Samples, example: Any, task: TaskName | None
+) -> str | None:
+    """Return a message about the first sign of a mismatch in the fitted or the held-out data."""
     sizes: list[float] = []
     for name, batches in (("calibration", samples.fit), ("validation", samples.validation)):
         trial = _Trial(run, leading(batches, _SAMPLES), samples, example, task)
@@ -80,6 +102,7 @@ class _Trial:
             or self._constancy()
             or self._better_scaled_down()
             or self._better_scaled_up()
+            or self._check_first_layer()
         )
 
     @cached_property
@@ -212,6 +235,31 @@ class _Trial:
         if scores.std(1, correction=0).median() > _FLAT or not has_moved_weights(self.run.model):
             return None
         return self._compare_confidence(_BYTE, "multiplied")
+
+    def _check_first_layer(self) -> str | None:
+        """Return a sign if the inputs dwarf the first layer's biases, or vanish beside them.
+
+        This needs no task. It counts only if the data also leaves trained neurons idle.
+        """
+        inputs = _main_input(batch := self.batches[0])
+        if inputs is None or len(inputs) < _ENOUGH or not self._is_trained:
+            return None
+        layer = FirstLayer.of(self.run, batch, inputs)
+        if layer is None or not layer.bias or layer.idle_share <= _IDLE_SHARE:
+            return None
+        ratio, scores = layer.signal / layer.bias, self._response.scores
+        # A model that scales large inputs down learns too little for its idle neurons to differ.
+        least_output = max(_LARGE_OUTPUT, _SCALED_DOWN * layer.signal)
+        has_large_outputs = scores is not None and scores.abs().median() > least_output
+        is_faint = ratio < _FAINT_SIGNAL and layer.idle_strength > _FAINT_IDLE_STRENGTH
+        is_huge = ratio > _HUGE_SIGNAL and layer.idle_strength > _HUGE_IDLE_STRENGTH
+        if is_faint or (is_huge and has_large_outputs):
+            size = f"{ratio:,.0f}" if ratio > 1 else f"only {ratio:.2g}"
+            return (
+                f"the data moves its first layer by {size} times the size of the biases, and "
+                f"{layer.idle_share:.0%} of that layer's trained neurons never fire"
+            )
+        return None
 
     def _compare_confidence(self, factor: float, verb: str) -> str | None:
         """Say so if the model is a far more confident classifier of the rescaled pixels."""
