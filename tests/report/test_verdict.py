@@ -14,8 +14,6 @@ import tp_mtlasso as mtl
 from tests.networks import digits, mlp, prune, trained_mlp
 from tests.stock import noise
 
-pytestmark = pytest.mark.filterwarnings("ignore::tp_mtlasso.MTLassoWarning")
-
 
 @torch.no_grad()
 def outputs(dense, x, unseen, **keywords):

@@ -1,4 +1,4 @@
-"""Greedy generation by an encoder-decoder, which is what its users see of it."""
+"""Greedy generation by an encoder-decoder, and a comparison of two models' texts."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -11,17 +11,19 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from tp_mtlasso.libraries.transformers import configs_of, is_pretrained
-from tp_mtlasso.model.agreement import Measure, share_with_interval
 from tp_mtlasso.model.calling import Runner, device_of, evaluating, named_arguments
 from tp_mtlasso.model.delivery import settle
 from tp_mtlasso.model.distance import Gather
+from tp_mtlasso.model.metrics.intervals import Measure
 from tp_mtlasso.model.state import tentatively
+from tp_mtlasso.model.tasks.generation import Generation
 from tp_mtlasso.model.teacher import Teacher
 from tp_mtlasso.utils.process import quietly
 
 MOST_NEW_TOKENS = 64
-_BATCH_TOKENS = 4096  # of source text, which bounds the memory of the cache
-_MOST_TEXTS, _MOST_OTHERS = 64, 8  # in a batch; an image or a recording has many more positions
+# The limits on one batch. Source tokens bound the memory of the cache, and an image or a recording
+# has many more positions than a text.
+_BATCH_TOKENS, _BATCH_TEXTS, _BATCH_OTHERS = 4096, 64, 8
 _POSITION_LIMITS = ("max_position_embeddings", "max_target_positions", "n_positions")
 # A model's own settings may ask for sampling, beams, or a strategy whose code is on the Hub.
 _GREEDY = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1}
@@ -49,14 +51,18 @@ def start_token(model: Any) -> int | None:
     """Return the token with which an encoder-decoder's decoder begins, if it has one."""
     configs = getattr(model, "generation_config", None), model.config
     names = "decoder_start_token_id", "bos_token_id"
-    found = (getattr(config, name, None) for name in names for config in configs)
-    return next((token for token in found if isinstance(token, int)), None)
+    tokens = (getattr(config, name, None) for name in names for config in configs)
+    return next((token for token in tokens if isinstance(token, int)), None)
 
 
 def generate_greedily(
     model: Any, prompts: Sequence[Prompt], new_tokens: int = MOST_NEW_TOKENS
 ) -> list[Tensor]:
-    """Return the tokens that `model` generates for each prompt, from the start token to the end."""
+    """Return the tokens that `model` generates greedily for each prompt.
+
+    Each text runs from the start token to the end token, or has `new_tokens` after the start, or as
+    many as the model has positions for.
+    """
     limits = (getattr(c, name, None) for c in configs_of(model) for name in _POSITION_LIMITS)
     new_tokens = min([new_tokens, *(n - 1 for n in limits if isinstance(n, int) and n > 1)])
     settings, device = model.generation_config, device_of(model)
@@ -71,41 +77,45 @@ def generate_greedily(
     texts: dict[int, Tensor] = {}
     with evaluating(model), quietly():
         for numbers in _group_prompts(prompts):
-            batch = {name: x.to(device) for name, x in _join([prompts[n] for n in numbers]).items()}
+            batch = {
+                name: x.to(device)
+                for name, x in _join_prompts([prompts[n] for n in numbers]).items()
+            }
             rows = model.generate(**batch, **options).sequences.cpu()
             for number, row in zip(numbers, rows, strict=True):
                 # BART starts with its end token, so the first position does not count.
-                found = torch.isin(row[1:], ends).nonzero()
-                texts[number] = row[: int(found[0]) + 2] if len(found) else row
+                stops = torch.isin(row[1:], ends).nonzero()
+                texts[number] = row[: int(stops[0]) + 2] if len(stops) else row
     return [texts[number] for number in range(len(prompts))]
 
 
 def _group_prompts(prompts: Sequence[Prompt]) -> Iterator[list[int]]:
-    """Yield the numbers of prompts that make a batch: texts of like lengths, or equal shapes."""
+    """Yield the indices of each batch of prompts: texts of similar length, or equal shapes."""
 
     def shape(number: int) -> tuple[int, ...]:
         return tuple(next(iter(prompts[number].values())).shape)
 
-    def kind(number: int) -> tuple[int, ...]:
+    def fixed_shape(number: int) -> tuple[int, ...]:
         return () if {"input_ids", "attention_mask"} <= prompts[number].keys() else shape(number)
 
-    order = sorted(range(len(prompts)), key=lambda n: (kind(n), shape(n)), reverse=True)
-    for fixed, alike in groupby(order, kind):
-        numbers = list(alike)
+    order = sorted(range(len(prompts)), key=lambda n: (fixed_shape(n), shape(n)), reverse=True)
+    for fixed, group in groupby(order, fixed_shape):
+        numbers = list(group)
         while numbers:
             fitting = max(_BATCH_TOKENS // shape(numbers[0])[1], 1)
-            count = _MOST_OTHERS if fixed else min(fitting, _MOST_TEXTS)
+            count = _BATCH_OTHERS if fixed else min(fitting, _BATCH_TEXTS)
             yield numbers[:count]
             numbers = numbers[count:]
 
 
-def _join(prompts: list[Prompt]) -> dict[str, Tensor]:
+def _join_prompts(prompts: list[Prompt]) -> dict[str, Tensor]:
+    """Join single prompts into one batch, padded on the right with zeros."""
     return {name: pad_sequence([p[name][0] for p in prompts], True) for name in prompts[0]}
 
 
 @dataclass(frozen=True)
 class TextComparison:
-    """What generating with both models showed. It is empty for a model that generates nothing."""
+    """The result of generating with both models. It is empty for a model that cannot generate."""
 
     measures: tuple[Measure, ...] = ()
     doubts: tuple[str, ...] = ()  # reasons why the slim model cannot be called close
@@ -114,34 +124,34 @@ class TextComparison:
 def compare_texts(
     run: Runner, teacher: Teacher, batches: Sequence[Any], gather: Gather
 ) -> TextComparison:
-    """Measure the share of samples on which the slim and the dense model generate one text."""
+    """Measure the share of samples for which the slim model generates the dense model's text."""
     if not any(map(is_generator, run.model.modules())):
         return TextComparison()
     with teacher.active() as dense:
-        expected, doubts = _generate_for(dense, batches)
-    found: list[Tensor] = []
+        expected, doubts = _generate_texts(dense, batches)
+    texts: list[Tensor] = []
     if expected:
         with tentatively(run.model):
-            settle(run.model)  # the cache needs the gaps closed that removed layers left
-            found, _ = _generate_for(run, batches)
-    kept = [bool(found) and text.equal(found[number]) for number, text in enumerate(expected)]
-    parts = gather((kept, doubts))
-    hits = torch.tensor([hit for own, _ in parts for hit in own], dtype=torch.double, device="cpu")
-    measures = (share_with_interval("texts", hits, torch.ones_like(hits)),) if len(hits) else ()
-    return TextComparison(measures, tuple(sorted({doubt for _, own in parts for doubt in own})))
+            settle(run.model)  # The cache needs the gaps that removed layers left to be closed.
+            texts, _ = _generate_texts(run, batches)
+    unchanged = [bool(texts) and text.equal(texts[number]) for number, text in enumerate(expected)]
+    parts = gather((unchanged, doubts))
+    measures = Generation.measure_texts([same for part, _ in parts for same in part])
+    return TextComparison(measures, tuple(sorted({doubt for _, part in parts for doubt in part})))
 
 
-def _generate_for(run: Runner, batches: Iterable[Any]) -> tuple[list[Tensor], list[str]]:
-    """Return a text for each sample, or none if generation fails, and any doubts."""
+def _generate_texts(run: Runner, batches: Iterable[Any]) -> tuple[list[Tensor], list[str]]:
+    """Return the tokens generated for each sample (none if that fails), and any doubts."""
     model = next(filter(is_generator, run.model.modules()))
     prompts, first_tokens = _record_inputs(run, model, batches)
-    if not prompts:  # the decoder is not in use
+    if not prompts:  # The decoder is not in use.
         return [], []
     try:
         texts = generate_greedily(model, prompts)
-    except Exception:  # each architecture fails in its own way, and the verdict says so
+    except Exception:  # Each architecture fails in its own way, and the verdict says so.
         return [], [_NO_GENERATION]
-    return texts, [_NO_START] * bool(first_tokens - {int(text[0]) for text in texts})
+    wrong_starts = first_tokens - {int(text[0]) for text in texts}
+    return texts, [_NO_START] if wrong_starts else []
 
 
 class _Recorded(Exception):
@@ -159,18 +169,18 @@ def _record_inputs(
     first_tokens: set[int] = set()
     given: dict[str, Any] = {}
 
-    def note_encoder(module: nn.Module, args: Any, kwargs: Any) -> None:
+    def record_encoder(module: nn.Module, args: Any, kwargs: Any) -> None:
         given.update(named_arguments(module, args) | kwargs)
 
-    def note_decoder(module: nn.Module, args: Any, kwargs: Any) -> None:
+    def record_decoder(module: nn.Module, args: Any, kwargs: Any) -> None:
         if (ids := (named_arguments(module, args) | kwargs).get("input_ids")) is not None:
             first_tokens.update(ids[:, 0].tolist())
         prompts.extend(_split_prompts(given, model.main_input_name))
         raise _Recorded
 
     with tentatively(run.model):
-        model.get_encoder().register_forward_pre_hook(note_encoder, with_kwargs=True)
-        model.get_decoder().register_forward_pre_hook(note_decoder, with_kwargs=True)
+        model.get_encoder().register_forward_pre_hook(record_encoder, with_kwargs=True)
+        model.get_decoder().register_forward_pre_hook(record_decoder, with_kwargs=True)
         for batch in batches:
             given.clear()
             with suppress(_Recorded):
@@ -179,6 +189,10 @@ def _record_inputs(
 
 
 def _split_prompts(given: Mapping[str, Any], main: str) -> Iterator[Prompt]:
+    """Yield each sample's prompt from the encoder's arguments, without trailing padding.
+
+    `main` is the name of the model's main input, such as "input_ids".
+    """
     main = main if given.get(main) is not None else "inputs_embeds"
     inputs = {n: given[n].cpu() for n in (main, "attention_mask") if given.get(n) is not None}
     if main == "input_ids":

@@ -1,8 +1,8 @@
-"""How much an error at each site matters to the model's output, from one backward pass.
+"""How much an error at each site (a linear or convolutional layer) matters to the model's output.
 
-A random direction at the output is sent back through the dense model. Its mean square in each
-channel weighs the tasks of the lasso, and at each position it weighs the samples. That covers the
-scale of the next norm, the gate of the next ReLU, and tokens that nothing reads.
+A random direction at the output is backpropagated through the dense model. The gradient's mean
+square in each channel weighs the lasso's targets, and at each position it weighs the samples. That
+accounts for the scale of the next norm, the gate of the next ReLU, and tokens that nothing reads.
 """
 
 from __future__ import annotations
@@ -21,53 +21,67 @@ from tp_mtlasso.data.processes import Processes
 from tp_mtlasso.graph.sites import Site
 from tp_mtlasso.model.calling import Runner
 from tp_mtlasso.model.checks import checked_run
+from tp_mtlasso.model.columns.description import Head
 from tp_mtlasso.model.distance import SIGNAL_SLACK
-from tp_mtlasso.model.error_sums import centred
-from tp_mtlasso.model.outputs import cache_sized, main_outputs, unmasked
+from tp_mtlasso.model.outputs import cache_sized, centre_rows, main_outputs, unmasked
 from tp_mtlasso.model.state import tentatively
-from tp_mtlasso.model.task import Head, Task
+from tp_mtlasso.model.task import Task
 from tp_mtlasso.model.transaction import allow_recurrent_backward
 from tp_mtlasso.utils.trees import tensors
 
 Key = TypeVar("Key")
 
+# The influence is measured on this many samples, images or tokens.
 _ENOUGH_SAMPLES = 2048
-_ENOUGH_IMAGES = 64  # each has many positions, and those of the others are much alike
-_ENOUGH_TOKENS = 1024  # for a model that scores each, since then all of them send a signal back
-_FLOOR = 0.1  # of the mean, since one direction gives only a rough estimate at each position
-_CHANNEL_FLOOR = 0.01  # a channel that is idle here may not be elsewhere
+_ENOUGH_IMAGES = 64  # Each image has many positions, and those of other images are similar.
+_ENOUGH_TOKENS = 1024  # This is for a model that scores each token, so that each has a gradient.
+# This share of the mean is added at each position, since one direction gives a rough estimate.
+_POSITION_FLOOR = 0.1
+# The same is done for each channel, since one that is idle on these samples may not be on others.
+_CHANNEL_FLOOR = 0.01
 
 
 @dataclass(frozen=True)
 class Influence:
-    """The weights of one site's outputs. Where no gradient arrives there are none.
+    """The weights of one layer's output channels and positions. It is empty without a gradient.
 
-    Those of a batch's positions have three axes, with its samples along the middle one.
+    The weights of positions have three axes, with the samples along the middle one.
+
+    Attributes:
+        channels: The weight of each output channel, on a scale that all layers share.
+        positions: The weights of each measured batch's positions, by the batch's index.
+        typical: The mean weights of one sample over all processes, for each shape of sample.
     """
 
-    channels: Tensor | None = None  # comparable between sites
-    positions: dict[int, Tensor] = field(default_factory=dict)  # by the number of their batch
-    # The mean weights of one sample in all processes together, for each shape that samples have.
+    channels: Tensor | None = None
+    positions: dict[int, Tensor] = field(default_factory=dict)
     typical: dict[torch.Size, Tensor] = field(default_factory=dict)
 
     @classmethod
     def shared(cls, influences: Sequence[Influence]) -> Influence:
-        """The mean weight of each position, among sites that read the same ones."""
+        """Average the position weights of layers that share an input, and drop the channels'."""
         positions = _average_by_key([influence.positions for influence in influences])
         return cls(None, positions, _average_by_key([each.typical for each in influences]))
 
     def of_batch(self, number: int, samples: int, count: int) -> Tensor | None:
-        """The weights of a batch's `count` positions, which are one on average.
+        """Return the flat weights of one batch's positions, which are one on average.
 
-        A batch that was not measured gets the mean of those that were, position by position.
+        A batch that was not measured gets the mean of those that were, position by position, or
+        None if none of them had its shape.
+
+        Args:
+            number: The batch's index.
+            samples: The number of samples in the batch.
+            count: The number of positions in the whole batch.
         """
         if number in self.positions:
             return self.positions[number].flatten()
-        alike = next((w for w in self.typical.values() if w.numel() * samples == count), None)
-        return None if alike is None else alike.repeat(1, samples, 1).flatten()
+        matching = next((w for w in self.typical.values() if w.numel() * samples == count), None)
+        return None if matching is None else matching.repeat(1, samples, 1).flatten()
 
 
 def _average_by_key(mappings: list[dict[Key, Tensor]]) -> dict[Key, Tensor]:
+    """Return the mean of each key's tensors, over the mappings that have that key."""
     keys = {key: None for mapping in mappings for key in mapping}
     return {key: torch.stack([m[key] for m in mappings if key in m]).mean(0) for key in keys}
 
@@ -82,16 +96,17 @@ def _average_samples(batches: Iterable[Tensor], processes: Processes) -> dict[to
     return {shape: torch.div(total, count) for shape, (total, count) in sums.items()}
 
 
-def _joined(weights: list[Tensor]) -> Tensor:
-    """Along the samples, leaving out any that have other positions than the first."""
+def _join_samples(weights: list[Tensor]) -> Tensor:
+    """Concatenate position weights along the samples, omitting any shaped unlike the first."""
     return torch.cat([w for w in weights if w.shape[::2] == weights[0].shape[::2]], 1)
 
 
-def _floor(channels: Tensor, energies: Tensor | float | None) -> Tensor:
-    """Return the least weight of each channel, given their sums of squares if those are needed.
+def _channel_floor(channels: Tensor, energies: Tensor | float | None) -> Tensor:
+    """Return the amount to add to the weights `channels`, so that none of them is zero.
 
-    A channel in large units has a small weight on purpose, and a common floor would let its
-    errors outweigh all the others.
+    `energies` is each channel's sum of squared activations, for a model that mixes units. A channel
+    in large units has a small weight on purpose, and a common floor would let its errors outweigh
+    all the others.
     """
     floor = channels.mean()
     if isinstance(energies, Tensor):
@@ -99,39 +114,47 @@ def _floor(channels: Tensor, energies: Tensor | float | None) -> Tensor:
     return _CHANNEL_FLOOR * floor
 
 
-class _Tally:
-    """The squared gradients at one site, summed by channel and by position."""
+class _GradientTally:
+    """Accumulates the squared gradients at one layer's output, by channel and by position."""
 
     def __init__(self, site: Site, *, mixed_units: bool = False) -> None:
         self.site, self._mixed_units = site, mixed_units
-        self._energies: Tensor | float = 0.0  # of each channel, where the units are mixed
+        self._energies: Tensor | float = 0.0  # squared activations, if the units are mixed
         self.channels: Tensor | float = 0.0
-        self.parts: list[tuple[int, int, Tensor]] = []  # the batch's number, samples and squares
+        # Each part is a batch's index, a number of samples, and their squares by position.
+        self.parts: list[tuple[int, int, Tensor]] = []
 
     def tap(
         self, number: int, samples: int, anchor: Tensor, _: nn.Module, __: Any, y: Tensor
     ) -> Tensor:
+        """Act as a forward hook that makes the layer's output `y` report its gradient here.
+
+        `number` is the batch's index, and `samples` the number in this pass. `anchor` is a zero
+        that requires a gradient, and is added to `y` so that autograd reaches the layer.
+        """
         if self._mixed_units:
             rows = y.detach().movedim(self.site.adapter.channel_axis(self.site.module), -1)
             self._energies = self._energies + rows.reshape(-1, rows.shape[-1]).square().sum(0)
-        y = y + anchor  # a node of its own, which in-place operations cannot displace
-        y.register_hook(partial(self._note, number, samples))
+        y = y + anchor  # In-place operations cannot displace this new node.
+        y.register_hook(partial(self._add_gradient, number, samples))
         return y
 
     def influence(self, processes: Processes) -> Influence:
-        channels, positions = processes.sum(self.channels), self._positions()
+        """Turn the squared gradients of all processes into the layer's weights."""
+        channels, positions = processes.sum(self.channels), self._pop_positions()
         energies = processes.sum(self._energies) if self._mixed_units else None
         count = processes.sum(sum(squares.numel() for squares in positions.values()))
         if not isinstance(channels, Tensor) or not 0 < channels.sum() < torch.inf:
             return Influence()
         mean = float(channels.sum()) / max(count, 1)
-        weights = {n: (squares / mean + _FLOOR).sqrt() for n, squares in positions.items()}
+        weights = {n: (squares / mean + _POSITION_FLOOR).sqrt() for n, squares in positions.items()}
         level = processes.sum(sum(float(w.sum()) for w in weights.values())) / max(count, 1)
         weights = {number: values / level for number, values in weights.items()}
         typical = _average_samples(weights.values(), processes)
-        return Influence(channels + _floor(channels, energies), weights, typical)
+        return Influence(channels + _channel_floor(channels, energies), weights, typical)
 
-    def _note(self, number: int, samples: int, gradient: Tensor) -> None:
+    def _add_gradient(self, number: int, samples: int, gradient: Tensor) -> None:
+        """Add the squares of one gradient at the layer's output, for batch `number`."""
         axis = self.site.adapter.channel_axis(self.site.module) % gradient.dim()
         before, after = gradient.shape[:axis].numel(), gradient.shape[axis + 1 :].numel()
         squares = gradient.square().reshape(before, gradient.shape[axis], after)
@@ -140,22 +163,22 @@ class _Tally:
             shape = gradient.shape[:axis] + gradient.shape[axis + 1 :]
             self.parts.append((number, samples, squares.sum(1).cpu().view(shape)))
 
-    def _positions(self) -> dict[int, Tensor]:
-        """By batch. This uses the parts up."""
+    def _pop_positions(self) -> dict[int, Tensor]:
+        """Remove and return the squared gradients at each position, by the batch's index."""
         parts, self.parts = self.parts, []
         # A sequence may come first, as in (time, samples, channels).
-        second = all(squares.shape[1:2] == (samples,) for _, samples, squares in parts)
-        second &= not all(squares.shape[:1] == (samples,) for _, samples, squares in parts)
+        samples_second = all(squares.shape[1:2] == (samples,) for _, samples, squares in parts)
+        samples_second &= not all(squares.shape[:1] == (samples,) for _, samples, squares in parts)
         batches: dict[int, list[Tensor]] = {}
         for number, samples, squares in parts:
-            sizes = squares.shape[:2] if second else (1, math.gcd(samples, squares.numel()))
+            sizes = squares.shape[:2] if samples_second else (1, math.gcd(samples, squares.numel()))
             batches.setdefault(number, []).append(squares.view(*sizes, -1))
-        return {number: _joined(batch) for number, batch in batches.items()}
+        return {number: _join_samples(batch) for number, batch in batches.items()}
 
 
 def measure_influence(
     run: Runner,
-    task: Task,
+    schema: Task,
     sites: Sequence[Site],
     batches: Iterable[Any],
     seed: int,
@@ -165,19 +188,30 @@ def measure_influence(
     first: Any = None,
     share: float = 1.0,
 ) -> dict[str, Influence]:
-    """The influence of each site, by name. Empty if autograd cannot go back through the model.
+    """Return how much each layer's channels and positions matter to the output, by layer name.
 
-    `first` is a batch that all processes have, on which the sizes of several outputs are compared.
-    `share` is the part of all processes' data that this one has. It measures that part of the
-    samples that are enough, so that together they measure what a single process would.
+    The result is empty if autograd cannot go back through the model.
+
+    Args:
+        run: Runs the dense model.
+        schema: The description of its outputs.
+        sites: The linear and convolutional layers to measure.
+        batches: The data, of which only as much is read as is needed.
+        seed: Chooses the random direction at the output.
+        processes: The processes whose measurements are combined.
+        parts_of: Splits a batch into parts that are small enough for a backward pass.
+        first: A batch that all processes have, on which the sizes of several outputs are compared.
+        share: This process's share of all the data. It measures that share of the samples that
+            are needed, so that all processes together measure what a single one would.
     """
-    tallies, done = [_Tally(site, mixed_units=task.mixes_units) for site in sites], 0.0
+    tallies, done = [_GradientTally(site, mixed_units=schema.mixes_units) for site in sites], 0.0
     sizes: dict[str, Tensor] = {}
     for number, batch in enumerate(batches):
-        if not sizes and len(task.heads) > 1:
-            # These are of a whole batch, however it is parted.
-            sizes = _output_sizes(run, task, batch if first is None else first)
-        done += sum(_send_back(run, task, tallies, number, p, seed, sizes) for p in parts_of(batch))
+        if not sizes and len(schema.heads) > 1:
+            # The sizes come from a whole batch, so they do not depend on how it is split.
+            sizes = _measure_output_sizes(run, schema, batch if first is None else first)
+        parts = parts_of(batch)
+        done += sum(_backpropagate(run, schema, tallies, number, p, seed, sizes) for p in parts)
         if not done < share:
             break
     if math.isnan(processes.sum(done)):
@@ -185,77 +219,89 @@ def measure_influence(
     return {tally.site.name: tally.influence(processes) for tally in tallies}
 
 
-def _compared(run: Runner, task: Task, batch: Any) -> dict[str, Tensor]:
+def _output_rows(run: Runner, schema: Task, batch: Any) -> dict[str, Tensor]:
+    """Run the model, and return each main output as rows × columns, with masks zeroed."""
     outputs = main_outputs(checked_run(run, batch))
-    return {name: unmasked(task.rows(name, y, batch).values) for name, y in outputs.items()}
+    return {name: unmasked(schema.rows(name, y, batch).values) for name, y in outputs.items()}
 
 
-def _output_sizes(run: Runner, task: Task, batch: Any) -> dict[str, Tensor]:
-    """What a tolerance on each output is relative to, for one sample."""
+def _measure_output_sizes(run: Runner, schema: Task, batch: Any) -> dict[str, Tensor]:
+    """Return, for each output, the norm per sample that a tolerance on it is relative to."""
     with tentatively(run.model):
-        compared = _compared(run, task, batch)
+        outputs = _output_rows(run, schema, batch)
     sizes = {}
-    for name, y in compared.items():
+    for name, y in outputs.items():
         signal = SIGNAL_SLACK * (y - y.mean(0)).norm()
         size = y.norm().minimum(signal) if signal > 0 else y.norm()
         sizes[name] = size.clamp(min=1e-30) / count_of(batch) ** 0.5
     return sizes
 
 
-def _send_back(
+def _backpropagate(
     run: Runner,
-    task: Task,
-    tallies: list[_Tally],
+    schema: Task,
+    tallies: list[_GradientTally],
     number: int,
     batch: Any,
     seed: int,
     sizes: dict[str, Tensor],
 ) -> float:
-    """One part's backward pass. Returns what share of enough it is, or NaN if it fails."""
+    """Backpropagate a random direction for part of batch `number`, and fill the `tallies`.
+
+    Returns:
+        The part's share of all the data that is needed, or NaN if the backward pass fails.
+    """
     anchor, samples = torch.zeros((), requires_grad=True, device="cpu"), count_of(batch)
     with tentatively(run.model), torch.enable_grad():
         allow_recurrent_backward(run.model)
         for tally in tallies:
             tally.site.module.register_forward_hook(partial(tally.tap, number, samples, anchor))
-        compared = _compared(run, task, batch)
-        if scores := {name: tensor for name, tensor in compared.items() if tensor.requires_grad}:
+        outputs = _output_rows(run, schema, batch)
+        if scores := {name: tensor for name, tensor in outputs.items() if tensor.requires_grad}:
             sums = []
             for name, score in scores.items():
-                direction = _direction(score.detach(), task.head(name), seed)
-                if len(scores) > 1:  # each output's error is relative to its own size
+                direction = _random_direction(score.detach(), schema.head(name), seed)
+                if len(scores) > 1:  # Each output's error is relative to its own size.
                     direction /= sizes.get(name, 1)
-                sums.append(_along(score, direction))
+                sums.append(_scalar_with_gradient(score, direction))
             try:
                 torch.autograd.grad(sums, anchor, allow_unused=True)
             except torch.OutOfMemoryError:
                 raise
-            except RuntimeError:  # an activation was overwritten, or an operation has no derivative
+            except RuntimeError:  # An activation was overwritten, or a derivative is missing.
                 return math.nan
     if any(x.dim() > 3 for x in tensors(batch)[:1]):
         return samples / _ENOUGH_IMAGES
-    scored = len(next(iter(compared.values())))
+    scored = len(next(iter(outputs.values())))
     return scored / (_ENOUGH_TOKENS if scored > samples else _ENOUGH_SAMPLES)
 
 
-def _along(score: Tensor, direction: Tensor) -> Tensor:
-    """A number whose gradient is `direction`. Passing that to autograd would import SymPy."""
+def _scalar_with_gradient(score: Tensor, direction: Tensor) -> Tensor:
+    """Return a scalar whose gradient with respect to `score` is `direction`.
+
+    Passing the direction to autograd as `grad_outputs` would import SymPy.
+    """
     view = score.view_as(score)
     view.register_hook(lambda _: direction)
     return view.sum()
 
 
-def _direction(score: Tensor, head: Head, seed: int) -> Tensor:
-    """Signs that look random but follow from `score`, and so not from the batch that it is in."""
-    direction, units = score.new_empty(score.shape), head.units_for(score)
-    level = centred if head.centred else Tensor.detach
+def _random_direction(score: Tensor, info: Head, seed: int) -> Tensor:
+    """Return pseudo-random signs shaped like `score`, an output as rows × columns.
+
+    They are a function of the values and the seed, so a sample gets the same signs in any batch.
+    Columns in different units are weighted so that each group counts equally.
+    """
+    direction, units = score.new_empty(score.shape), info.units_for(score)
+    centre = centre_rows if info.centred else Tensor.detach
     for values, signs in zip(cache_sized(score), cache_sized(direction), strict=True):
-        values = level(values)  # logits with a large offset would all get one sign
+        values = centre(values)  # Logits with a large offset would all get one sign.
         if units is None:
             phase = values.abs().clamp_(min=1e-30).log_()
-        else:  # and so would quantities
-            phase = values / units.spreads.to(values)
+        else:  # So would quantities, if their logarithms were taken.
+            phase = values / units.stds.to(values)
         phase.mul_(64).add_(seed % 1024)
-        signs.copy_(level(phase.sin_().mul_(4).clamp_(-1, 1).mul_(values.sign())))
+        signs.copy_(centre(phase.sin_().mul_(4).clamp_(-1, 1).mul_(values.sign())))
     if units is not None:
-        direction *= (units.spreads.square().mean().sqrt() / units.scales).to(direction)
+        direction *= (units.stds.square().mean().sqrt() / units.scales).to(direction)
     return direction

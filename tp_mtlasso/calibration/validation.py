@@ -1,4 +1,4 @@
-"""The output error of the student as it stands, against the teacher."""
+"""Measurement of the student, in its current state, against the teacher."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -10,18 +10,28 @@ from tp_mtlasso.calibration.generation import compare_texts
 from tp_mtlasso.data.pieces import count_of
 from tp_mtlasso.data.samples import leading
 from tp_mtlasso.errors import ModelError
-from tp_mtlasso.model.agreement import Agreement, Measure
+from tp_mtlasso.model.agreement import Agreement
 from tp_mtlasso.model.calling import result_or_error
 from tp_mtlasso.model.distance import Distance, ErrorFn, OutputError, Pick
+from tp_mtlasso.model.metrics.intervals import Measure
 from tp_mtlasso.model.outputs import main_outputs
 from tp_mtlasso.model.teacher import Teacher
 from tp_mtlasso.utils.trees import tensors
 
-_LAST_DIGITS = 0.3  # one rounding's worth: any more would hide damage on top of a large offset
+# The signal error forgives this multiple of the dtype's epsilon, which is about one rounding. Any
+# more would hide damage on top of a large offset.
+_LAST_DIGITS = 0.3
 
 
 class Validation:
-    """Remembers the teacher's outputs as far as memory allows, and recomputes the others."""
+    """Measures the student's errors against the teacher, whose outputs it caches if they fit.
+
+    Attributes:
+        samples: The fitted and the held-out samples.
+        unmeasured_outputs: The names of the outputs beside the logits, which the error leaves out.
+        needs_variance: Whether to estimate the variance of an `error_fn`, which takes more calls.
+        doubts: The reasons why the last `assess` cannot show that the student is close.
+    """
 
     def __init__(
         self,
@@ -31,25 +41,27 @@ class Validation:
         unmeasured: list[str],
     ) -> None:
         self.samples = calibration.samples
-        self.unmeasured = unmeasured  # the names of the outputs that the error leaves out
+        self.unmeasured = unmeasured
         self._run, self._teacher, self._error_fn = calibration.run, teacher, error_fn
-        self._processes, self._room = calibration.processes, calibration.memory.for_outputs
-        self.needs_spread = False  # of an `error_fn`, which takes more calls of it
-        self.doubts: tuple[str, ...] = ()  # why the last `assess` cannot show that it is close
-        self._task = calibration.task
-        self._outputs: dict[int, tuple[Any, Any]] = {}  # each with its batch, which holds the id
+        self._processes, self._free_bytes = calibration.processes, calibration.memory.for_outputs
+        self.needs_spread = False
+        self.doubts: tuple[str, ...] = ()
+        self._schema = calibration.task
+        # The key is a batch's id. The batch is kept beside its output, so the id stays in use.
+        self._cache: dict[int, tuple[Any, Any]] = {}
 
     def distance(self, batches: Iterable[Any], pick: Pick = main_outputs) -> Distance:
-        """Between the outputs that `pick` names."""
-        error = OutputError(self._task, self._error_fn, pick, last_digits=_LAST_DIGITS)
-        for slim, dense, batch in self._outputs_for(batches):
-            error.add(slim, dense, batch, spread=self.needs_spread)
+        """Return the student's errors on `batches`, in the outputs that `pick` selects."""
+        error = OutputError(self._schema, self._error_fn, pick, last_digits=_LAST_DIGITS)
+        for slim, dense, batch in self._run_both(batches):
+            error.add(slim, dense, batch, by_slices=self.needs_spread)
         return error.distance(self._processes.gather)
 
     def assess(self, distance: Distance) -> tuple[tuple[Measure, ...], Distance]:
-        """Return the measures that go with `distance`, and the distance on some fitted samples.
+        """Return the task's measures for the verdict, and the distance on some fitted samples.
 
-        For an encoder-decoder, the share of generated texts that are unchanged comes first.
+        `distance` is the student's on the measured samples, and names the output to judge. `doubts`
+        is updated. For an encoder-decoder, the share of unchanged generated texts comes first.
         """
         measures, fitted = self._measure_agreement(distance)
         gather = self._processes.gather
@@ -58,37 +70,43 @@ class Validation:
         return texts.measures + measures, fitted
 
     def _measure_agreement(self, distance: Distance) -> tuple[tuple[Measure, ...], Distance]:
-        samples, agreement = self.samples, Agreement(self._task, distance.worst)
-        for outputs in self._outputs_for(samples.measured):
+        """Return the measures of the worst output, and the distance on some fitted samples.
+
+        If no samples are held out, the second is `distance` itself.
+        """
+        samples, agreement = self.samples, Agreement(self._schema, distance.worst)
+        for outputs in self._run_both(samples.measured):
             agreement.add(*outputs)
         if not samples.validated:
             return agreement.measures(distance, self._processes.gather), distance
-        error = OutputError(self._task, self._error_fn, last_digits=_LAST_DIGITS)
+        error = OutputError(self._schema, self._error_fn, last_digits=_LAST_DIGITS)
         count = sum(map(count_of, samples.validation))
-        if self._task.scores_tokens:  # each counts, and the comparison need only be rough
+        if self._schema.scores_tokens:  # Every token counts, and a rough comparison is enough.
             count = math.ceil(count / 2)
-        for outputs in self._outputs_for(leading(samples.fit, count)):
+        for outputs in self._run_both(leading(samples.fit, count)):
             error.add(*outputs)
             agreement.add(*outputs, fitted=True)
         gather = self._processes.gather
         return agreement.measures(distance, gather), error.distance(gather)
 
-    def _outputs_for(self, batches: Iterable[Any]) -> Iterator[tuple[Any, Any, Any]]:
+    def _run_both(self, batches: Iterable[Any]) -> Iterator[tuple[Any, Any, Any]]:
+        """Yield the student's output, the teacher's output and the batch, for each batch."""
         for batch in batches:
             if isinstance(output := result_or_error(partial(self._run, batch)), Exception):
-                self._teacher(batch)  # which raises if the fault is not the cut's
+                self._teacher(batch)  # This raises if the dense model fails too.
                 raise ModelError(
                     f"The slim model fails on some calibration samples ({output}). If they take "
                     "another route through it than `example_inputs` does, put the layer before "
                     "the fork in `ignored_layers`."
                 ) from output
-            yield output, self._expected(batch), batch
+            yield output, self._teacher_output(batch), batch
 
-    def _expected(self, batch: Any) -> Any:
-        if id(batch) in self._outputs:
-            return self._outputs[id(batch)][0]
+    def _teacher_output(self, batch: Any) -> Any:
+        """Return the teacher's output on `batch`, and cache it if there is room."""
+        if id(batch) in self._cache:
+            return self._cache[id(batch)][0]
         output = self._teacher(batch)
-        if (size := sum(tensor.nbytes for tensor in tensors(output))) <= self._room:
-            self._outputs[id(batch)] = output, batch
-            self._room -= size
+        if (size := sum(tensor.nbytes for tensor in tensors(output))) <= self._free_bytes:
+            self._cache[id(batch)] = output, batch
+            self._free_bytes -= size
         return output

@@ -4,23 +4,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from tp_mtlasso.model.agreement import Measure
-from tp_mtlasso.model.columns.rare import RARE_LIMITS
-from tp_mtlasso.model.task import TaskName
+from tp_mtlasso.model.columns.description import TaskName
+from tp_mtlasso.model.metrics.intervals import Measure
+from tp_mtlasso.model.tasks.registry import find_criterion
 
 Grade = Literal["close", "changed", "damaged"]
 
-# The worst values that are still close, and not yet damaged. docs/guide.md says how they were set.
-_LIMITS = {
-    "agreement": (0.97, 0.85),
-    "entities": (0.99, 0.9),
-    "rare": RARE_LIMITS,
-    "texts": (0.9, 0.5),
-    "neighbours": (0.9, 0.7),
-    "r2": (0.99, 0.9),
-    "kl": (0.05, 0.25),
-}
-_SIGNAL_LIMITS = (0.2, 0.4)  # for a model whose top class or neighbours are easy to keep
+_GRADES: tuple[Grade, ...] = ("close", "changed", "damaged")
+# The largest signal errors that are still close, and not yet damaged. They catch a model whose top
+# class or neighbours are easy to keep. Each task's own limits are in its class.
+_SIGNAL_LIMITS = (0.2, 0.4)
 _HEADLINES = {
     "close": "The slim model is close to the dense one.",
     "changed": "The slim model has changed noticeably.",
@@ -31,14 +24,32 @@ _UNDECIDED = "This data cannot show that the slim model is close to the dense on
 
 @dataclass(frozen=True)
 class Verdict:
+    """A judgement of how well the slim model reproduces the dense one, by their task's measure.
+
+    It compares the two models with each other, without labels, so it is not an accuracy.
+
+    Attributes:
+        grade: "close", "changed" (check your own metric before you ship it) or "damaged".
+        task: The task that was stated or detected, or None if the outputs do not show one.
+        measures: The task's measures, each with a `name`, a `value`, and the `low` and `high` ends
+            of its 95% confidence interval. The first decides the grade.
+        samples: The number of samples that were measured.
+        held_out: Whether the slim model was fitted without those samples.
+        signal_error: The worst output's error relative to its own variation, if that gave a worse
+            grade than the first measure did. Otherwise it is None.
+        remedies: Advice on how to get a closer model.
+        doubts: Reasons why the measures may not hold on real inputs. With any, the grade is never
+            "close".
+    """
+
     grade: Grade
-    task: TaskName | None  # None if the outputs do not show it
-    measures: tuple[Measure, ...]  # the first decides
+    task: TaskName | None
+    measures: tuple[Measure, ...]
     samples: int
     held_out: bool
-    signal_error: float | None = None  # of the worst output, if that decides and no measure
+    signal_error: float | None = None
     remedies: str = ""
-    doubts: tuple[str, ...] = ()  # reasons why the measures may not hold on real inputs
+    doubts: tuple[str, ...] = ()
 
     @classmethod
     def of(
@@ -52,16 +63,24 @@ class Verdict:
         untried: Sequence[str],
         doubts: Sequence[str] = (),
     ) -> "Verdict":
-        if measures[-1].name == "rare" and _severity(measures[-1]) > _severity(measures[0]):
-            measures = (measures[-1], *measures[:-1])
-        by_measure = _severity(measures[0])
+        """Grade a slim model by the worst of its first measure, its signal error and any doubts.
+
+        Args:
+            task: The name of the judged output's task, or None if it is unknown.
+            measures: The task's measures, the deciding one first.
+            signal_error: The worst output's error relative to its own variation.
+            samples: The number of samples that were measured.
+            held_out: Whether the slim model was fitted without those samples.
+            untried: The pruner's Boolean keywords that were off and might help.
+            doubts: Reasons why the data cannot show that the model is close.
+        """
+        by_measure = find_criterion(task, measures[0]).severity(measures[0])
         by_signal = sum(not signal_error <= limit for limit in _SIGNAL_LIMITS)
         deciding = signal_error if by_signal > by_measure else None
-        grades: tuple[Grade, ...] = ("close", "changed", "damaged")
         remedies = "prune less, or pass more calibration data"
         remedies += "".join(f", or {keyword}=True" for keyword in untried)
         return cls(
-            grades[max(by_measure, by_signal, bool(doubts))],
+            _GRADES[max(by_measure, by_signal, bool(doubts))],
             task,
             measures,
             samples,
@@ -72,9 +91,10 @@ class Verdict:
         )
 
     def lines(self) -> list[str]:
+        """Return the verdict as lines of text: the grade, the measures, doubts and advice."""
         undecided = self.grade == "changed" and self.doubts
         lines = [f"{_UNDECIDED if undecided else _HEADLINES[self.grade]} {self.finding()}"]
-        if others := [self._phrase(measure) for measure in self.measures[1:]]:
+        if others := [self._describe(measure) for measure in self.measures[1:]]:
             lines.append(f"It also {', and '.join(others)}.")
         if self.task is None:
             lines[-1] += " Pass `task` to say what the outputs are."
@@ -86,6 +106,7 @@ class Verdict:
         return lines
 
     def warning(self) -> str:
+        """Return the text of the warning that a damaged model raises."""
         return f"{_HEADLINES['damaged']} {self.finding()} To do better, {self.remedies}."
 
     def finding(self, which: str | None = None) -> str:
@@ -95,33 +116,13 @@ class Verdict:
         """
         if which is None:
             which = "held-out " if self.held_out else "fitted "
-        finding = f"On {self.samples:,} {which}samples it {self._phrase(self.measures[0])}"
+        finding = f"On {self.samples:,} {which}samples it {self._describe(self.measures[0])}"
         if self.signal_error is None:
             return f"{finding}."
         return (
             f"{finding}, but an output has moved by {self.signal_error:.0%} of its own variation."
         )
 
-    def _phrase(self, measure: Measure) -> str:
-        style = ".1%" if measure.name in ("agreement", "neighbours", "texts") else ".3f"
-        value, low, high = (format(x, style) for x in (measure.value, measure.low, measure.high))
-        chosen = {"tokens": "the top-1 token", "multilabel": "all labels"}
-        changed = round((1 - measure.value) * self.samples) if measure.name == "texts" else 0
-        return {
-            "texts": f"changes {changed:,} of the generated texts and keeps {value}",
-            "entities": f"finds the dense model's entities with an F1 of {value}",
-            "rare": f"reproduces the dense model's rare answers with an F1 of {value}",
-            "agreement": f"agrees on {chosen.get(self.task or '', 'the top-1 class')} for {value}",
-            "neighbours": f"keeps {value} of the nearest neighbours",
-            "kl": f"has a KL divergence of {value} nats a token",
-            "r2": f"follows the dense outputs with an R² of {value}",
-        }[measure.name] + f" (95% interval {low} to {high})"
-
-
-def _severity(measure: Measure) -> int:
-    """Return 0 if `measure` is close, 1 if it has changed, and 2 if it shows damage."""
-    close, damaged = _LIMITS[measure.name]
-    if measure.name == "rare":  # among a few answers, two near ties must not count as damage
-        return (measure.value < close) + (measure.high < damaged)
-    sign = 1 if close > damaged else -1
-    return sum(sign * measure.value < sign * limit for limit in (close, damaged))
+    def _describe(self, measure: Measure) -> str:
+        """Return the words that report `measure` and its interval, to follow "it"."""
+        return find_criterion(self.task, measure).describe(measure, self.samples)

@@ -1,1 +1,1 @@
-"""What the columns of one output stand for: quantities in several units, or the classes of tags."""
+"""What the columns of one output stand for: quantities in several units, or classes."""

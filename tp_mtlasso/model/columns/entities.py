@@ -9,24 +9,26 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from tp_mtlasso.model.columns.tuning import TUNING
 from tp_mtlasso.model.outputs import is_discrete
 
-MOST_TAGS = 1024  # more than these are a vocabulary
 _OUTSIDE = "O"
-_SPAN_TAG = re.compile(r"([BIESLUM])(?:[-_](.+))?")  # of BIO, BIOES, BILOU and BMES
-# The share of all positions from which the most frequent class is a background. An output that is
-# not known to hold class scores needs more, since one channel of any image is often the largest.
-_DOMINANT = 2 / 3
-_SURELY_DOMINANT = 0.8
+_SPAN_TAG = re.compile(r"([BIESLUM])(?:[-_](.+))?")  # BIO, BIOES, BILOU and BMES tags
 
 
 @dataclass(frozen=True)
-class Tagging:
-    """What is known of an output that may give a class to each token or pixel."""
+class TagScheme:
+    """What is known of the classes of an output that may give one to each token or pixel.
 
-    certain: bool  # whether the output is known to hold class scores
-    labels: tuple[str, ...] = ()  # from the model's configuration
-    padding_id: int | None = None  # the token that pads a sequence, for a model without a mask
+    Attributes:
+        certain: Whether the output is known to hold class scores.
+        labels: The names of the classes, if the model's configuration has them.
+        padding_id: The token that pads a sequence, for a model that takes no mask.
+    """
+
+    certain: bool
+    labels: tuple[str, ...] = ()
+    padding_id: int | None = None
 
     @property
     def has_spans(self) -> bool:
@@ -34,45 +36,51 @@ class Tagging:
         inside = [label for label in self.labels if label != _OUTSIDE]
         return _OUTSIDE in self.labels and all(map(_SPAN_TAG.fullmatch, inside))
 
-    def find_real(self, tokens: Tensor, rows: int) -> Tensor:
-        """Return which of an output's `rows` are not at the padding token of the model's input."""
+    def find_unpadded(self, tokens: Tensor, rows: int) -> Tensor:
+        """Return a mask over an output's `rows` rows that is false at the input's padding token."""
         if self.padding_id is None or not is_discrete(tokens) or tokens.numel() != rows:
             return torch.ones(rows, dtype=torch.bool, device="cpu")
         return (tokens != self.padding_id).flatten().cpu()
 
-    def count(self, slim: Tensor, dense: Tensor, samples: Tensor, classes: int) -> Tensor:
-        """Count the finds that the models share, the slim one's and the dense one's.
+    def count_entities(self, slim: Tensor, dense: Tensor, samples: Tensor, classes: int) -> Tensor:
+        """Count the entities that both models find, that the slim one finds, and the dense one.
 
         Args:
             slim: The slim model's class at each position.
-            dense: The dense model's.
+            dense: The dense model's class at each position.
             samples: The sample that each position belongs to, in ascending order.
+            classes: The number of classes.
 
         Returns:
-            Samples × classes × 3. A span is counted under one of the classes of its type.
+            The three counts as samples × classes × 3. An entity is a span if the labels mark
+            spans, and otherwise one position. A span is counted under one class of its type.
         """
         if self.has_spans:
-            (ours, our_ends), (theirs, their_ends) = (
-                self._find_spans(tags, samples) for tags in (slim, dense)
-            )
-            shared = (ours == theirs) & (our_ends == their_ends)
+            slim, slim_ends = self._find_spans(slim, samples)
+            dense, dense_ends = self._find_spans(dense, samples)
+            shared = (slim == dense) & (slim_ends == dense_ends)
         else:
-            ours, theirs, shared = slim, dense, slim == dense
+            shared = slim == dense
         size = (int(samples.max()) + 1) * classes
         counts = [
-            (samples * classes + found)[found >= 0].bincount(minlength=size)
-            for found in (theirs.where(shared, -1), ours, theirs)
+            (samples * classes + tags)[tags >= 0].bincount(minlength=size)
+            for tags in (dense.where(shared, -1), slim, dense)
         ]
         return torch.stack(counts, 1).view(-1, classes, 3)
 
-    def without_background(self, counts: Tensor) -> Tensor | None:
-        """Sum `counts` over the classes of entities, or return None if there is no background."""
+    def sum_foreground(self, counts: Tensor) -> Tensor | None:
+        """Sum the counts from `count_entities` over all classes but the background.
+
+        Returns:
+            Samples × 3, or None if no class is named "O" or takes most of the positions.
+        """
         if _OUTSIDE in self.labels:
             background = self.labels.index(_OUTSIDE)
         else:
             totals = counts[..., 2].sum(0)
             background = int(totals.argmax())
-            if totals.max() < (_DOMINANT if self.certain else _SURELY_DOMINANT) * totals.sum():
+            share = TUNING.background_share if self.certain else TUNING.uncertain_background_share
+            if totals.max() < share * totals.sum():
                 return None
         return counts.sum(1) - counts[:, background]
 
@@ -96,7 +104,7 @@ class Tagging:
 
 
 def read_labels(model: nn.Module, classes: int) -> tuple[str, ...]:
-    """Return the names of the classes, if a configuration in the model has as many."""
+    """Return the class names from a configuration in `model` that has `classes` of them, or ()."""
     for module in model.modules():
         names = getattr(getattr(module, "config", None), "id2label", None)
         if isinstance(names, Mapping) and len(names) == classes:

@@ -1,23 +1,24 @@
-"""The rare answers of a classifier, such as fraud or spam, which its usual answer would outvote."""
+"""The rare answers of a classifier, such as fraud or spam, which its usual answer would outvote.
+
+Answers are kept in a table of samples × pairs × 3. Each pair holds the slim model's answer, the
+dense model's, and how often the two occur together in the sample.
+"""
 
 import torch
 from torch import Tensor
 
-# The lowest F1 that is still close, and the lowest that is not yet damaged.
-RARE_LIMITS = (0.9, 0.7)
 
+def tabulate_classes(slim: Tensor, dense: Tensor) -> Tensor:
+    """Return the table of two models' top classes, from their scores as rows × classes.
 
-def count_classes(slim: Tensor, dense: Tensor) -> Tensor:
-    """Return the table of answers, rows × 1 × 3, for two models' class scores.
-
-    Each entry holds the slim model's answer, the dense model's, and how often that pair occurs.
+    Each row counts as a sample with one pair of answers.
     """
     answers = dense.argmax(1)
     return torch.stack([slim.argmax(1), answers, torch.ones_like(answers)], 1)[:, None].cpu()
 
 
-def count_labels(slim: Tensor, dense: Tensor, samples: Tensor) -> Tensor:
-    """Return the table of answers, samples × 4 × 3, for two models' yes-or-no labels.
+def tabulate_labels(slim: Tensor, dense: Tensor, samples: Tensor) -> Tensor:
+    """Return a table of how often each of the four pairs of yes and no occurs in each sample.
 
     `slim` and `dense` are Boolean, as rows × labels, and `samples` gives each row's sample.
     """
@@ -28,7 +29,7 @@ def count_labels(slim: Tensor, dense: Tensor, samples: Tensor) -> Tensor:
 
 
 def count_usual(table: Tensor) -> tuple[int, Tensor, Tensor]:
-    """Return the dense model's usual answer, and each sample's counts of it and of all answers."""
+    """Return the dense model's most frequent answer, and each sample's count of it and of all."""
     _, dense, counts = table.unbind(2)
     usual = int(dense.flatten().bincount(counts.flatten().double()).argmax())
     return usual, (counts * (dense == usual)).sum(1).double(), counts.sum(1).double()

@@ -1,0 +1,49 @@
+"""The list of tasks, and look-ups in it."""
+
+from collections.abc import Sequence
+
+from tp_mtlasso.model.columns.description import Head, TaskName
+from tp_mtlasso.model.metrics.criterion import Criterion
+from tp_mtlasso.model.metrics.intervals import Measure
+from tp_mtlasso.model.tasks.base import BaseTask
+from tp_mtlasso.model.tasks.classes import Classes
+from tp_mtlasso.model.tasks.embeddings import Embeddings
+from tp_mtlasso.model.tasks.generation import Generation
+from tp_mtlasso.model.tasks.multilabel import MultiLabel
+from tp_mtlasso.model.tasks.next_token import NextToken
+from tp_mtlasso.model.tasks.regression import Regression
+from tp_mtlasso.model.tasks.tagging import Tagging
+from tp_mtlasso.model.tasks.unknown import Unknown
+
+# The first class that applies to an output is its main task. Later ones add their measures.
+TASKS: tuple[type[BaseTask], ...] = (
+    Classes,
+    MultiLabel,
+    NextToken,
+    Embeddings,
+    Regression,
+    Unknown,
+    Tagging,
+    Generation,
+)
+
+
+def find_tasks(info: Head) -> list[BaseTask]:
+    """Return every task that judges the output which `info` describes, the main one first."""
+    return [task(info) for task in TASKS if task.applies_to(info)]
+
+
+def find_main_task(info: Head) -> BaseTask:
+    """Return the task that gives an output its loss and its basic measures."""
+    return find_tasks(info)[0]
+
+
+def find_criterion(task_name: TaskName | None, measure: Measure) -> Criterion:
+    """Return the limits and wording for `measure`: the named task's own, or else another task's."""
+    tasks = sorted(TASKS, key=lambda task: task.name != task_name)
+    return next(c for task in tasks for c in task.criteria if c.name == measure.name)
+
+
+def find_task_doubts(measures: Sequence[Measure]) -> list[str]:
+    """Return each task's reasons why `measures` cannot show closeness, without repeats."""
+    return list(dict.fromkeys(doubt for task in TASKS for doubt in task.find_doubts(measures)))
