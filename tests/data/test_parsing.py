@@ -8,8 +8,6 @@ import tp_mtlasso as mtl
 from tests import stock
 from tests.stock import noise, stock_pruner
 
-pytestmark = pytest.mark.filterwarnings("ignore::tp_mtlasso.MTLassoWarning")
-
 X, LABELS = noise(32, 6), torch.arange(32) % 3
 FORMS = {
     "an array": X.double().numpy(),

@@ -1,1 +1,1 @@
-"""The user's inputs, as batches."""
+"""Reading the user's inputs, splitting them into fitted and held-out samples, and batching them."""

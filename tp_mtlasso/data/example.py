@@ -1,4 +1,4 @@
-"""`example_inputs`: as the user gives them, or guessed from the data."""
+"""Copying the user's `example_inputs`, or guessing them from the calibration data."""
 
 import inspect
 from collections.abc import Mapping
@@ -20,11 +20,19 @@ from tp_mtlasso.model.transaction import transaction
 from tp_mtlasso.utils.half import widened
 from tp_mtlasso.utils.trees import map_tensors, tensors
 
-_SAMPLES = 2  # some models squeeze a batch of one away
+_EXAMPLE_SAMPLES = (
+    2  # A guessed example has two samples, since some models squeeze a batch of one away.
+)
 
 
 def read_example(example_inputs: Any) -> Any:
-    """A private copy of `example_inputs`, in the precision in which the model is worked on."""
+    """Return a private copy of `example_inputs`, with half-precision tensors cast to float32.
+
+    A list becomes a tuple of positional arguments.
+
+    Raises:
+        DataError: The example holds no tensor, or one on the meta device.
+    """
     with torch.inference_mode(False):
         example = map_tensors(lambda tensor: widened(tensor.detach().clone()), example_inputs)
     if not tensors(example):
@@ -38,19 +46,31 @@ def read_example(example_inputs: Any) -> Any:
 
 
 def guess_example(data: Any, signature: Signature, batch_fn: BatchFn | None) -> tuple[Any, Any]:
-    """What `forward` requires of the first samples, and the data with those still in it."""
-    model, required = signature.model, _required(signature.model)
+    """Build example inputs from the first item of `data`, and check that the model runs on them.
+
+    Returns:
+        The example, and the data to read from now on. That still includes the first item, even if
+        `data` was an iterator.
+
+    Raises:
+        DataError: The data is empty, or the model fails on the guess.
+    """
+    model = signature.model
+    required = _required_arguments(model)
     items = Parser(signature, dict.fromkeys(required), batch_fn, "calibration").items(data)
-    item, single = next(items, None), is_indexed(data)
-    if not isinstance(data, Tensor | Mapping | tuple | list) and not single:
-        data = chain([item], items)  # it may not give that item again
+    item = next(items, None)
+    is_single_sample = is_indexed(data)
+    if not isinstance(data, Tensor | Mapping | tuple | list) and not is_single_sample:
+        data = chain([item], items)  # An iterator will not give its first item again.
     if item is not None and batch_fn is not None:
         item = batch_fn(item)
     elif signature.forward_fn is None:
-        item = _arguments_in(item, model, len(required))
+        item = _select_arguments(item, model, len(required))
     elif item is data and isinstance(data, tuple | list) and len(required) == 1:
-        item = data[0]  # of inputs and labels
-    example = _first_samples(map_tensors(lambda t: t[None] if single else t, item), model)
+        item = data[0]  # The data is a pair of inputs and labels.
+    example = _take_first_samples(
+        map_tensors(lambda t: t[None] if is_single_sample else t, item), model
+    )
     trial = partial(checked_run, Runner(model, signature.forward_fn), example)
     try:
         with tentatively(model), transaction(model, trial):
@@ -63,15 +83,20 @@ def guess_example(data: Any, signature: Signature, batch_fn: BatchFn | None) -> 
     return example, data
 
 
-def _required(model: nn.Module) -> list[str]:
-    """The positional arguments that the model needs: at least one."""
+def _required_arguments(model: nn.Module) -> list[str]:
+    """Return the names of the positional arguments that `model.forward` needs, at least one."""
     parameters = inspect.signature(model.forward).parameters.values()
     positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     names = [p.name for p in positional if p.default is p.empty] or [p.name for p in positional[:1]]
     return names or ["input_0"]
 
 
-def _arguments_in(item: Any, model: nn.Module, count: int) -> Any:
+def _select_arguments(item: Any, model: nn.Module, count: int) -> Any:
+    """Return the part of a data item that `model.forward` takes, without the labels.
+
+    That is the first `count` entries of a tuple or list, and the keys of a dict that `forward`
+    names.
+    """
     if isinstance(item, tuple | list) and item:
         item = item[0] if count == 1 else tuple(item[:count])
     if isinstance(item, Mapping):
@@ -80,21 +105,26 @@ def _arguments_in(item: Any, model: nn.Module, count: int) -> Any:
     return item
 
 
-def _first_samples(batch: Any, model: nn.Module) -> Any:
+def _take_first_samples(batch: Any, model: nn.Module) -> Any:
+    """Return the first two samples of `batch`, on the model's device and in its working dtype.
+
+    Raises:
+        DataError: The batch holds no tensor.
+    """
     if not tensors(batch):
         raise DataError(
             "`calibration` is empty, or its first batch holds no tensor that the model takes. Pass "
-            "inputs like those that the model will see, and if need be `example_inputs`."
+            "inputs like those that the model will see, and `example_inputs` if needed."
         )
     count = count_of(batch)
     like = next(
         (widened(p.new_empty(0)) for p in model.parameters() if p.is_floating_point()), None
     )
 
-    def shortened(tensor: Tensor) -> Tensor:
+    def trim_and_move(tensor: Tensor) -> Tensor:
         if tensor.dim() and len(tensor) == count:
-            tensor = tensor[:_SAMPLES]
+            tensor = tensor[:_EXAMPLE_SAMPLES]
         floating = like is not None and tensor.is_floating_point()
         return tensor.to(like) if floating else tensor.to(device_of(model))
 
-    return map_tensors(shortened, batch)
+    return map_tensors(trim_and_move, batch)

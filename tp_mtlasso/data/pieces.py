@@ -16,48 +16,69 @@ from torch import Tensor
 from tp_mtlasso.model.padding import Padding
 from tp_mtlasso.utils.trees import map_tensors, tensors, with_tensors
 
-PIECE_BYTES = 300  # with its digest, and its places in lists and sets
+PIECE_BYTES = 300  # This covers one `Piece`, its digest, and its entries in lists and sets.
 
 
 def count_of(batch: Any) -> int:
+    """Return the number of samples in `batch`, which is the length of its first tensor."""
     first = tensors(batch)[0]
     return len(first) if first.dim() else 1
 
 
 def volume_of(batch: Any) -> int:
-    """A number in proportion to the activations that `batch` causes."""
-    found = tensors(batch)
-    return max(sum(tensor.numel() for tensor in found if tensor.shape[:1] == found[0].shape[:1]), 1)
+    """Return the volume of `batch`: the number of values in its per-sample tensors, at least 1.
+
+    The memory and time that a forward pass takes are roughly proportional to the volume.
+    """
+    inputs = tensors(batch)
+    return max(
+        sum(tensor.numel() for tensor in inputs if tensor.shape[:1] == inputs[0].shape[:1]), 1
+    )
 
 
 @dataclass(frozen=True)
 class Stack:
-    """Batches of one sample each, joined because so many tensors would take too much memory."""
+    """Many one-sample batches stored as one, since separate tensors would take too much memory."""
 
     batch: Any
 
     def singles(self) -> Iterator[Any]:
+        """Return an iterator over the original one-sample batches."""
         columns = (tensor.split(1) for tensor in tensors(self.batch))
         return (with_tensors(self.batch, list(row)) for row in zip(*columns, strict=True))
 
 
 def unstacked(batches: Iterable[Any]) -> Iterator[Any]:
+    """Yield each of `batches`, with every `Stack` expanded into its one-sample batches."""
     for batch in batches:
         yield from batch.singles() if isinstance(batch, Stack) else [batch]
 
 
 @dataclass(frozen=True, eq=False)
 class SourceBatch:
-    """One of the user's batches."""
+    """One of the user's batches, to which the pieces taken from it refer.
+
+    Attributes:
+        stacked: For each tensor, whether its first axis is that of the samples. All are False if
+            the batch cannot be split.
+        kind: A key that is equal for batches whose samples can be joined into one batch.
+    """
 
     batch: Any
-    stacked: tuple[bool, ...]  # for each tensor, whether its first axis is that of the samples
-    kind: bytes  # the same for pieces that can be joined
+    stacked: tuple[bool, ...]
+    kind: bytes
 
 
 @dataclass(frozen=True, slots=True)
 class Piece:
-    """One sample, or one batch where samples cannot be taken apart. There may be millions."""
+    """A reference to one sample, or to a whole batch if its samples cannot be separated.
+
+    There may be millions of pieces, so they hold no tensors themselves.
+
+    Attributes:
+        row: The sample's index in the source batch.
+        digest: A seeded hash of the sample's content, which exact copies share.
+    """
 
     source: SourceBatch
     row: int
@@ -65,11 +86,15 @@ class Piece:
 
     @property
     def batch(self) -> Any:
+        """A batch that holds only this piece."""
         return joined([self])
 
 
-def shared_positions(batches: list[Any]) -> set[int]:
-    """Which of a batch's tensors are for all its samples together, as a causal mask is."""
+def find_shared_positions(batches: list[Any]) -> set[int]:
+    """Return the indices, in `tensors(batch)`, of the tensors that have no row for each sample.
+
+    Such a tensor applies to all the samples of its batch together, as a causal mask does.
+    """
     return {
         position
         for batch in batches
@@ -81,74 +106,105 @@ def shared_positions(batches: list[Any]) -> set[int]:
 def pieces_of(
     batches: list[Any], padding: Padding, shared: set[int] | None, seed: int
 ) -> list[Piece]:
-    """With `shared` None, the batches stay whole."""
-    whole = unstacked(batches) if shared is None else map(plain, batches)
-    pieces = (piece for batch in whole for piece in _taken_apart(batch, padding, shared, seed))
+    """Split `batches` into one piece for each sample, sorted by a seeded hash of the content.
+
+    Args:
+        padding: The model's padding masks. Values at padded positions do not affect the hash.
+        shared: The indices of the tensors that apply to a whole batch and are not split. With None,
+            each batch becomes a single piece.
+    """
+    sources = unstacked(batches) if shared is None else map(unwrap_stack, batches)
+    pieces = (piece for batch in sources for piece in _split_batch(batch, padding, shared, seed))
     return sorted(pieces, key=lambda piece: piece.digest)
 
 
-def plain(batch: Any) -> Any:
+def unwrap_stack(batch: Any) -> Any:
+    """Return the joined batch inside a `Stack`, or `batch` itself if it is no `Stack`."""
     return batch.batch if isinstance(batch, Stack) else batch
 
 
 def by_kind(pieces: list[Piece]) -> list[list[Piece]]:
+    """Group `pieces` into lists that can be joined into a batch, keeping their order.
+
+    Pieces are of one kind if their shapes, shared tensors and other arguments are equal.
+    """
     kinds: dict[bytes, list[Piece]] = defaultdict(list)
     for piece in pieces:
         kinds[piece.source.kind].append(piece)
     return list(kinds.values())
 
 
-def varied(pieces: list[Piece], count: int) -> list[Piece]:
-    """Up to `count` different pieces of the commonest kind."""
+def pick_distinct(pieces: list[Piece], count: int) -> list[Piece]:
+    """Return up to `count` pieces that differ in content and can be joined into one batch.
+
+    They are the first ones of the most common kind.
+    """
     distinct = {piece.digest: piece for piece in pieces}
     return max(by_kind(list(distinct.values())), key=len)[:count]
 
 
 def joined(pieces: list[Piece]) -> Any:
+    """Build one batch from `pieces`, in their order. They must all be of one kind."""
     places: dict[SourceBatch, list[int]] = defaultdict(list)
     for place, piece in enumerate(pieces):
         places[piece.source].append(place)
     first = pieces[0].source
     pairs = list(zip(tensors(first.batch), first.stacked, strict=True))
-    made = [t.new_empty(len(pieces), *t.shape[1:]) if own else t for t, own in pairs]
+    columns = [
+        t.new_empty(len(pieces), *t.shape[1:]) if is_stacked else t for t, is_stacked in pairs
+    ]
     for source, filled in places.items():
         rows = [pieces[place].row for place in filled]
-        for column, tensor, own in zip(made, tensors(source.batch), source.stacked, strict=True):
-            if own:
+        for column, tensor, is_stacked in zip(
+            columns, tensors(source.batch), source.stacked, strict=True
+        ):
+            if is_stacked:
                 column[filled] = tensor[rows]
-    return with_tensors(first.batch, made)
+    return with_tensors(first.batch, columns)
 
 
-def _taken_apart(
+def _split_batch(
     batch: Any, padding: Padding, shared: set[int] | None, seed: int
 ) -> Iterator[Piece]:
-    found = tensors(batch)
-    stacked = tuple(shared is not None and i not in shared for i in range(len(found)))
-    common = [t for t, own in zip(found, stacked, strict=True) if not own]
-    salt = _digest(repr([t.shape[1:] for t in found]).encode(), [_bytes(t) for t in common])
-    kind = salt + repr(map_tensors(lambda _: None, batch)).encode()  # with its other arguments
+    """Yield a hashed piece for each sample of `batch`, or just one piece if `shared` is None."""
+    inputs = tensors(batch)
+    stacked = tuple(shared is not None and i not in shared for i in range(len(inputs)))
+    common = [t for t, is_stacked in zip(inputs, stacked, strict=True) if not is_stacked]
+    salt = _hash_contents(
+        repr([t.shape[1:] for t in inputs]).encode(), [_as_buffer_rows(t) for t in common]
+    )
+    # Samples can be joined only if the arguments that are not tensors are equal too.
+    kind = salt + repr(map_tensors(lambda _: None, batch)).encode()
     source = SourceBatch(batch, stacked, kind if shared is not None else salt + b"%d" % id(batch))
     masks = [real for _, real in padding.real(batch)]
     contents = [
-        _bytes(without_padding(t, masks)) for t, own in zip(found, stacked, strict=True) if own
+        _as_buffer_rows(zero_padding(t, masks))
+        for t, is_stacked in zip(inputs, stacked, strict=True)
+        if is_stacked
     ]
     for row in range(count_of(batch) if shared is not None else 1):
-        yield Piece(source, row, _digest(b"%d" % seed + salt, [c[row] for c in contents]))
+        yield Piece(source, row, _hash_contents(b"%d" % seed + salt, [c[row] for c in contents]))
 
 
-def without_padding(tensor: Tensor, masks: list[Tensor]) -> Tensor:
-    """Return `tensor` with zeros at its padded positions."""
+def zero_padding(tensor: Tensor, masks: list[Tensor]) -> Tensor:
+    """Return `tensor` with zeros at its padded positions.
+
+    Each of `masks` is samples × length and True at real positions. A mask that does not match the
+    first two axes of `tensor` is ignored.
+    """
     for real in masks:
         if tensor.shape[:2] == real.shape:
             tensor = tensor.masked_fill(~real.view(*real.shape, *[1] * (tensor.dim() - 2)), 0)
     return tensor
 
 
-def _bytes(tensor: Tensor) -> Any:
+def _as_buffer_rows(tensor: Tensor) -> Any:
+    """Return `tensor` as a contiguous NumPy matrix with one row for each sample, for hashing."""
     return torch.atleast_1d(tensor)[..., None].flatten(1).contiguous().numpy()
 
 
-def _digest(salt: bytes, contents: list[Any]) -> bytes:
+def _hash_contents(salt: bytes, contents: list[Any]) -> bytes:
+    """Return the SHA-256 digest of `salt` followed by the buffers in `contents`."""
     digest = hashlib.sha256(salt)
     for content in contents:
         digest.update(content)

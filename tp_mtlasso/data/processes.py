@@ -1,4 +1,4 @@
-"""The processes that share the calibration data, under `torch.distributed`."""
+"""Communication between the processes that share the calibration data under `torch.distributed`."""
 
 from __future__ import annotations
 
@@ -18,47 +18,62 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Processes:
-    """Every process gets the same answers, so that all go on to decide alike."""
+    """The processes that prune one model together, with collective operations among them.
+
+    Every process gets the same answers, so that all go on to make the same decisions. Each method
+    that communicates must be called by all processes. With one process, nothing is sent.
+
+    Attributes:
+        count: The number of processes.
+        device: This process's device, to which tensors from other accelerators are moved.
+    """
 
     count: int = 1
-    device: torch.device | None = None  # this one's own, where each has its accelerator
+    device: torch.device | None = None
 
     @classmethod
     def current(cls, wanted: bool, device: torch.device) -> Processes:
-        running = wanted and dist.is_available() and dist.is_initialized()
-        return cls(dist.get_world_size() if running else 1, device)
+        """Return the running distributed group, or a single process if none runs or is `wanted`."""
+        is_distributed = wanted and dist.is_available() and dist.is_initialized()
+        return cls(dist.get_world_size() if is_distributed else 1, device)
 
     @property
     def rank(self) -> int:
+        """The number of this process, counted from zero."""
         return dist.get_rank() if self.count > 1 else 0
 
     def gather(self, part: T) -> list[T]:
-        """All parts, in the order of the ranks."""
+        """Return the `part` that each process passed, in the order of the ranks."""
         if self.count == 1:
             return [part]
         torch.save(part, buffer := io.BytesIO())
         parts: list[Any] = [None] * self.count
         dist.all_gather_object(parts, buffer.getvalue())
-        return [torch.load(io.BytesIO(p), self._brought_here, weights_only=False) for p in parts]
+        return [torch.load(io.BytesIO(p), self._restore_storage, weights_only=False) for p in parts]
 
     def chain(self, items: list[T]) -> list[T]:
+        """Return the `items` of all processes as one list, in the order of the ranks."""
         return [item for part in self.gather(items) for item in part]
 
     def sum(self, part: Any) -> Any:
-        """Of numbers or small tensors, which need not be alike in all processes."""
+        """Return the sum of `part` over all processes.
+
+        The parts are numbers or small tensors, and need not have the same type or shape everywhere.
+        """
         first, *others = self.gather(part)
         return sum(others, first)
 
     def add_up(self, part: Tensor) -> None:
-        """Replace a tensor, which has one shape in all processes, with their sum."""
+        """Replace `part` in place with its sum over all processes, where it must have one shape."""
         if self.count > 1:
             dist.all_reduce(part)
 
     def agree(self, model: nn.Module, seed: int) -> bool:
-        """Whether all have the same model, as it now stands, and the same seed."""
+        """Return whether all processes have the same model state and the same seed."""
         return (
             self.count == 1 or len(set(self.gather((fingerprint(named_state(model)), seed)))) == 1
         )
 
-    def _brought_here(self, storage: Any, location: str) -> Any:
+    def _restore_storage(self, storage: Any, location: str) -> Any:
+        """Move a received storage to this process's device, unless it was sent from a CPU."""
         return storage if location == "cpu" else storage.to(device=self.device)

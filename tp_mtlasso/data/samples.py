@@ -1,4 +1,4 @@
-"""Setting samples aside for validation, and batching all of them afresh."""
+"""Holding samples out for validation, and forming new batches that suit the model."""
 
 import math
 from collections.abc import Callable
@@ -7,71 +7,98 @@ from functools import cached_property
 from operator import itemgetter
 from typing import Any
 
-from tp_mtlasso.data.batching import Batching, batching_for
+from tp_mtlasso.data.batching import Batching, find_batching
 from tp_mtlasso.data.holdout import drop_copies, hold_out
 from tp_mtlasso.data.pieces import (
     Piece,
     by_kind,
     count_of,
+    find_shared_positions,
     joined,
+    pick_distinct,
     pieces_of,
-    plain,
-    shared_positions,
-    varied,
+    unwrap_stack,
     volume_of,
 )
 from tp_mtlasso.data.processes import Processes
+from tp_mtlasso.data.tuning import TUNING
 from tp_mtlasso.model.calling import Runner
 from tp_mtlasso.model.checks import checked_run
 from tp_mtlasso.model.padding import Padding
 from tp_mtlasso.utils.trees import tensors, with_tensors
 
-_PROBE_SAMPLES = 8
-
 
 @dataclass(frozen=True)
 class Samples:
+    """This process's calibration data, split into fitted and held-out batches.
+
+    The *volume* of a batch is its number of input values, which stands for the cost of running it.
+
+    Attributes:
+        fit: The batches that the slim model is fitted on.
+        validation: The held-out batches. The list is empty if nothing was held out.
+        first: One full batch of fitted samples, drawn from all processes, from which the meaning of
+            the outputs is inferred.
+        probe: A batch of a few real samples for experiments, the same in all processes.
+        largest: A batch of one or two of the largest samples, or None if they are no larger than
+            those of the probe.
+        total_volumes: The fitted and the held-out volume, summed over all processes.
+        shared: The indices of a batch's tensors that apply to all its samples together, or None if
+            batches cannot be split.
+        padding: The model's padding masks.
+        fewest: The smallest batch size that the model is known to accept.
+        dropped_copies: The number of held-out samples that were dropped as copies, in all
+            processes.
+        all_copies: Whether the held-out samples are copies or near-copies of fitted ones, and so
+            are no independent test.
+    """
+
     fit: list[Any]
-    validation: list[Any]  # empty if none were set aside
-    first: Any  # a full batch to fit, drawn from all processes, which shows what the outputs mean
-    probe: Any  # a few real samples, for experiments
-    largest: Any  # as few of the largest samples, or None if they are no larger
-    total_volumes: tuple[int, int]  # `volumes`, in all processes together
-    shared: set[int] | None  # the tensors that are not of samples; None if batches must stay whole
+    validation: list[Any]
+    first: Any
+    probe: Any
+    largest: Any
+    total_volumes: tuple[int, int]
+    shared: set[int] | None
     padding: Padding
-    fewest: int = 2  # samples that the model is known to take at once
-    dropped_copies: int = 0  # held-out samples that are not counted, in all processes together
-    all_copies: bool = False  # whether the held-out samples are near-copies of fitted ones
+    fewest: int = 2
+    dropped_copies: int = 0
+    all_copies: bool = False
 
     def __getitem__(self, number: int) -> Any:
-        """A batch by its number. Those set aside come after the others."""
+        """Return a batch by its number, counting the fitted batches first and then the held-out."""
         fitted = len(self.fit)
         return self.fit[number] if number < fitted else self.validation[number - fitted]
 
     @property
     def validated(self) -> bool:
-        """Whether any process has samples set aside."""
+        """Whether any process has held-out samples."""
         return self.total_volumes[1] > 0
 
     @property
     def measured(self) -> list[Any]:
-        """The batches on which the output error is taken."""
+        """The batches for measuring the output error: the held-out ones, or else the fitted."""
         return self.validation if self.validated else self.fit
 
     @cached_property
     def volumes(self) -> tuple[int, int]:
-        """Of all the samples to fit, and of all those set aside."""
+        """The total numbers of input values in this process's fitted and held-out batches."""
         return sum(map(volume_of, self.fit)), sum(map(volume_of, self.validation))
 
     @cached_property
     def largest_volume(self) -> int:
+        """The number of input values in the largest batch."""
         return max(map(volume_of, self.fit + self.validation))
 
     def parts(self, batch: Any, volume: float) -> list[Any]:
-        """`batch` in parts of at most that volume, or as near as the smallest parts come."""
+        """Split `batch` into smaller batches of at most `volume` input values each, if possible.
+
+        No part has fewer than `fewest` samples, and a batch that cannot be split is returned whole.
+        """
         count, shared = count_of(batch), self.shared
         size = max(int(volume / _sample_volume(batch)), self.fewest)
-        if shared is None or (number := min(math.ceil(count / size), count // self.fewest)) < 2:
+        number = min(math.ceil(count / size), count // self.fewest)
+        if shared is None or number < 2:
             return [batch]
         columns = [
             [tensor] * number if i in shared else tensor.tensor_split(number)
@@ -81,12 +108,15 @@ class Samples:
 
     @cached_property
     def least_volume(self) -> int:
-        """That the largest of the batches' parts can have."""
+        """The number of input values in the largest part, once batches are split all the way."""
         return max(volume_of(self.parts(batch, 0)[0]) for batch in self.fit + self.validation)
 
 
 def leading(batches: list[Any], count: int, size: Callable[[Any], int] = count_of) -> list[Any]:
-    """The first batches, up to the one that brings them to `count` samples, or to that `size`."""
+    """Return the first batches, up to the one that brings their total size to `count`.
+
+    `size` gives a batch's size, which by default is its number of samples.
+    """
     taken: list[Any] = []
     for batch in batches:
         if count > 0:
@@ -98,40 +128,61 @@ def leading(batches: list[Any], count: int, size: Callable[[Any], int] = count_o
 def arrange(
     run: Runner, batches: list[Any], validation: float | list[Any], seed: int, processes: Processes
 ) -> Samples:
-    """`validation` is the share of `batches` to set aside, or batches of its own."""
-    own = validation if isinstance(validation, list) else []
-    padding = Padding.of(run, map(plain, batches + own))
-    shared: set[int] | None = shared_positions(batches + own)
-    pieces, aside = (pieces_of(given, padding, shared, seed) for given in (batches, own))
-    if (batching := batching_for(run, pieces + aside)) is None:
+    """Split the calibration data into fitted and held-out samples, and batch both for the model.
+
+    Args:
+        run: Calls the dense model, to find its padding masks and a good batch size.
+        validation: The share of the samples to hold out, or separate validation batches.
+        seed: Determines the order of the samples, and so the split.
+
+    Raises:
+        DataError: The model fails on some samples, or there are too few to hold any out.
+    """
+    given_validation = validation if isinstance(validation, list) else []
+    padding = Padding.of(run, map(unwrap_stack, batches + given_validation))
+    shared: set[int] | None = find_shared_positions(batches + given_validation)
+    pieces, held_out_pieces = (
+        pieces_of(given, padding, shared, seed) for given in (batches, given_validation)
+    )
+    if (batching := find_batching(run, pieces + held_out_pieces)) is None:
         shared, batching = None, Batching()
-        pieces, aside = (pieces_of(given, padding, shared, seed) for given in (batches, own))
-    _try_each_shape(run, pieces + aside, separable=shared is not None)
-    all_copies, total = False, len(pieces) + len(aside)
+        pieces, held_out_pieces = (
+            pieces_of(given, padding, shared, seed) for given in (batches, given_validation)
+        )
+    _check_each_shape(run, pieces + held_out_pieces, separable=shared is not None)
+    all_copies = False
+    total = len(pieces) + len(held_out_pieces)
     if isinstance(validation, list):
-        independent = drop_copies(aside, pieces, padding, processes)
-        # Copies still give the error on fitted samples, and the verdict says that they are such.
-        all_copies = not processes.sum(len(independent)) and bool(processes.sum(len(aside)))
-        aside = aside if all_copies else independent
+        independent = drop_copies(held_out_pieces, pieces, padding, processes)
+        # If only copies remain, they still give the error on fitted samples. The verdict says so.
+        all_copies = not processes.sum(len(independent)) and bool(
+            processes.sum(len(held_out_pieces))
+        )
+        held_out_pieces = held_out_pieces if all_copies else independent
     elif validation > 0:
-        pieces, aside, all_copies = hold_out(pieces, validation, padding, processes)
-    few = varied(pieces, min(batching.probe_samples, _PROBE_SAMPLES))
-    _, probe = min(processes.gather((few[0].digest, joined(few))), key=itemgetter(0))
-    alike = max(by_kind(pieces + aside), key=lambda alike: volume_of(alike[0].batch))
-    larger = _sample_volume(alike[0].batch) > _sample_volume(probe)
-    fit, held_out = batching.batches(pieces), batching.batches(aside)
+        pieces, held_out_pieces, all_copies = hold_out(pieces, validation, padding, processes)
+    probe_pieces = pick_distinct(pieces, min(batching.probe_samples, TUNING.max_probe_samples))
+    _, probe = min(
+        processes.gather((probe_pieces[0].digest, joined(probe_pieces))), key=itemgetter(0)
+    )
+    largest_kind = max(by_kind(pieces + held_out_pieces), key=lambda kind: volume_of(kind[0].batch))
+    is_larger = _sample_volume(largest_kind[0].batch) > _sample_volume(probe)
+    fit, held_out = batching.batches(pieces), batching.batches(held_out_pieces)
     return Samples(
-        fit,
-        held_out,
-        _merge_batches(processes.gather(fit[0]), batching, padding, shared, seed),
-        probe,
-        joined(alike[: min(batching.probe_samples, 2)]) if larger else None,
-        (processes.sum(sum(map(volume_of, fit))), processes.sum(sum(map(volume_of, held_out)))),
-        shared,
-        padding,
-        min(batching.probe_samples, 2),
-        processes.sum(total - len(pieces) - len(aside)),
-        all_copies,
+        fit=fit,
+        validation=held_out,
+        first=_merge_batches(processes.gather(fit[0]), batching, padding, shared, seed),
+        probe=probe,
+        largest=joined(largest_kind[: min(batching.probe_samples, 2)]) if is_larger else None,
+        total_volumes=(
+            processes.sum(sum(map(volume_of, fit))),
+            processes.sum(sum(map(volume_of, held_out))),
+        ),
+        shared=shared,
+        padding=padding,
+        fewest=min(batching.probe_samples, 2),
+        dropped_copies=processes.sum(total - len(pieces) - len(held_out_pieces)),
+        all_copies=all_copies,
     )
 
 
@@ -141,17 +192,25 @@ def _merge_batches(
     """Return the first batch that one process would form from the samples of all `batches`."""
     if len(batches) == 1:
         return batches[0]
-    shared = None if shared is None else shared | shared_positions(batches)
+    shared = None if shared is None else shared | find_shared_positions(batches)
     return batching.batches(pieces_of(batches, padding, shared, seed))[0]
 
 
 def _sample_volume(batch: Any) -> float:
+    """Return the number of input values in one sample of `batch`."""
     return volume_of(batch) / count_of(batch)
 
 
-def _try_each_shape(run: Runner, pieces: list[Piece], *, separable: bool) -> None:
-    """Raise now for inputs that the model does not take, wherever in the data they are."""
-    shapes = {tuple(t.shape for t in tensors(alike[0].batch)): alike for alike in by_kind(pieces)}
-    if len(shapes) > 1 or not separable:  # or else finding the batching has tried it
-        for alike in shapes.values():
-            checked_run(run, joined(alike[: 2 if separable else 1]))
+def _check_each_shape(run: Runner, pieces: list[Piece], *, separable: bool) -> None:
+    """Run the model on each shape of input in `pieces`, so that bad data raises `DataError` early.
+
+    Args:
+        separable: Whether the pieces are single samples, rather than batches that cannot be split.
+    """
+    shapes = {
+        tuple(t.shape for t in tensors(same_kind[0].batch)): same_kind
+        for same_kind in by_kind(pieces)
+    }
+    if len(shapes) > 1 or not separable:  # Otherwise `find_batching` has tried the one shape.
+        for same_kind in shapes.values():
+            checked_run(run, joined(same_kind[: 2 if separable else 1]))

@@ -1,4 +1,4 @@
-"""A shorter probe for the trials, since a few dozen tokens show a fault as well as thousands."""
+"""Shortening the probe's token sequences, so that experiments on the model are cheap."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,20 +6,22 @@ from typing import Any
 
 from torch import nn
 
+from tp_mtlasso.data.tuning import TUNING
 from tp_mtlasso.model.calling import Runner, result_or_error
 from tp_mtlasso.model.checks import checked_run
 from tp_mtlasso.model.padding import Padding
 from tp_mtlasso.model.state import tentatively
 from tp_mtlasso.utils.trees import map_tensors, tensors
 
-_TOKENS = 48
-
-Route = list[nn.Module]
+Route = list[nn.Module]  # These are the modules that a forward pass calls, in order.
 
 
 @contextmanager
 def following(model: nn.Module) -> Iterator[Route]:
-    """The modules that are called inside, in order. Whatever they do to the model is undone."""
+    """Yield a list that records, in order, each module of `model` that is called in the block.
+
+    Any change that the block makes to the model is undone at its end.
+    """
     route: Route = []
     with tentatively(model):
         for module in model.modules():
@@ -28,17 +30,26 @@ def following(model: nn.Module) -> Iterator[Route]:
 
 
 def shortened(run: Runner, probe: Any, route: Route, padding: Padding) -> Any:
-    """The start of long sequences of tokens, if it takes the same `route`; or else `probe`."""
+    """Return `probe` with its long token sequences cut to a few dozen tokens, where that is safe.
+
+    The start of each sequence is kept, or its end if the padding is on the left. `probe` itself is
+    returned if it holds no long sequences of token ids, or if the model fails on the short ones or
+    calls other modules for them.
+
+    Args:
+        probe: The batch of a few samples that is used for experiments.
+        route: The modules that the model calls for the full-length probe, in order.
+    """
     ids = tensors(probe)[0]
-    if ids.is_floating_point() or ids.dim() != 2 or ids.shape[1] < 2 * _TOKENS:
+    if ids.is_floating_point() or ids.dim() != 2 or ids.shape[1] < 2 * TUNING.probe_tokens:
         return probe
-    padded_left = any(not real[:, 0].all() for _, real in padding.real(probe))
-    window = slice(-_TOKENS, None) if padded_left else slice(_TOKENS)
+    is_left_padded = any(not is_real[:, 0].all() for _, is_real in padding.real(probe))
+    window = slice(-TUNING.probe_tokens, None) if is_left_padded else slice(TUNING.probe_tokens)
     short = map_tensors(lambda t: t[:, window].clone() if t.shape[:2] == ids.shape else t, probe)
 
     def takes_the_route() -> bool:
-        with following(run.model) as taken:
+        with following(run.model) as short_route:
             checked_run(run, short)
-        return taken == route
+        return short_route == route
 
     return short if result_or_error(takes_the_route) is True else probe

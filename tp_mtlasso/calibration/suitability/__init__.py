@@ -1,1 +1,1 @@
-"""Whether the data is of the kind that the dense model was made for."""
+"""Checking whether the data is of the kind that the dense model was trained on."""

@@ -1,4 +1,4 @@
-"""How the dense model's first hidden layer responds to the data.
+"""Measuring how the dense model's first hidden layer responds to the data.
 
 Data in the wrong scale leaves about half of a rectified layer's neurons idle. Training on unscaled
 data leaves as many idle, but those get no gradient, so their weights stay smaller than the others.
@@ -12,14 +12,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from tp_mtlasso.calibration.suitability.tuning import TUNING
 from tp_mtlasso.model.calling import Runner, only_input
 from tp_mtlasso.model.state import tentatively
 from tp_mtlasso.utils import compat
-
-_MOST_ROWS = 4096  # This many samples or positions are examined.
-_IDLE_RATE = 0.02  # A neuron is idle if it fires on a smaller share of the rows than this.
-_FEWEST_NEURONS = 8  # It takes this many idle neurons, and as many active ones, to compare them.
-_LEAK = 0.1  # A rectifier gives its idle neurons less than this share of the others' output.
 
 
 @dataclass(frozen=True)
@@ -55,14 +51,14 @@ class FirstLayer:
         is_chain = first.input_count == inputs.numel() and second.layer.weight.shape[1] == width
         if not is_chain or first.layer.bias is None or second.inputs.shape[1] != width:
             return None
-        idle = (first.outputs > 0).double().mean(0) < _IDLE_RATE
-        if min(int(idle.sum()), int((~idle).sum())) < _FEWEST_NEURONS:
+        idle = (first.outputs > 0).double().mean(0) < TUNING.idle_rate
+        if min(int(idle.sum()), int((~idle).sum())) < TUNING.min_compared_neurons:
             return None
 
         def idle_over_active(values: Tensor) -> float:
             return float(values[idle].mean() / values[~idle].mean())
 
-        if not idle_over_active(second.inputs.abs().mean(0)) < _LEAK:
+        if not idle_over_active(second.inputs.abs().mean(0)) < TUNING.rectifier_leak:
             return None
         incoming = _mean_squares(first.layer.weight)
         outgoing = _mean_squares(second.layer.weight.transpose(0, 1))
@@ -106,7 +102,9 @@ def _record_first_calls(run: Runner, batch: Any) -> list[_LayerCall]:
 def _as_rows(x: Tensor, channel_axis: int) -> Tensor:
     """Copy a few thousand evenly spaced positions of `x` to the CPU, as rows × channels."""
     rows = x.movedim(channel_axis, -1).reshape(-1, x.shape[channel_axis])
-    stride = (len(rows) // _MOST_ROWS + 1) | 1  # An even stride could stay in one image column.
+    stride = (
+        len(rows) // TUNING.max_first_layer_rows + 1
+    ) | 1  # An even stride could stay in one image column.
     return rows[::stride].to("cpu", copy=True).double()
 
 

@@ -9,75 +9,71 @@ from scipy.spatial.distance import pdist
 from torch import Tensor
 
 from tp_mtlasso.data.copies.neighbourhoods import (
-    BLOCK,
     RESOLUTION,
     Neighbourhoods,
     Points,
     estimate_dimension,
     squared_distances,
 )
+from tp_mtlasso.data.copies.tuning import TUNING
 
-Links = NDArray[np.intp]  # 2 × pairs: the numbers of a sample and of a near-copy of it
+Links = NDArray[np.intp]  # Each column of this 2 × pairs array indexes two near-copies.
 
 NO_LINKS: Links = np.empty((2, 0), np.intp)
 
-_SKETCH_WIDTH = 64
-_THUMBNAIL_SIDE = 16
-_FEWEST_COLUMNS = 4  # that must share a table's variance, for distances in its own units to count
-_FEWEST_IN_PATTERN = 8  # nonzero values, for two proportional samples to be no coincidence
-_FEWEST_DIRECTIONS = 3  # in which the patterns must vary, for their sizes to be a mere gain
-_LEAF = 256
-_TREES = 4
-_LINKS_PER_SAMPLE = 4
 
+def make_sketches(values: Tensor) -> Points:
+    """Reduce each sample in `values` to a row of at most 64 numbers, roughly keeping distances.
 
-def sketch(values: Tensor) -> Points:
-    """Reduce each sample to at most 64 numbers, keeping the distances between samples roughly.
-
-    Images become thumbnails first, so that noise and a shift by a pixel count for little.
+    Images become thumbnails first, so that noise and a shift by a pixel count for little. The
+    values then get random signs and are summed into the columns.
     """
     values = values.detach().float()
     if values.dim() >= 4:
         values = values.movedim(-1, 1) if values.shape[-1] <= 4 < values.shape[1] else values
-        if min(values.shape[-2:]) >= 2 * _THUMBNAIL_SIDE:
-            values = F.adaptive_avg_pool2d(values.flatten(1, -3), _THUMBNAIL_SIDE)
+        if min(values.shape[-2:]) >= 2 * TUNING.thumbnail_side:
+            values = F.adaptive_avg_pool2d(values.flatten(1, -3), TUNING.thumbnail_side)
     rows = np.nan_to_num(values.reshape(len(values), -1).numpy(), posinf=0, neginf=0)
     rows *= np.sign(np.random.default_rng(0).random(rows.shape[1], np.float32) - 0.5)
-    if rows.shape[1] <= _SKETCH_WIDTH:
+    if rows.shape[1] <= TUNING.sketch_width:
         return np.asarray(rows)
-    rows = np.pad(rows, ((0, 0), (0, -rows.shape[1] % _SKETCH_WIDTH)))
-    return np.asarray(rows.reshape(len(rows), -1, _SKETCH_WIDTH).sum(1))
+    rows = np.pad(rows, ((0, 0), (0, -rows.shape[1] % TUNING.sketch_width)))
+    return np.asarray(rows.reshape(len(rows), -1, TUNING.sketch_width).sum(1))
 
 
 def link_values(inputs: list[Points], order: NDArray[np.intp]) -> Links:
-    """Link each sample to its first few near-copies, all numbered by their places in `order`.
+    """Return pairs of real-valued near-copies, as a 2 × pairs array of positions in `order`.
 
-    `inputs` has the sketches of each tensor. What counts as near does not depend on `order`.
+    Args:
+        inputs: For each input tensor, its sketches as a samples × width matrix.
+        order: A permutation of the samples. Each is linked to its first few near-copies in this
+            order, but what counts as near does not depend on it.
     """
     return np.hstack([_link_by_distance(inputs, order), _link_by_pattern(inputs, order)])
 
 
 def _link_by_distance(inputs: list[Points], order: NDArray[np.intp]) -> Links:
-    """Link the samples whose values are nearly equal."""
+    """Return pairs of samples whose sketches are nearly equal, as positions in `order`."""
     points = np.hstack([_rescale(sketches) for sketches in inputs])
-    spreads = points.std(0)
-    points, spreads = points[:, spreads > 0], spreads[spreads > 0]
+    deviations = points.std(0)
+    points, deviations = points[:, deviations > 0], deviations[deviations > 0]
     if not points.size:
         return NO_LINKS
-    if spreads.max() <= 4 * spreads.min():
+    if deviations.max() <= 4 * deviations.min():
         return _link_points(_rescale(points), order)
     # A table's largest unit would hide its other columns. But standardising also magnifies the
     # noise in columns that are otherwise constant, so both views are needed.
-    views = [points / spreads]
-    if np.square(spreads / spreads.max()).sum() >= _FEWEST_COLUMNS:
+    views = [points / deviations]
+    if np.square(deviations / deviations.max()).sum() >= TUNING.min_dominant_columns:
         views.append(points)
     return np.hstack([_link_points(_rescale(view), order) for view in views])
 
 
 def _link_by_pattern(inputs: list[Points], order: NDArray[np.intp]) -> Links:
-    """Link the samples that differ by a gain, such as an image's brightness or a sound's volume.
+    """Return pairs of samples that differ only by a gain, as positions in `order`.
 
-    Only distinct clusters count here, since ordinary samples come nearer once their size is gone.
+    A gain is a factor such as an image's brightness or a sound's volume. Only distinct clusters
+    count here, since ordinary samples also come nearer once they are normalised.
     """
     patterns = [_remove_gain(sketches) for sketches in inputs]
     if all(pattern is sketches for pattern, sketches in zip(patterns, inputs, strict=True)):
@@ -88,67 +84,82 @@ def _link_by_pattern(inputs: list[Points], order: NDArray[np.intp]) -> Links:
 
 
 def _remove_gain(sketches: Points) -> Points:
-    """Scale each sample to unit length, or return `sketches` itself if the lengths are content.
+    """Scale each row to unit length, or return `sketches` itself if the lengths carry information.
 
-    They are content in narrow or sparse rows, in a table that a few columns dominate, and in data
-    that varies along only a few directions.
+    They do so in narrow or sparse rows, in a table that a few columns dominate, and in data that
+    varies along only a few directions.
     """
-    if np.median(np.count_nonzero(sketches, axis=1)) < _FEWEST_IN_PATTERN:
+    if np.median(np.count_nonzero(sketches, axis=1)) < TUNING.min_pattern_values:
         return sketches
     points = sketches.astype(np.float64)
     variances = points.var(0)
-    if variances.sum() <= _FEWEST_COLUMNS * variances.max():
+    if variances.sum() <= TUNING.min_dominant_columns * variances.max():
         return sketches
     points /= np.maximum(np.linalg.norm(points, axis=1, keepdims=True), np.finfo(float).tiny)
-    subset = points[:: len(points) // _LEAF + 1]
-    return points if estimate_dimension(subset - subset.mean(0)) >= _FEWEST_DIRECTIONS else sketches
+    subset = points[:: len(points) // TUNING.leaf_size + 1]
+    return (
+        points
+        if estimate_dimension(subset - subset.mean(0)) >= TUNING.min_pattern_dimensions
+        else sketches
+    )
 
 
 def _rescale(points: Points) -> Points:
-    """Centre the points and make their usual distance one, whatever their outliers are."""
-    some = points[:: len(points) // _LEAF + 1].astype(np.float64)
-    distances = pdist(some)
+    """Centre `points` on their median, and scale them so that the usual pairwise distance is one.
+
+    The usual distance is the upper quartile, which outliers do not affect.
+    """
+    subset = points[:: len(points) // TUNING.leaf_size + 1].astype(np.float64)
+    distances = pdist(subset)
     distances = distances[distances > 0]
     usual = np.quantile(distances, 0.75) if len(distances) else 1.0
-    return np.asarray((points - np.median(some, 0)) / usual)
+    return np.asarray((points - np.median(subset, 0)) / usual)
 
 
 def _link_points(points: Points, order: NDArray[np.intp]) -> Links:
-    found = Neighbourhoods.of(points)
+    """Choose a near-copy radius for the rescaled `points`, and return the pairs that lie within it.
+
+    The result is a 2 × pairs array of positions in `order`.
+    """
+    neighbourhoods = Neighbourhoods.of(points)
     points = points[order]
     # Skewed data is crowded around its median, where a chance neighbour is that much nearer.
     crowding = np.minimum(2 * np.linalg.norm(points, axis=1), 1) ** 2
     radii = np.maximum(
-        found.chance_radius() * crowding, max(found.cluster_radius(), found.motion_radius())
+        neighbourhoods.chance_radius() * crowding,
+        max(neighbourhoods.cluster_radius(), neighbourhoods.motion_radius()),
     )
     return _link_within(points, radii)
 
 
 def _link_within(points: Points, radii: Points) -> Links:
-    """Link each point to the first few others that lie within its radius."""
+    """Return index pairs that link each point to the first few others within its radius."""
     if radii.max() < RESOLUTION:
         return NO_LINKS
     links = [NO_LINKS]
-    for leaf in _leaves(points):
-        step = max(BLOCK // len(leaf), 1)
+    for leaf in _split_into_leaves(points):
+        step = max(TUNING.distances_per_block // len(leaf), 1)
         for rows in np.split(leaf, range(step, len(leaf), step)):
             near = squared_distances(points[rows], points[leaf]) < radii[rows, None] ** 2
             near[np.arange(len(rows)), leaf.searchsorted(rows)] = False
             if near.any():
-                own, other = np.nonzero(near & (near.cumsum(1) <= _LINKS_PER_SAMPLE))
-                links.append(np.stack([rows[own], leaf[other]]))
+                row, column = np.nonzero(near & (near.cumsum(1) <= TUNING.links_per_sample))
+                links.append(np.stack([rows[row], leaf[column]]))
     return np.hstack(links)
 
 
-def _leaves(points: Points) -> Iterator[NDArray[np.intp]]:
-    """Yield sets of samples to compare: all if they are few, or else the leaves of random trees."""
-    if len(points) <= 2 * _TREES * _LEAF:
+def _split_into_leaves(points: Points) -> Iterator[NDArray[np.intp]]:
+    """Yield sorted sets of indices, within each of which all points are to be compared.
+
+    That is one set if the points are few, and otherwise the leaves of random projection trees.
+    """
+    if len(points) <= 2 * TUNING.trees * TUNING.leaf_size:
         yield np.arange(len(points))
         return
     random = np.random.default_rng(0)
-    nodes = [np.arange(len(points))] * _TREES
+    nodes = [np.arange(len(points))] * TUNING.trees
     while nodes:
-        if len(node := nodes.pop()) <= _LEAF:
+        if len(node := nodes.pop()) <= TUNING.leaf_size:
             yield np.sort(node)
             continue
         first, second = points[random.choice(node, 2, replace=False)]

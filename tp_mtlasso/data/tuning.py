@@ -1,0 +1,47 @@
+"""The tuned constants for reading, splitting and batching the data."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class DataTuning:
+    """The numbers that trade the quality of the data handling against time and memory."""
+
+    # A batch's largest activation has about this many values, which is what a CPU's cache holds.
+    activation_values: int = 1 << 21
+    # Batches are this many times larger on an accelerator.
+    accelerator_batch_factor: int = 16
+    # A backward pass must keep all of a batch's activations, so together they may be at most this
+    # many times `activation_values`.
+    activations_per_batch: int = 64
+    # The probe is run some twenty times, so it is this many times smaller than a batch.
+    probes_per_batch: int = 8
+    # The probe has at most this many samples.
+    max_probe_samples: int = 8
+    # Long sequences are cut to this length for the trials. A few dozen tokens show a fault as well
+    # as thousands do.
+    probe_tokens: int = 48
+
+    # A group of near-copies with over this share of the distinct samples may be a whole class, so
+    # it is never withheld from the fit.
+    large_group_share: float = 1 / 16
+    # A large group must also have more samples than this, however small the data is.
+    large_group_size: int = 8
+    # This many independent held-out samples are enough for a verdict.
+    enough_held_out: int = 30
+    # A table's column is rare if its variance comes from fewer effective samples than this.
+    rare_column_samples: int = 4
+
+    # This much data is read whatever the memory limit is. A lower limit is refused later, by all
+    # ranks together.
+    always_read_bytes: int = 1 << 26
+    # An iterable with more items than this is taken to be endless.
+    max_items: int = 1_000_000
+    # This many one-sample batches are stored as one, since so many tensors would take too much
+    # memory.
+    stack_size: int = 1024
+    # A dataset's total size is extrapolated once this many of its items have been read.
+    items_before_forecast: int = 32
+
+
+TUNING = DataTuning()
