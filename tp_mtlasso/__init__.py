@@ -5,8 +5,11 @@ import sys
 
 import lazy_loader
 
-# The names are in __init__.pyi. They load on first use, so that `tp-mtlasso --help` needs no torch.
+# The public names are listed in __init__.pyi. They are imported on first use, so that
+# `tp-mtlasso --help` does not load torch.
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
-if "torch" in sys.modules:  # a program, whose first step should not wait for imports
+# A program that has already loaded torch gets the pruner now, so that its first step does not have
+# to wait for imports.
+if "torch" in sys.modules:
     importlib.import_module("tp_mtlasso.plugin.pruner")

@@ -13,7 +13,6 @@ from tests.zoo import instances as zoo
 from tests.zoo.catalogue import as_if_trained, text
 from tp_mtlasso.replacement.attention import Attention
 
-pytestmark = pytest.mark.filterwarnings("ignore::tp_mtlasso.MTLassoWarning")
 HEADS = {"pruning_ratio": 0.0, "prune_num_heads": True, "head_pruning_ratio": 0.5}
 
 

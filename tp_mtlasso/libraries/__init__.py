@@ -1,1 +1,1 @@
-"""What is known of other libraries' classes: one file for each, and none is imported."""
+"""Special handling of other libraries' models, one file for each. No such library is imported."""

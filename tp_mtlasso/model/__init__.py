@@ -1,1 +1,1 @@
-"""Any model as a whole: how to call it, compare its outputs, count its cost and put it back."""
+"""Working with any model: calling it, comparing its outputs, and saving and restoring its state."""

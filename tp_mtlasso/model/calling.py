@@ -1,4 +1,4 @@
-"""Calling a model on a batch, whatever shape its signature has."""
+"""Calling a model on a batch reproducibly, whatever the signature of its `forward` is."""
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -16,11 +16,11 @@ from tp_mtlasso.utils.trees import map_tensors, tensors
 T = TypeVar("T")
 Inputs = tuple[Any, ...] | dict[str, Any]
 ForwardFn = Callable[[nn.Module, Any], Any]
-Switch = tuple[object, str, object]  # an owner, one of its attributes, and a value for that
+Switch = tuple[object, str, object]  # An object, the name of an attribute, and the value to set.
 
 
 def arguments(batch: Any) -> Inputs:
-    """A batch as positional arguments (a tuple) or keyword arguments (a dict)."""
+    """Return a batch as positional arguments (a tuple) or keyword arguments (a dict), detached."""
     batch = map_tensors(Tensor.detach, batch)
     if isinstance(batch, Mapping):
         return dict(batch)
@@ -28,7 +28,10 @@ def arguments(batch: Any) -> Inputs:
 
 
 def named_arguments(model: nn.Module, batch: Any) -> dict[str, Any]:
-    """A batch's items under the names that `model.forward` gives them, as far as it has names."""
+    """Return the items of `batch` by the names of the `model.forward` arguments that they fill.
+
+    A mapping keeps its keys. Positional items beyond the signature's parameters are dropped.
+    """
     if isinstance(batch, Mapping):
         return dict(batch)
     inputs = batch if isinstance(batch, tuple | list) else (batch,)
@@ -36,7 +39,11 @@ def named_arguments(model: nn.Module, batch: Any) -> dict[str, Any]:
 
 
 def call(model: nn.Module, batch: Any, forward_fn: ForwardFn | None = None) -> Any:
-    """The model's output. It gets copies of the inputs, since some models write to theirs."""
+    """Run `model` on `batch` and return its output, through `forward_fn(model, batch)` if given.
+
+    The inputs are copied to the model's device, even if they are there already, because some models
+    write to their inputs.
+    """
     device = device_of(model)
     batch = map_tensors(lambda tensor: tensor.detach().to(device, copy=True), batch)
     if forward_fn is not None:
@@ -47,34 +54,45 @@ def call(model: nn.Module, batch: Any, forward_fn: ForwardFn | None = None) -> A
 
 @dataclass(frozen=True)
 class Runner:
-    """A model and the way to call it. Any noise that it draws is the same in every run."""
+    """A callable that runs a model on a batch, with the same random numbers in every run.
+
+    Attributes:
+        model: The model to run.
+        forward_fn: The user's function of `(model, batch)`, or None to pass the batch as the
+            arguments.
+        noise: The source of any random numbers that the model draws.
+    """
 
     model: nn.Module
     forward_fn: ForwardFn | None = None
     noise: Noise = field(default_factory=Noise, compare=False)
 
     def __call__(self, batch: Any) -> Any:
+        """Return the model's output, retrying with contiguous inputs if a `view` fails."""
         try:
             return self.once(batch)
         except RuntimeError as error:
-            # Images may be channels-last, and a route that few of them take may not allow that.
-            plain = all(tensor.is_contiguous() for tensor in tensors(batch))
-            if plain or "view size is not compatible" not in str(error):
+            # Images may be channels-last, and a rarely taken branch may call `view`, which fails.
+            is_contiguous = all(tensor.is_contiguous() for tensor in tensors(batch))
+            if is_contiguous or "view size is not compatible" not in str(error):
                 raise
         return self.once(map_tensors(Tensor.contiguous, batch))
 
     def once(self, batch: Any) -> Any:
+        """Return the model's output for `batch`, with the noise reset to its seed and no retry."""
         self.noise.restart()
         with self.noise.supplied():
             output = call(self.model, batch, self.forward_fn)
-        self.noise.is_needless = not self.noise.generators
+        self.noise.never_draws = not self.noise.generators
         return output
 
 
 def result_or_error(experiment: Callable[[], T]) -> T | Exception:
-    """Return what `experiment` returns or raises. An error that does not recur goes up instead.
+    """Run `experiment`, and return its result or the exception that it raises.
 
-    Whatever may fail runs through here, so that a failure leaves an accelerator usable.
+    A failed experiment is run a second time. If it then succeeds, the error was transient and is
+    raised. Anything that may fail should run through here, so that a failure leaves an accelerator
+    usable.
     """
     with raising_device_asserts():
         try:
@@ -88,7 +106,10 @@ def result_or_error(experiment: Callable[[], T]) -> T | Exception:
 
 
 def failing(items: list[T], passes: Callable[[list[T]], bool]) -> list[T]:
-    """Those that fail an experiment, or make it raise, found by bisection."""
+    """Return the `items` that fail a test, found by bisection.
+
+    `passes` tests a list of items together. Returning False or raising counts as a failure.
+    """
     if not items or result_or_error(lambda: passes(items)) is True:
         return []
     if len(items) == 1:
@@ -98,21 +119,29 @@ def failing(items: list[T], passes: Callable[[list[T]], bool]) -> list[T]:
 
 
 def only_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """The input of a layer, as a hook sees it, whether it came by position or by keyword."""
+    """Return a layer's first input from a hook's arguments, whether positional or by keyword."""
     return args[0] if args else next(iter(kwargs.values()))
 
 
 def device_of(model: nn.Module) -> torch.device:
+    """Return the device of the model's first parameter, or the CPU if it has none."""
     return next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
 
 
 def rounding_tolerance(model: nn.Module) -> float:
-    """How far apart two ways of computing the same outputs may be. GPUs may use TensorFloat-32."""
+    """Return the relative error that rounding alone may cause in the model's outputs.
+
+    The tolerance is larger on an accelerator, which may use TensorFloat-32.
+    """
     return 1e-4 if device_of(model).type == "cpu" else 5e-3
 
 
 def global_modes(model: nn.Module) -> tuple[object, ...]:
-    """The settings that a `with` block in its forward pass may change for all other code too."""
+    """Return torch's current global settings, such as autocast and grad mode, for comparison.
+
+    These are the settings that a `with` block in a forward pass may change for all other code too.
+    `model` only determines the device whose autocast state is read.
+    """
     cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
     return (
         torch.is_autocast_enabled(device_of(model).type),
@@ -129,11 +158,11 @@ def global_modes(model: nn.Module) -> tuple[object, ...]:
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Run `model` in the same way whatever the caller's modes are, and put them all back.
+    """Put `model` in a plain inference state inside the block, and restore all modes afterwards.
 
     Inside, the model is in eval mode, without gradients, autocast, fused attention (which skips
-    hooks) or a key-value cache, and what it writes to its buffers is undone. Nothing that other
-    threads could see is changed.
+    hooks) or a key-value cache, whatever the caller's modes are. What the model writes to its
+    buffers is undone. No global setting that other threads could see is changed.
     """
     device = device_of(model)
     with (
@@ -142,18 +171,21 @@ def evaluating(model: nn.Module) -> Iterator[None]:
         torch.autocast(device.type, enabled=False),
         ExitStack() as undo,
     ):
-        for tensor in _self_written(model):
-            own, scratch = tensor.data, tensor.data.clone()
-            undo.callback(_take_back, tensor, scratch, own)
+        for tensor in _find_self_modified_tensors(model):
+            original, scratch = tensor.data, tensor.data.clone()
+            undo.callback(_restore_data, tensor, scratch, original)
             tensor.data = scratch
-        undo.callback(_set_modes, model, {module: module.training for module in model.modules()})
+        undo.callback(
+            _restore_training_modes, model, {module: module.training for module in model.modules()}
+        )
         model.eval()
-        undo.enter_context(switched(plain_switches(model)))
+        undo.enter_context(switched(plain_forward_overrides(model)))
         yield
 
 
 @contextmanager
 def switched(switches: Iterable[Switch]) -> Iterator[None]:
+    """Set each `(object, attribute, value)` inside the block, then restore the old values."""
     with ExitStack() as undo:
         for owner, name, value in switches:
             undo.callback(setattr, owner, name, getattr(owner, name))
@@ -161,8 +193,11 @@ def switched(switches: Iterable[Switch]) -> Iterator[None]:
         yield
 
 
-def plain_switches(model: nn.Module) -> Iterator[Switch]:
-    """The attributes that turn a cache or a fused path off, with the values that do so."""
+def plain_forward_overrides(model: nn.Module) -> Iterator[Switch]:
+    """Yield the `(object, attribute, value)` overrides that turn off caches and fused paths.
+
+    These are transformers' key-value cache and the fast paths of torch's transformer encoder.
+    """
     for module in model.modules():
         if getattr(config := getattr(module, "config", None), "use_cache", None) is True:
             yield config, "use_cache", False
@@ -172,32 +207,38 @@ def plain_switches(model: nn.Module) -> Iterator[Switch]:
             yield module, "activation_relu_or_gelu", 0
 
 
-def _self_written(model: nn.Module) -> set[Tensor]:
-    """The tensors that a model may change in place even in eval mode.
+def _find_self_modified_tensors(model: nn.Module) -> set[Tensor]:
+    """Return the tensors that `model` may change in place even in eval mode.
 
-    Observers and counters write to buffers, an embedding with `max_norm` to its weight, and a
-    low-rank adapter merges itself into its weight on `eval()`.
+    Observers and counters write to buffers, an embedding with `max_norm` writes to its weight, and
+    a low-rank adapter merges itself into its weight on `eval()`.
     """
-    found = set(model.buffers())
+    written = set(model.buffers())
     for module in model.modules():
-        if getattr(module, "max_norm", None) is not None or _has_own_train(module):
-            found.update(module.parameters(recurse=False))
-    plain = (tensor for tensor in found if not nn.parameter.is_lazy(tensor))
-    return {t for t in plain if t.layout == torch.strided and not t.is_inference()}
+        if getattr(module, "max_norm", None) is not None or _overrides_train(module):
+            written.update(module.parameters(recurse=False))
+    initialised = (tensor for tensor in written if not nn.parameter.is_lazy(tensor))
+    return {t for t in initialised if t.layout == torch.strided and not t.is_inference()}
 
 
-def _take_back(tensor: Tensor, scratch: Tensor, own: Tensor) -> None:
-    if tensor.untyped_storage() is scratch.untyped_storage():  # or else it was edited on purpose
-        tensor.data = own
+def _restore_data(tensor: Tensor, scratch: Tensor, original: Tensor) -> None:
+    """Point `tensor` back at its `original` data, if it still uses the temporary copy `scratch`.
+
+    A tensor that points elsewhere was given a new value on purpose, and keeps that value.
+    """
+    if tensor.untyped_storage() is scratch.untyped_storage():
+        tensor.data = original
 
 
-def _has_own_train(module: nn.Module) -> bool:
+def _overrides_train(module: nn.Module) -> bool:
+    """Return whether the module's class overrides `nn.Module.train`."""
     return type(module).train is not nn.Module.train
 
 
-def _set_modes(model: nn.Module, modes: dict[nn.Module, bool]) -> None:
-    for module, training in modes.items():  # parents first
-        if _has_own_train(module) and module.training != training:
+def _restore_training_modes(model: nn.Module, modes: dict[nn.Module, bool]) -> None:
+    """Restore each module's `training` flag from `modes`. A new module gets its parent's flag."""
+    for module, training in modes.items():  # Parents come first, since `train` recurses.
+        if _overrides_train(module) and module.training != training:
             module.train(training)
         module.training = training
     for parent in model.modules():

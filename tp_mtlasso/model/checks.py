@@ -1,4 +1,4 @@
-"""Models that cannot be handled, refused before any work is done."""
+"""Checks that refuse an unsupported model or unusable inputs before any work is done."""
 
 import re
 from typing import Any
@@ -13,25 +13,33 @@ from tp_mtlasso.utils import compat
 from tp_mtlasso.utils.arguments import check_module
 from tp_mtlasso.utils.trees import map_tensors, tensors
 
-_WANTS_HALF = re.compile(
+# This matches the error of a kernel that supports only half precision, such as FlashAttention.
+_HALF_ONLY_ERROR = re.compile(
     r"(?i)\b(fp16|bf16|b?float16|half)\b.*\bonly|only\b.*\b(fp16|bf16|b?float16|half)"
 )
 
 
 def check_model(model: Any) -> None:
-    """Raise, naming the cause and the remedy, unless `model` is an ordinary eager module."""
+    """Raise an error with the cause and the remedy unless `model` is a supported eager module.
+
+    Raises:
+        ArgumentError: If `model` is not an `nn.Module`.
+        ModelError: If the model is scripted, compiled, exported, quantized or wrapped for data
+            parallelism; has lazy, meta or non-finite weights; or is on MPS or on several devices.
+    """
     check_module("model", model)
     for name, module in model.named_modules():
-        if (problem := _problem_with(module)) is not None:
-            raise ModelError(f"{f'The layer {name!r}' if name else 'The model'} {problem}")
+        if (problem := _explain_unsupported(module)) is not None:
+            subject = f"The layer {name!r}" if name else "The model"
+            raise ModelError(f"{subject} {problem}")
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         if nn.parameter.is_lazy(tensor):
             raise ModelError(f"{name!r} is lazy and has no values yet. Run the model once first.")
         if tensor.is_meta:
             raise ModelError(f"{name!r} is on the meta device. Load the model's weights first.")
-        # Infinities are at home in other buffers, such as attention masks.
+        # Other buffers, such as attention masks, may legitimately contain infinities.
         if is_learnt(name, tensor) and tensor.is_floating_point() and not is_finite(tensor):
-            raise ModelError(f"{name!r} holds NaN or infinity. Load a sound checkpoint.")
+            raise ModelError(f"{name!r} holds NaN or infinity. Load a valid checkpoint.")
     if device_of(model).type == "mps":
         raise ModelError(
             "The model is on MPS, which has no float64 for the solvers. Prune `model.cpu()`."
@@ -43,14 +51,24 @@ def check_model(model: Any) -> None:
 
 
 def checked_run(run: Runner, batch: Any, *, finite: bool = True) -> Any:
-    """The dense model's output, or an error that says what is wrong with the batch or the model."""
+    """Return the model's output for `batch`, or raise an error that explains what is wrong.
+
+    Args:
+        run: The runner of the model.
+        batch: The inputs.
+        finite: Whether to refuse an output that contains NaN, or nothing but infinities.
+
+    Raises:
+        DataError: If the model fails on the batch, or non-finite inputs give a non-finite output.
+        ModelError: If a kernel needs half precision, or finite inputs give a non-finite output.
+    """
     try:
         output = run(batch)
     except Exception as error:
         if type(error) not in (RuntimeError, ValueError, IndexError, TypeError, AssertionError):
-            raise  # the user's own
+            raise  # Any other type of exception comes from the user's code, so it is not wrapped.
         shapes = map_tensors(lambda tensor: f"{tuple(tensor.shape)} {tensor.dtype}", batch)
-        if _WANTS_HALF.search(str(error)) and "Float" not in str(error):
+        if _HALF_ONLY_ERROR.search(str(error)) and "Float" not in str(error):
             raise ModelError(
                 f"A kernel of the model takes half precision only ({first_line(error)}), and "
                 "pruning works in float32. Use `scaled_dot_product_attention` while you prune."
@@ -59,7 +77,7 @@ def checked_run(run: Runner, batch: Any, *, finite: bool = True) -> Any:
             f"The model fails on inputs of {shapes}: {type(error).__name__}: {error}\nCheck their "
             "shapes and dtypes against the model's, or pass a `batch_fn` or a `forward_fn`."
         ) from error
-    if finite and not all(map(_is_usable, tensors(output))):
+    if finite and not all(map(_is_usable_output, tensors(output))):
         if not _all_finite(batch):
             raise DataError(
                 "The inputs hold NaN or infinity, and so does the model's output. Pass finite "
@@ -73,22 +91,31 @@ def checked_run(run: Runner, batch: Any, *, finite: bool = True) -> Any:
 
 
 def is_finite(tensor: torch.Tensor) -> bool:
+    """Return whether `tensor` contains neither NaN nor infinity."""
     values = tensor.detach().to_dense()
     return values.numel() == 0 or all(end.isfinite() for end in values.aminmax())
 
 
-def _is_usable(output: torch.Tensor) -> bool:
-    """Infinities among other values are a mask, such as of illegal actions."""
+def _is_usable_output(output: torch.Tensor) -> bool:
+    """Return whether a model output is free of NaN and is not entirely infinite.
+
+    Infinities among finite values are accepted, since they are a mask, such as of illegal actions.
+    """
     if not output.is_floating_point() or is_finite(output):
         return True
     return not output.isnan().any() and bool(output.isfinite().any())
 
 
 def _all_finite(tree: Any) -> bool:
+    """Return whether all floating-point tensors in the nested structure `tree` are finite."""
     return all(is_finite(tensor) for tensor in tensors(tree) if tensor.is_floating_point())
 
 
-def _problem_with(module: nn.Module) -> str | None:
+def _explain_unsupported(module: nn.Module) -> str | None:
+    """Return why `module` cannot be pruned and what to do, or None if it is supported.
+
+    The text completes a sentence that starts with "The model" or "The layer ...".
+    """
     kind = type(module)
     if isinstance(module, torch.jit.ScriptModule):
         return "is TorchScript, whose shapes are fixed. Prune the eager model, then script it."
@@ -103,7 +130,7 @@ def _problem_with(module: nn.Module) -> str | None:
             f"is wrapped in {kind.__name__}, which holds on to the old parameters. Prune its "
             "`.module`, then wrap that again."
         )
-    packed = any(p.dtype.itemsize == 1 for p in module.parameters(recurse=False))
-    if ".quantized" in kind.__module__ or packed:
+    has_8_bit_weights = any(p.dtype.itemsize == 1 for p in module.parameters(recurse=False))
+    if ".quantized" in kind.__module__ or has_8_bit_weights:
         return "is quantized. Prune the floating-point model, then quantize it."
     return None

@@ -1,4 +1,8 @@
-"""Which positions of a padded batch are real."""
+"""Finding a model's padding masks, and which positions of a batch are real rather than padding.
+
+Mask conventions differ, so each mask is tested by experiment: the inputs are changed at the
+positions that seem to be padding, which must not affect the outputs at the real positions.
+"""
 
 from __future__ import annotations
 
@@ -16,27 +20,39 @@ from tp_mtlasso.model.outputs import unmasked
 from tp_mtlasso.model.state import tentatively
 from tp_mtlasso.utils.trees import map_tensors, named_tensors
 
-Axes = tuple[int, int]  # those of the samples and of the positions
+Axes = tuple[int, int]  # These are a tensor's sample axis and its sequence axis.
 
-# One number for each position of a tensor, in each layout that it could have; or else its values.
+# A profile summarises a tensor as one number for each position, with the shape (samples, length).
+# The key is the tensor's name and the axes that were assumed. If no axes match the mask, they are
+# None and the profile holds the tensor's flattened values.
 _Profiles = dict[tuple[str, Axes | None], Tensor]
 
-_USUAL = ("attention_mask", "padding_mask")
-_FOR_ALL_SAMPLES = ("src_mask", "tgt_mask", "memory_mask", "attn_mask")
-_OTHER_SEQUENCES = ("decoder", "encoder", "tgt", "memory", "query")
-_SAMPLES = 4
-_MOST_VALUES = 1 << 16
-_ROUNDING = 1e-3
+# An argument whose name ends like this is a padding mask by convention.
+_PADDING_MASK_SUFFIXES = ("attention_mask", "padding_mask")
+# Torch's masks with these names apply to all samples, so they do not mark padding.
+_SHARED_MASK_NAMES = ("src_mask", "tgt_mask", "memory_mask", "attn_mask")
+# An input whose name starts like this is not the model's main sequence.
+_OTHER_SEQUENCE_PREFIXES = ("decoder", "encoder", "tgt", "memory", "query")
+# A mask is tested on this many samples, those with the most padding.
+_TEST_SAMPLES = 4
+# At most this many values are compared of a tensor that has no sequence axis.
+_MAX_COMPARED_VALUES = 1 << 16
+# A relative change up to this size is attributed to rounding.
+_ROUNDING_TOLERANCE = 1e-3
 
 
 def mask_names(model: nn.Module) -> list[str]:
-    """The arguments of `forward` that mark padding."""
+    """Return the names of the `forward` arguments that are padding masks by convention."""
     names = inspect.signature(model.forward).parameters
-    return [name for name in names if name.endswith(_USUAL)]
+    return [name for name in names if name.endswith(_PADDING_MASK_SUFFIXES)]
 
 
 def could_mask(value: Tensor, tokens: Tensor) -> bool:
-    """Whether `value` holds a zero or a one for each token, and changes once at most in a row."""
+    """Return whether `value` looks like a padding mask for the token ids `tokens`.
+
+    It must have a zero or a one for each token, and switch between them in at least one row, but at
+    most once in any row.
+    """
     if tokens.is_floating_point() or not tokens.dim() or value.shape != tokens.shape:
         return False
     changes = value[..., 1:] != value[..., :-1]
@@ -45,209 +61,306 @@ def could_mask(value: Tensor, tokens: Tensor) -> bool:
 
 @dataclass(frozen=True)
 class Mask:
-    """One argument that marks padding, and what its positions belong to."""
+    """One argument of the model that marks padding, and the tensors that it applies to.
+
+    Attributes:
+        name: The name of the argument.
+        zero_is_real: Whether zero marks a real position, as in additive masks and in masks that are
+            True at padding.
+        outputs: The sample and sequence axes of each model output that has these positions, by
+            name.
+        modules: The names of the layers whose inputs have these positions.
+    """
 
     name: str
-    zero_is_real: bool  # as in additive masks, and in those that are True at padding
+    zero_is_real: bool
     outputs: Mapping[str, Axes] = field(default_factory=dict)
     modules: frozenset[str] = frozenset()
 
     def real(self, value: Tensor) -> Tensor:
-        """Samples × length. In a mask for each query, a key is real if any query attends to it."""
+        """Convert the mask argument `value` to booleans (samples, length), False at padding.
+
+        If the mask has a row for each query, a key is real if any query attends to it.
+        """
         real = (value.float().abs() < 0.5) == self.zero_is_real
         return real.flatten(1, -2).any(1) if real.dim() > 2 else real
 
 
 @dataclass(frozen=True)
 class Padding:
-    """A model's masks. Their names only suggest a convention, so each is tried on the model."""
+    """The padding masks of a model, which tell the real positions of a batch from padded ones.
+
+    A mask's name only suggests its convention, so each mask is tested on the model. `Padding()`
+    describes a model without masks.
+    """
 
     model: nn.Module | None = None
     masks: tuple[Mask, ...] = ()
 
     @classmethod
     def of(cls, run: Runner, batches: Iterable[Any]) -> Padding:
+        """Find the model's padding masks by testing the mask arguments in `batches`."""
         return reduce(lambda padding, batch: padding.extended(run, batch), batches, cls(run.model))
 
     def extended(self, run: Runner, batch: Any) -> Padding:
-        """With any masks that `batch` is the first to show in use."""
+        """Return a `Padding` with these masks, and any new ones that mark padding in `batch`."""
         if isinstance(batch, Tensor):
             return self
-        known, found = {mask.name for mask in self.masks}, []
+        known = {mask.name for mask in self.masks}
+        new_masks = []
         for name, value in named_arguments(run.model, batch).items():
             if name not in known and _may_mark_padding(name, value):
-                found.append(_tried(run, batch, name))
-        return Padding(run.model, (*self.masks, *filter(None, found)))
+                new_masks.append(_identify_mask(run, batch, name))
+        return Padding(run.model, (*self.masks, *filter(None, new_masks)))
 
     def real(self, batch: Any) -> Iterator[tuple[Mask, Tensor]]:
-        """Each mask in `batch`, as samples × length and true at real positions."""
+        """Yield each known mask in `batch`, with booleans (samples, length), False at padding."""
         given = named_arguments(self.model, batch) if self.model is not None and self.masks else {}
         for mask in self.masks:
             if isinstance(value := given.get(mask.name), Tensor):
                 yield mask, mask.real(value)
 
     def at_module(self, batch: Any, name: str, positions: torch.Size) -> Tensor | None:
-        """A mask of shape `positions`, or None where they are not those of a padded sequence."""
-        own = (real for mask, real in self.real(batch) if name in mask.modules)
-        layouts = (layout for real in own for layout in (real, real.T, real.flatten()))
+        """Return which positions of the input to the layer `name` are real, for this batch.
+
+        `positions` is the shape of that input without its feature axis, and of the boolean result.
+        The result is None if these are not the positions of a padded sequence.
+        """
+        applicable = (real for mask, real in self.real(batch) if name in mask.modules)
+        layouts = (layout for real in applicable for layout in (real, real.T, real.flatten()))
         return next((layout for layout in layouts if layout.shape == positions), None)
 
     def at_output(self, batch: Any, name: str, output: Tensor) -> Tensor | None:
-        """A mask that broadcasts to `output`, if it has padded positions."""
+        """Return which positions of the model output `name` are real, for this batch.
+
+        The boolean result broadcasts to `output`. It is None if no padding mask applies.
+        """
         for mask, real in self.real(batch):
-            if (axes := mask.outputs.get(name)) and axes in _layouts(output, real):
-                return _spread(real, output, axes)
+            if (axes := mask.outputs.get(name)) and axes in _matching_axes(output, real):
+                return _broadcast_mask(real, output, axes)
         return None
 
 
 def _may_mark_padding(name: str, value: Any) -> bool:
-    if not isinstance(value, Tensor) or "mask" not in name or name in _FOR_ALL_SAMPLES:
+    """Return whether an argument's name and shape suit a padding mask, and it masks something.
+
+    The values must mark some positions, but not all of them.
+    """
+    if not isinstance(value, Tensor) or "mask" not in name or name in _SHARED_MASK_NAMES:
         return False
-    if value.dim() < 2 or (value.dim() > 2 and not name.endswith(_USUAL)):
+    if value.dim() < 2 or (value.dim() > 2 and not name.endswith(_PADDING_MASK_SUFFIXES)):
         return False
-    zeros = Mask(name, zero_is_real=True).real(value), Mask(name, zero_is_real=False).real(value)
-    return bool(zeros[0].any() and zeros[1].any())
+    readings = Mask(name, zero_is_real=True).real(value), Mask(name, zero_is_real=False).real(value)
+    return bool(readings[0].any() and readings[1].any())
 
 
-def _tried(run: Runner, batch: Any, name: str) -> Mask | None:
-    """Padding is where the inputs can be changed without moving the outputs anywhere else."""
-    likely = _likely(name, named_arguments(run.model, batch)[name])
-    if (few := _few_samples(run, batch, likely)) is None:
-        return None  # what is wrong with the batch is for others to say
-    first = _effects(run, few, likely)
-    if name.endswith(_USUAL) and first.contained:
-        return first.mask
-    second = _effects(run, few, replace(likely, zero_is_real=not likely.zero_is_real))
-    if first.contained != second.contained:
-        return first.mask if first.contained else second.mask
-    return first.mask if name.endswith(_USUAL) else None
+def _identify_mask(run: Runner, batch: Any, name: str) -> Mask | None:
+    """Test by experiment whether the argument `name` is a padding mask, and with which polarity.
+
+    Padding is where the inputs can be changed without affecting the outputs at other positions. If
+    the experiment is inconclusive, only an argument with a conventional name is accepted.
+
+    Returns:
+        The mask, or None if the argument is not one or the model fails on `batch`.
+    """
+    guess = _guess_mask(name, named_arguments(run.model, batch)[name])
+    if (subset := _select_most_padded(run, batch, guess)) is None:
+        return None  # The model fails on this batch, which other checks will report.
+    as_guessed = _measure_padding_effects(run, subset, guess)
+    if name.endswith(_PADDING_MASK_SUFFIXES) and as_guessed.contained:
+        return as_guessed.mask
+    inverted = _measure_padding_effects(
+        run, subset, replace(guess, zero_is_real=not guess.zero_is_real)
+    )
+    if as_guessed.contained != inverted.contained:
+        return as_guessed.mask if as_guessed.contained else inverted.mask
+    return as_guessed.mask if name.endswith(_PADDING_MASK_SUFFIXES) else None
 
 
-def _likely(name: str, value: Tensor) -> Mask:
-    """By its values, or else by its name. The longest sample usually has no padding."""
+def _guess_mask(name: str, value: Tensor) -> Mask:
+    """Return a `Mask` that guesses whether zero marks the real positions in the mask `value`.
+
+    Negative values mean an additive mask. Otherwise a constant row decides, since the longest
+    sample usually has no padding. The name is the last resort.
+    """
     if value.is_floating_point() and value.min() < 0:
         return Mask(name, zero_is_real=True)
     no_ones, no_zeros = ((value.flatten(1) == level).all(1).any() for level in (0, 1))
     return Mask(name, bool(no_ones) if no_ones != no_zeros else "pad" in name)
 
 
-def _few_samples(run: Runner, batch: Any, mask: Mask) -> Any:
-    real = mask.real(named_arguments(run.model, batch)[mask.name])
-    rows = real.sum(1).argsort(stable=True)[:_SAMPLES]
+def _select_most_padded(run: Runner, batch: Any, mask: Mask) -> Any:
+    """Return a small batch of the samples with the most padding according to `mask`.
 
-    def picked(tensor: Tensor) -> Tensor:
+    If the model fails on those, the result is the full batch, or None if it fails on that too.
+    """
+    real = mask.real(named_arguments(run.model, batch)[mask.name])
+    rows = real.sum(1).argsort(stable=True)[:_TEST_SAMPLES]
+
+    def select_rows(tensor: Tensor) -> Tensor:
         axis = next((i for i, size in enumerate(tensor.shape[:2]) if size == len(real)), None)
         return tensor if axis is None else tensor.index_select(axis, rows)
 
-    few = map_tensors(picked, batch)
-    runs = (b for b in (few, batch) if not isinstance(result_or_error(partial(run, b)), Exception))
+    subset = map_tensors(select_rows, batch)
+    runs = (
+        b for b in (subset, batch) if not isinstance(result_or_error(partial(run, b)), Exception)
+    )
     return next(runs, None)
 
 
 @dataclass(frozen=True)
-class _Effects:
+class _PaddingEffects:
+    """The result of changing a model's inputs at the positions that a mask marks as padding.
+
+    Attributes:
+        mask: The mask, with the outputs and layers that were found to have its positions.
+        contained: Whether the outputs changed at padded positions only.
+    """
+
     mask: Mask
-    contained: bool  # whether the outputs moved at padded positions alone
+    contained: bool
 
 
-def _effects(run: Runner, batch: Any, mask: Mask) -> _Effects:
-    """What moves when the inputs are changed where `mask` says that they are padding."""
+def _measure_padding_effects(run: Runner, batch: Any, mask: Mask) -> _PaddingEffects:
+    """Change the inputs where `mask` marks padding, and return what that affects in the model."""
     real = mask.real(named_arguments(run.model, batch)[mask.name])
-    outputs, inputs = before = _watched(run, batch, real)
-    other = _with_other_padding(run.model, batch, mask.name, real)
-    after = None if other is None else result_or_error(lambda: _watched(run, other, real))
-    if not isinstance(after, tuple):  # nothing to go by but the shapes
+    outputs, inputs = before = _record_profiles(run, batch, real)
+    perturbed = _perturb_padding(run.model, batch, mask.name, real)
+    after = (
+        None
+        if perturbed is None
+        else result_or_error(lambda: _record_profiles(run, perturbed, real))
+    )
+    if not isinstance(after, tuple):  # The experiment failed, so only the shapes can be used.
         padded_outputs, padded_inputs, contained = list(outputs), list(inputs), False
     else:
         padded_outputs, padded_inputs = (
-            [key for key in old if key in new and _is_padded(old[key], new[key], real)]
+            [key for key in old if key in new and _follows_mask(old[key], new[key], real)]
             for old, new in zip(before, after, strict=True)
         )
         contained = all(
-            any(_stays(y, after[0].get(key), real) for key, y in outputs.items() if key[0] == name)
+            any(
+                _is_unchanged_where_real(y, after[0].get(key), real)
+                for key, y in outputs.items()
+                if key[0] == name
+            )
             for name, _ in outputs
         )
-    # Where only constants would be left to compare, the mask has been read the wrong way round.
+    # An output that is constant only at the real positions shows that the mask is read inverted.
     contained &= not any(
         _is_constant(y, real) and not _is_constant(y, ~real) for y in outputs.values()
     )
-    axes = {name: own for name, own in reversed(padded_outputs) if own}
-    modules = frozenset(name for name, own in padded_inputs if own)
-    return _Effects(replace(mask, outputs=axes, modules=modules), contained)
+    axes = {name: layout for name, layout in reversed(padded_outputs) if layout}
+    modules = frozenset(name for name, layout in padded_inputs if layout)
+    return _PaddingEffects(replace(mask, outputs=axes, modules=modules), contained)
 
 
-def _is_padded(before: Tensor, after: Tensor, real: Tensor) -> bool:
-    """Whether it moves mostly at padded positions, or is constant there, as if it were zeroed."""
+def _follows_mask(before: Tensor, after: Tensor, real: Tensor) -> bool:
+    """Return whether a tensor follows the mask `real`, from its profiles around a padding change.
+
+    `before` and `after` have one number for each position, before and after the padded inputs were
+    changed. The tensor follows the mask if it changed mostly at padded positions, or is constant
+    there, as if it had been zeroed.
+    """
     if not before.shape == after.shape == real.shape:
         return False
-    moves = (after - before).abs()
-    return _is_constant(before, ~real) or bool(moves[~real].mean() > 2 * moves[real].mean())
+    change = (after - before).abs()
+    return _is_constant(before, ~real) or bool(change[~real].mean() > 2 * change[real].mean())
 
 
 def _is_constant(profile: Tensor, where: Tensor) -> bool:
-    return profile.shape == where.shape and int(where.sum()) > 1 == len(profile[where].unique())
+    """Return whether `where` selects at least two entries of `profile`, and all are equal."""
+    if profile.shape != where.shape:
+        return False
+    return int(where.sum()) > 1 and len(profile[where].unique()) == 1
 
 
-def _stays(before: Tensor, after: Tensor | None, real: Tensor) -> bool:
+def _is_unchanged_where_real(before: Tensor, after: Tensor | None, real: Tensor) -> bool:
+    """Return whether `after` equals `before` at the real positions, up to rounding.
+
+    Tensors that do not have the shape of the mask `real` are compared in full. The result is False
+    if `after` is None or has a different shape.
+    """
     if after is None or after.shape != before.shape:
         return False
-    moves = (after - before)[real] if before.shape == real.shape else after - before
-    return bool(moves.norm() <= _ROUNDING * before.norm())
+    change = (after - before)[real] if before.shape == real.shape else after - before
+    return bool(change.norm() <= _ROUNDING_TOLERANCE * before.norm())
 
 
-def _watched(run: Runner, batch: Any, real: Tensor) -> tuple[_Profiles, _Profiles]:
-    """Of the outputs, and of the layers' inputs."""
+def _record_profiles(run: Runner, batch: Any, real: Tensor) -> tuple[_Profiles, _Profiles]:
+    """Run the model, and return profiles of its outputs and of its weight layers' inputs.
+
+    A profile summarises a tensor as one number for each position of the mask `real`.
+    """
     inputs: _Profiles = {}
 
-    def note(name: str, _: nn.Module, args: Any, kwargs: Any) -> None:
+    def record_input(name: str, _: nn.Module, args: Any, kwargs: Any) -> None:
         if (args or kwargs) and isinstance(x := only_input(args, kwargs), Tensor):
             flattened = x.dim() == 2 and len(x) == real.numel()
-            inputs.update(_profiles(name, x.unflatten(0, real.shape) if flattened else x, real))
+            inputs.update(
+                _compute_profiles(name, x.unflatten(0, real.shape) if flattened else x, real)
+            )
 
     with tentatively(run.model):
         for name, module in run.model.named_modules():
             if any(p.dim() > 1 for p in module.parameters(recurse=False)):
-                module.register_forward_pre_hook(partial(note, name), with_kwargs=True)
+                module.register_forward_pre_hook(partial(record_input, name), with_kwargs=True)
         outputs = named_tensors(run(batch))
-    return {k: v for n, y in outputs if y.dim() for k, v in _profiles(n, y, real).items()}, inputs
+    return {
+        k: v for n, y in outputs if y.dim() for k, v in _compute_profiles(n, y, real).items()
+    }, inputs
 
 
-def _profiles(name: str, tensor: Tensor, real: Tensor) -> _Profiles:
+def _compute_profiles(name: str, tensor: Tensor, real: Tensor) -> _Profiles:
+    """Summarise `tensor` as one number for each position of the mask `real`.
+
+    Returns:
+        A profile (samples, length) under `(name, axes)` for each pair of axes that matches the
+        mask. If none does, the tensor's first values under `(name, None)`.
+    """
     values = unmasked((tensor.abs() if tensor.is_complex() else tensor).float()).nan_to_num(0)
-    found: _Profiles = {}
-    for axes in _layouts(values, real):
+    profiles: _Profiles = {}
+    for axes in _matching_axes(values, real):
         rows = values.movedim(axes, (0, 1)).reshape(*real.shape, -1)
-        ramp = torch.linspace(1, 2, rows.shape[2], device=rows.device)  # a norm fixes a plain sum
-        found[name, axes] = (rows * ramp).sum(2).cpu()
-    return found or {(name, None): values.flatten()[:_MOST_VALUES].cpu()}
+        # The sum is weighted, because a plain sum is constant after a normalisation layer.
+        ramp = torch.linspace(1, 2, rows.shape[2], device=rows.device)
+        profiles[name, axes] = (rows * ramp).sum(2).cpu()
+    return profiles or {(name, None): values.flatten()[:_MAX_COMPARED_VALUES].cpu()}
 
 
-def _with_other_padding(model: nn.Module, batch: Any, mask: str, real: Tensor) -> Any:
-    """`batch` with other values at the padded positions of the sequence that `mask` is for."""
+def _perturb_padding(model: nn.Module, batch: Any, mask: str, real: Tensor) -> Any:
+    """Return `batch` with different input values at the padded positions of one sequence.
+
+    `mask` is the name of the mask argument, and `real` is False at its padding. The result is None
+    if no input matches the mask.
+    """
     given = {n: v for n, v in named_arguments(model, batch).items() if isinstance(v, Tensor)}
-    sequences = {n: v for n, v in given.items() if "mask" not in n and _layouts(v, real)}
-    stem = mask.partition("_")[0]  # as in `memory_key_padding_mask` or `decoder_attention_mask`
-    own = [v for n, v in sequences.items() if n.startswith(stem)]
-    own += [v for n, v in sequences.items() if not n.startswith(_OTHER_SEQUENCES)]
-    if not own:
+    sequences = {n: v for n, v in given.items() if "mask" not in n and _matching_axes(v, real)}
+    # The first word is the sequence, as in `memory_key_padding_mask` or `decoder_attention_mask`.
+    stem = mask.partition("_")[0]
+    matching = [v for n, v in sequences.items() if n.startswith(stem)]
+    matching += [v for n, v in sequences.items() if not n.startswith(_OTHER_SEQUENCE_PREFIXES)]
+    if not matching:
         return None
-    layouts = _layouts(x := own[0], real)
+    x = matching[0]
+    layouts = _matching_axes(x, real)
     time_first = any(getattr(m, "batch_first", None) is False for m in model.modules())
-    inside = _spread(real, x, (1, 0) if time_first and (1, 0) in layouts else layouts[0])
+    is_real = _broadcast_mask(real, x, (1, 0) if time_first and (1, 0) in layouts else layouts[0])
     if x.is_floating_point():
         noise = torch.randn(x.shape, generator=torch.Generator().manual_seed(0), device="cpu")
-        other = x + noise.to(x) * (x.abs().mean() + 1e-3)
+        perturbed = x + noise.to(x) * (x.abs().mean() + 1e-3)
     else:
-        other = torch.where(x == x.max(), x.min(), x.max())
-    return map_tensors(lambda t: torch.where(inside, x, other) if t is x else t, batch)
+        perturbed = torch.where(x == x.max(), x.min(), x.max())
+    return map_tensors(lambda t: torch.where(is_real, x, perturbed) if t is x else t, batch)
 
 
-def _layouts(tensor: Tensor, real: Tensor) -> list[Axes]:
-    """The ways in which the axes of `tensor` could be those of `real`."""
+def _matching_axes(tensor: Tensor, real: Tensor) -> list[Axes]:
+    """Return the (sample axis, sequence axis) pairs of `tensor` that match the mask `real`."""
     possible = (axes for axes in ((0, 1), (1, 0), (0, 2)) if max(axes) < tensor.dim())
     return [(a, b) for a, b in possible if (tensor.shape[a], tensor.shape[b]) == real.shape]
 
 
-def _spread(real: Tensor, tensor: Tensor, axes: Axes) -> Tensor:
-    widened = real.view(*real.shape, *[1] * (tensor.dim() - 2))
-    return widened.movedim((0, 1), axes).to(tensor.device)
+def _broadcast_mask(real: Tensor, tensor: Tensor, axes: Axes) -> Tensor:
+    """Reshape the mask `real` (samples, length) to broadcast to `tensor` along the given `axes`."""
+    reshaped = real.view(*real.shape, *[1] * (tensor.dim() - 2))
+    return reshaped.movedim((0, 1), axes).to(tensor.device)

@@ -1,7 +1,7 @@
-"""Editing a model in place, so that any failure leaves it bit for bit as it was.
+"""Snapshots that let a model be changed in place, and restored bit for bit after any failure.
 
-One rule makes that cheap: no tensor's memory is ever written to. `assign` points a tensor at new
-memory, so a snapshot only has to hold references.
+One rule makes this cheap: no tensor's memory is ever written to. `assign` points a tensor at new
+memory instead, so a snapshot only has to hold references.
 """
 
 import operator
@@ -17,24 +17,34 @@ from tp_mtlasso.utils import compat
 
 
 def assign(tensor: Tensor, value: Tensor) -> None:
-    """Give `tensor` a new value, keeping its identity, dtype and memory format."""
+    """Point `tensor` at a new copy of `value`, keeping its identity, dtype and memory format.
+
+    The old memory is not written to, so snapshots stay valid.
+    """
     tensor.data = torch.empty_like(tensor).copy_(value)
 
 
 def is_learnt(name: str, tensor: Tensor) -> bool:
-    """Whether it is a parameter or a norm's statistic: all that pruning changes."""
+    """Return whether `tensor` is a parameter, or by its `name` a norm's running statistic.
+
+    These are the only tensors that pruning changes.
+    """
     return isinstance(tensor, nn.Parameter) or "running_" in name
 
 
 def named_state(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    """All parameters and buffers, under all their names."""
+    """Yield the name and tensor of every parameter and buffer, a tied one under each name."""
     yield from model.named_parameters(remove_duplicate=False)
     yield from model.named_buffers(remove_duplicate=False)
 
 
 @dataclass(frozen=True)
-class _Undoing(AbstractContextManager[None]):
-    """Not a generator: Ctrl-C can leave one suspended, to restore a stale state much later."""
+class _UndoOnExit(AbstractContextManager[None]):
+    """A context manager that calls `undo` on exit.
+
+    This is a class because Ctrl-C can leave a generator suspended, and that would restore a stale
+    state much later.
+    """
 
     undo: Callable[[], None]
 
@@ -43,28 +53,33 @@ class _Undoing(AbstractContextManager[None]):
 
 
 class Values:
-    """What a model's parameters and buffers hold now."""
+    """A record of the current data of a model's parameters and buffers, held by reference."""
 
     def __init__(self, model: nn.Module) -> None:
         self._values = [(tensor, tensor.data) for _, tensor in named_state(model)]
 
     def restore(self) -> None:
-        _point(self._values)
+        """Point every parameter and buffer back at its recorded data."""
+        _set_data(self._values)
 
     def active(self) -> AbstractContextManager[None]:
-        """Bring these values back for the length of a `with` block."""
+        """Restore the recorded values now, and return a context that reverts this on exit."""
         current = [(tensor, tensor.data) for tensor, _ in self._values]
         self.restore()
-        return _Undoing(lambda: _point(current))
+        return _UndoOnExit(lambda: _set_data(current))
 
 
-def _point(values: list[tuple[Tensor, Tensor]]) -> None:
+def _set_data(values: list[tuple[Tensor, Tensor]]) -> None:
+    """Set `tensor.data = value` for each pair in `values`, without copying."""
     for tensor, value in values:
         tensor.data = value
 
 
 class Snapshot:
-    """All of a model's state: values, shapes, attributes, hooks, modes and gradients."""
+    """A record of all of a model's state: values, shapes, attributes, hooks, modes and gradients.
+
+    Tensors are held by reference, so a snapshot is cheap.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self._values = Values(model)
@@ -73,17 +88,19 @@ class Snapshot:
         owners = [vars(module) for module in model.modules()]
         nested = [value for owner in owners for value in owner.values() if isinstance(value, dict)]
         self._dicts: list[tuple[dict[Any, Any], dict[Any, Any]]] = [
-            (held, dict(held)) for held in owners + nested
+            (live, dict(live)) for live in owners + nested
         ]
         # A recurrent layer keeps its weights in a list too, which it updates in place.
         recurrent = (compat.flat_weights(m) for m in model.modules() if isinstance(m, nn.RNNBase))
-        self._lists = [(held, list(held)) for held in recurrent]
+        self._lists = [(live, list(live)) for live in recurrent]
 
     def restore(self) -> None:
-        for held, content in self._dicts:
-            if (held or content) and not _is_same(held, content):  # some dicts refuse changes
-                held.clear()
-                held.update(content)
+        """Put the model back, in place, in the state that it had when the snapshot was taken."""
+        for live, saved in self._dicts:
+            # An unchanged dict is skipped, because some subclasses refuse to be modified.
+            if (live or saved) and not _has_same_entries(live, saved):
+                live.clear()
+                live.update(saved)
         for weights, earlier in self._lists:
             weights[:] = earlier
         self._values.restore()
@@ -93,18 +110,19 @@ class Snapshot:
             parameter.grad = grad
 
 
-def _is_same(held: dict[Any, Any], content: dict[Any, Any]) -> bool:
-    return list(held) == list(content) and all(map(operator.is_, held.values(), content.values()))
+def _has_same_entries(live: dict[Any, Any], saved: dict[Any, Any]) -> bool:
+    """Return whether two dicts have the same keys in the same order, with identical objects."""
+    return list(live) == list(saved) and all(map(operator.is_, live.values(), saved.values()))
 
 
 def tentatively(model: nn.Module) -> AbstractContextManager[None]:
-    """Undo whatever is done to `model` inside."""
-    return _Undoing(Snapshot(model).restore)
+    """Return a context that undoes all changes to `model` on exit, whether or not it raised."""
+    return _UndoOnExit(Snapshot(model).restore)
 
 
 @contextmanager
 def atomically(model: nn.Module) -> Iterator[None]:
-    """Undo whatever is done to `model` inside, if that ends in an exception."""
+    """Keep the block's changes to `model` if it succeeds, and undo them all if it raises."""
     before = Snapshot(model)
     try:
         yield

@@ -1,4 +1,4 @@
-"""The dense model, which can be queried whatever has become of the student."""
+"""The teacher: the dense model, which can still be run after the student has been pruned."""
 
 from __future__ import annotations
 
@@ -18,37 +18,59 @@ from tp_mtlasso.model.state import Snapshot, Values, tentatively
 
 @dataclass(frozen=True)
 class Teacher:
-    """A model as it was at one moment. Nothing writes to its tensors, so it holds no copy of them.
+    """A frozen view of the model before pruning, which can be called like the dense model.
 
-    It runs in the model's own modules, which take its state for the length of a call. Copies of
-    the modules would not do: hooks and closures that name a layer would still reach the student.
+    Nothing writes to the model's tensors in place, so the teacher holds references and no copies.
+    It runs in the model's modules, which take its state for the duration of a call. Copies of the
+    modules would not work: hooks and closures that refer to a layer would still reach the student.
+
+    Attributes:
+        run: The runner of the model that the teacher and the student share.
+        state: The complete state of the dense model.
+        layer_weights: Weights that compute the dense model's function, but with each hidden layer's
+            neurons scaled as in the student.
+        cost: The dense model's weight-decay cost.
+        balanced_cost: The weight-decay cost after rebalancing, or `cost` if there was none.
+        kept_outputs: For each layer that has fewer outputs in the student, by name, the indices of
+            the dense outputs that remain.
     """
 
     run: Runner
     state: Snapshot
-    layer_weights: Values  # the same function, with each hidden layer in the student's scale
+    layer_weights: Values
     cost: float
     balanced_cost: float
-    kept_outputs: Mapping[str, Tensor] = field(default_factory=dict)  # where the student has fewer
+    kept_outputs: Mapping[str, Tensor] = field(default_factory=dict)
 
     @classmethod
     def of(cls, run: Runner, decayed: Decayed) -> Teacher:
+        """Capture the current state of the runner's model as a teacher.
+
+        `decayed` selects the parameters that count towards the weight-decay cost.
+        """
         cost = weight_decay_cost(run.model, decayed=decayed)
         return cls(run, Snapshot(run.model), Values(run.model), cost, cost)
 
     def rebalanced(self, decayed: Decayed) -> Teacher:
-        """The teacher of a student that has just been rebalanced, and is otherwise as it was."""
+        """Return a copy whose `layer_weights` and `balanced_cost` are the model's current ones.
+
+        Call this right after the model has been rebalanced, and before any other change to it.
+        """
         cost = weight_decay_cost(self.run.model, decayed=decayed)
         return replace(self, layer_weights=Values(self.run.model), balanced_cost=cost)
 
     def __call__(self, batch: Any) -> Any:
-        """The dense model's output."""
+        """Return the dense model's output for `batch`, without gradients."""
         with self.active() as run:
             return checked_run(run, batch)
 
     @contextmanager
     def active(self) -> Iterator[Runner]:
-        """Inside, the runner's model is the dense one, for hooks to look into."""
+        """Put the model in its dense state inside the block, and yield its runner.
+
+        Gradients are off. The student's state comes back afterwards, and any hooks that were added
+        inside the block are removed.
+        """
         with tentatively(self.run.model), torch.no_grad():
             self.state.restore()
             yield self.run

@@ -1,1 +1,1 @@
-"""Modules that take the place of a model's own."""
+"""Modules that replace a model's original ones, during pruning or for good."""

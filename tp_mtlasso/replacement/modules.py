@@ -1,4 +1,4 @@
-"""Putting one module in the place of another, and knowing when that is safe."""
+"""Replacing a module or its `forward`, and checking whether a replacement is safe."""
 
 import dis
 import inspect
@@ -11,28 +11,37 @@ from typing import Any
 
 from torch import nn
 
+# Methods with these words in their names are assumed not to run during inference.
 _NOT_AT_RUN_TIME = re.compile("init|reset|prune|load|resize|repr|fuse|reparam")
 
 
 def replace_module(model: nn.Module, old: nn.Module, new: nn.Module) -> None:
-    """Under all of its names."""
+    """Replace the submodule `old` with `new`, under every name that `old` has in `model`."""
     names = [name for name, m in model.named_modules(remove_duplicate=False) if m is old]
     for name in names:
         model.set_submodule(name, new)
 
 
 def is_looked_into(model: nn.Module, name: str) -> bool:
-    """Whether the module's parent reads its attributes, which a replacement may lack."""
+    """Return whether the parent of the submodule `name` reads attributes of that submodule.
+
+    An example is `self.proj.weight`. A replacement module may lack such an attribute.
+    """
     path, _, attribute = name.rpartition(".")
     parent: type = type(model.get_submodule(path))
-    return attribute in _looked_into(parent)
+    return attribute in _children_with_attributes_read(parent)
 
 
 @cache
-def _looked_into(parent: type) -> set[str]:
-    """The children whose attributes a class reads on any route, which no one run would show."""
-    own = (kind for kind in parent.__mro__ if kind is not nn.Module)
-    methods = (m for kind in own for n, m in vars(kind).items() if not _NOT_AT_RUN_TIME.search(n))
+def _children_with_attributes_read(parent: type) -> set[str]:
+    """Return every name `x` that the methods of the class `parent` use as in `self.x.attribute`.
+
+    This scans the bytecode for chained attribute reads, since no single run takes every branch.
+    """
+    classes = (kind for kind in parent.__mro__ if kind is not nn.Module)
+    methods = (
+        m for kind in classes for n, m in vars(kind).items() if not _NOT_AT_RUN_TIME.search(n)
+    )
     functions = (inspect.unwrap(m) for m in methods if inspect.isfunction(m))
     return {
         child.argval
@@ -43,7 +52,10 @@ def _looked_into(parent: type) -> set[str]:
 
 
 def wrap_forward(module: nn.Module, wrapper: Callable[..., Any], undo: ExitStack) -> None:
-    """Call `wrapper(forward, ...)` in place of the module's `forward`, which no hook can skip."""
+    """Make `module` call `wrapper(forward, *args, **kwargs)` as its `forward` until `undo` closes.
+
+    The wrapper gets the original `forward` and may skip it, which a hook cannot do.
+    """
     attributes = vars(module)
     if "forward" in attributes:
         undo.callback(attributes.update, forward=attributes["forward"])
@@ -53,6 +65,6 @@ def wrap_forward(module: nn.Module, wrapper: Callable[..., Any], undo: ExitStack
 
 
 def ancestors(model: nn.Module, name: str) -> list[nn.Module]:
-    """The modules around the one with that name, from the model inwards."""
+    """Return the modules that contain the submodule `name`, from `model` down to its parent."""
     path = name.split(".")
     return [model.get_submodule(".".join(path[:depth])) for depth in range(len(path))]

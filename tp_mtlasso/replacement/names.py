@@ -1,10 +1,11 @@
-"""The names that tensors had before their modules were replaced."""
+"""Mapping the names in replacement modules back to the names in the dense model."""
 
 import re
 
 from tp_mtlasso.replacement.factors import FACTORS
 
-_FORMERLY = {
+# Each pattern matches a name inside a replacement module, and maps to the original name.
+_DENSE_NAMES = {
     rf"\.({'|'.join(FACTORS)})\b": "",
     r"\bin_proj_[qkv]\.(weight|bias)$": r"in_proj_\1",
     r"\bpacked\.out_proj": "out_proj",
@@ -15,6 +16,11 @@ _FORMERLY = {
 
 
 def dense_name(name: str) -> str:
-    for pattern, former in _FORMERLY.items():
-        name = re.sub(pattern, former, name)
+    """Return the name that a tensor or layer had before its module was factorised or unpacked.
+
+    For example, "fc.first_factor.weight" gives "fc.weight", and "attn.in_proj_q.bias" gives
+    "attn.in_proj_bias". Any other name is returned unchanged.
+    """
+    for pattern, original in _DENSE_NAMES.items():
+        name = re.sub(pattern, original, name)
     return name

@@ -1,4 +1,4 @@
-"""Modules whose weights are packed into one kernel, as plain layers while they are pruned."""
+"""Replacing modules whose weights are packed for one fused kernel with plain, prunable layers."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
@@ -11,38 +11,53 @@ from tp_mtlasso.replacement.modules import replace_module
 
 
 class Unpacked(nn.Module, ABC):
-    """Computes what `packed` did. That waits here without its weights, so that it keeps its id."""
+    """The base class of modules that compute with plain layers what a packed module computes.
+
+    Attributes:
+        packed: The original module. It is kept without its weights, so that the same object can be
+            put back after pruning. The attribute is deleted if the new shapes do not fit it.
+        must_pack: Whether the original has to be put back, so that the `peers` must keep equal
+            widths.
+        multiple: The number that the widths must be a multiple of for the original's kernel.
+    """
 
     packed: Any
-    must_pack = False  # whether its layers have to keep equal widths
-    multiple = 1  # that the kernel of `packed` wants them to be of
+    must_pack = False
+    multiple = 1
 
     @classmethod
     @abstractmethod
-    def takes(cls, module: nn.Module) -> bool: ...
+    def takes(cls, module: nn.Module) -> bool:
+        """Return whether this class can replace `module`."""
 
     @abstractmethod
     def packed_weights(self) -> dict[str, Tensor] | None:
-        """By their names in `packed`, or None if that cannot have the present shapes."""
+        """Return the current weights in the original module's layout, by their names there.
+
+        The result is None if the original module cannot hold the current shapes.
+        """
 
     def packed_sizes(self) -> dict[str, int]:
-        """The attributes of `packed` that follow its weights."""
+        """Return the original module's size attributes, by name, to match the new weights."""
         return {}
 
     def peers(self) -> list[nn.Module]:
-        """The layers whose outputs are to stay equally wide."""
+        """Return the layers whose outputs should stay equally wide, to allow repacking."""
         return []
 
-    def keep(self, packed: nn.Module, names: Iterable[str]) -> None:
-        """Take over from `packed`, whose parameters `names` are held in plain layers by now."""
+    def take_over(self, packed: nn.Module, names: Iterable[str]) -> None:
+        """Store the original module `packed`, copy its training mode, and clear its weights.
+
+        `names` lists the parameters to set to None, which the plain layers hold by now.
+        """
         self.train(packed.training)
         self.packed = packed
         for name in names:
             setattr(packed, name, None)
 
 
-def linear(weight: Tensor, bias: Tensor | None = None) -> nn.Linear:
-    """A layer that holds these very values."""
+def linear_from(weight: Tensor, bias: Tensor | None = None) -> nn.Linear:
+    """Return an `nn.Linear` whose parameters share their memory with `weight` and `bias`."""
     layer = nn.Linear(weight.shape[1], len(weight), bias is not None, device="meta")
     for name, value in (("weight", weight), ("bias", bias)):
         if value is not None:
@@ -50,13 +65,20 @@ def linear(weight: Tensor, bias: Tensor | None = None) -> nn.Linear:
     return layer
 
 
-def packed_from(parameters: Sequence[Tensor], stack: bool = False) -> Tensor:
+def join_parameters(parameters: Sequence[Tensor], stack: bool = False) -> Tensor:
+    """Concatenate `parameters` along the first axis, or stack them along a new one if `stack`.
+
+    The result is a leaf tensor with the `requires_grad` of the first parameter.
+    """
     values = (torch.stack if stack else torch.cat)([p.detach() for p in parameters])
     return values.requires_grad_(parameters[0].requires_grad)
 
 
 def pack(model: nn.Module) -> None:
-    """Put each packed module back, with the new weights, if it can hold them."""
+    """Replace each `Unpacked` module in `model` with its original, which gets the new weights.
+
+    A module whose original cannot hold the new shapes stays unpacked for good.
+    """
     for module in list(model.modules()):
         if not isinstance(module, Unpacked) or not hasattr(module, "packed"):
             continue
@@ -70,7 +92,9 @@ def pack(model: nn.Module) -> None:
 
 
 def with_unpacked(model: nn.Module, modules: Iterable[Any]) -> list[Any]:
-    """`modules`, and the plain layers that stand for any of them."""
+    """Return `modules`, plus each `Unpacked` module that replaced one of them and its layers."""
     modules = list(modules)
-    standing = (m for m in model.modules() if any(getattr(m, "packed", 0) is x for x in modules))
-    return modules + [part for module in standing for part in module.modules()]
+    replacements = (
+        m for m in model.modules() if any(getattr(m, "packed", 0) is x for x in modules)
+    )
+    return modules + [part for module in replacements for part in module.modules()]

@@ -1,1 +1,1 @@
-"""What knows neither pruning nor models."""
+"""General helpers that know nothing about pruning."""

@@ -1,4 +1,7 @@
-"""Checks on the arguments that users pass, with errors that say what to pass instead."""
+"""Checks on the arguments that users pass, with errors that say what to pass instead.
+
+Throughout this module, `name` is the argument's name as the error message shows it.
+"""
 
 import difflib
 import math
@@ -13,7 +16,10 @@ from tp_mtlasso.errors import ArgumentError
 
 
 def check_number(name: str, value: Any, interval: str) -> None:
-    """`interval` is written as in maths, such as "[0, 1)"."""
+    """Raise `ArgumentError` unless `value` is a real number (not a bool) inside `interval`.
+
+    `interval` is in mathematical notation, such as "[0, 1)". `name` is the argument's name.
+    """
     low, high = map(float, interval[1:-1].split(","))
     if not (
         isinstance(value, numbers.Real)
@@ -25,13 +31,15 @@ def check_number(name: str, value: Any, interval: str) -> None:
 
 
 def check_integer(name: str, value: Any, least: int, most: float = math.inf) -> None:
-    whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
-    if not whole or not least <= int(value) <= most:
+    """Raise `ArgumentError` unless `value` is an integer from `least` to `most`, inclusive."""
+    is_integer = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    if not is_integer or not least <= int(value) <= most:
         bounds = f"at least {least}" + (f" and at most {most}" if most < math.inf else "")
         raise ArgumentError(f"`{name}` must be an integer of {bounds}, not {value!r}.")
 
 
 def check_choice(name: str, value: Any, choices: Iterable[Any]) -> None:
+    """Raise `ArgumentError` unless `value` is one of `choices`. An array never counts as one."""
     choices = list(choices)
     if getattr(value, "ndim", 0) or value not in choices:
         listed = ", ".join(map(repr, choices))
@@ -39,55 +47,76 @@ def check_choice(name: str, value: Any, choices: Iterable[Any]) -> None:
 
 
 def check_module(name: str, value: Any) -> None:
+    """Raise `ArgumentError` unless `value`, the argument called `name`, is an `nn.Module`."""
     if not isinstance(value, nn.Module):
         raise ArgumentError(f"`{name}` must be a torch.nn.Module, not a {type(value).__name__}.")
 
 
 def check_mappings(**mappings: Any) -> None:
+    """Raise `ArgumentError` unless the value of every keyword is a mapping or None."""
     for name, mapping in mappings.items():
         if mapping is not None and not isinstance(mapping, Mapping):
             raise ArgumentError(f"`{name}` must be a dict or None, not {mapping!r}.")
 
 
 def types_of(items: Any, name: str) -> tuple[type, ...]:
-    found = tuple(items) if isinstance(items, tuple | list | set) else (items,)
-    if not all(isinstance(item, type) for item in found):
+    """Return a class, or a collection of classes, as a tuple of classes.
+
+    Raises:
+        ArgumentError: If an item of the argument called `name` is not a class.
+    """
+    classes = tuple(items) if isinstance(items, tuple | list | set) else (items,)
+    if not all(isinstance(item, type) for item in classes):
         raise ArgumentError(f"`{name}` must be a list of classes, such as [nn.Linear].")
-    return found
+    return classes
 
 
 def check_functions(**functions: Any) -> None:
+    """Raise `ArgumentError` unless the value of every keyword is callable or None."""
     for name, function in functions.items():
         if function is not None and not callable(function):
             raise ArgumentError(f"`{name}` must be a function or None, not {function!r}.")
 
 
 def check_known(given: Iterable[str], known: Iterable[str], refused: Mapping[str, str]) -> None:
-    """Raise for a keyword that is not `known`. `refused` has the reasons for some."""
+    """Raise `ArgumentError` for a keyword that is unknown or is deliberately unsupported.
+
+    Args:
+        given: The keywords that the user passed.
+        known: The accepted keywords. The closest one is suggested for a misspelling.
+        refused: The unsupported keywords, each with the reason to show to the user.
+    """
     known = list(known)
     for name in given:
         if name in refused:
             raise ArgumentError(f"`{name}` cannot be honoured: {refused[name]}.")
         if name not in known:
             close = difflib.get_close_matches(name, known, 1)
-            hint = f"Did you mean `{close[0]}`?" if close else f"There are: {', '.join(known)}."
+            hint = f"Did you mean `{close[0]}`?" if close else f"Use one of: {', '.join(known)}."
             raise ArgumentError(f"There is no keyword `{name}`. {hint}")
 
 
 def parts_of(model: nn.Module, items: Any, name: str) -> list[Any]:
-    """The modules and parameters `items`, which must be the model's, with all their submodules.
+    """Return the modules and parameters of `model` that `items` selects, with all submodules.
 
-    An item may also be a class, a name or a glob.
+    Args:
+        model: The model to select from.
+        items: One selector or several. Each is a module, a parameter, a module class, a dotted name
+            or a glob pattern.
+        name: The name of the user's argument, for error messages.
+
+    Raises:
+        ArgumentError: If an object is not part of `model`, or a name or pattern matches nothing.
     """
-    own = {id(part) for part in (*model.modules(), *model.parameters())}
+    model_part_ids = {id(part) for part in (*model.modules(), *model.parameters())}
     parts: list[Any] = []
-    single = isinstance(items, nn.Module | Tensor | str) or not isinstance(items, Iterable)
-    for item in [items] if single else items:
+    is_single_item = isinstance(items, nn.Module | Tensor | str) or not isinstance(items, Iterable)
+    for item in [items] if is_single_item else items:
         if isinstance(item, type):
             parts += parts_of(model, [m for m in model.modules() if isinstance(m, item)], name)
         elif isinstance(item, str):
-            parts += parts_of(model, _matching(model, item, name), name)
-        elif id(item) in own:
+            parts += parts_of(model, _find_by_pattern(model, item, name), name)
+        elif id(item) in model_part_ids:
             parts += item.modules() if isinstance(item, nn.Module) else [item]
         else:
             raise ArgumentError(
@@ -97,19 +126,28 @@ def parts_of(model: nn.Module, items: Any, name: str) -> list[Any]:
     return parts
 
 
-def _matching(model: nn.Module, pattern: str, name: str) -> list[Any]:
+def _find_by_pattern(model: nn.Module, pattern: str, name: str) -> list[Any]:
+    """Return the modules and parameters whose dotted names match the glob `pattern`.
+
+    Raises:
+        ArgumentError: If nothing matches. The message names the user's argument, `name`.
+    """
     named = dict([*model.named_modules(remove_duplicate=False), *model.named_parameters()])
-    if found := [part for key, part in named.items() if key and fnmatchcase(key, pattern)]:
-        return found
+    if matches := [part for key, part in named.items() if key and fnmatchcase(key, pattern)]:
+        return matches
     close = difflib.get_close_matches(pattern, named, 1)
-    hint = (
-        f"Did you mean {close[0]!r}?" if close else "A glob, such as '*.attn', matches whole names."
-    )
+    hint = "A glob pattern, such as '*.attn', has to match the full dotted name."
+    if close:
+        hint = f"Did you mean {close[0]!r}?"
     raise ArgumentError(f"`{name}` holds {pattern!r}, which names no layer of this model. {hint}")
 
 
 def as_number(name: str, value: Any) -> float:
-    """What the user's function `name` has returned."""
+    """Return as a float the `value` that the user's function called `name` has returned.
+
+    Raises:
+        ArgumentError: Unless `value` is a real number, or a tensor or array with one element.
+    """
     if getattr(value, "ndim", None) is not None and math.prod(value.shape) == 1:
         value = value.item()
     if not isinstance(value, numbers.Real):

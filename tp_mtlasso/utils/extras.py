@@ -1,4 +1,4 @@
-"""Packages that only some users need."""
+"""Importing the optional dependencies, which only some users need."""
 
 import importlib
 from typing import Any
@@ -7,6 +7,12 @@ from tp_mtlasso.errors import MissingPackageError
 
 
 def optional(module: str, extra: str) -> Any:
+    """Import and return the optional dependency called `module`.
+
+    Raises:
+        MissingPackageError: If the import fails. The message tells the user to install this
+            package's extra called `extra`.
+    """
     try:
         return importlib.import_module(module)
     except ImportError as error:

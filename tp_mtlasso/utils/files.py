@@ -1,4 +1,4 @@
-"""Writing a file so that it is either complete or not there."""
+"""Atomic writing of files, so that a file is either complete or absent."""
 
 import errno
 import os
@@ -18,6 +18,7 @@ DRAFT_PREFIX = ".tp-mtlasso-draft-"
 
 
 def as_path(path: PathLike) -> Path:
+    """Return `path` as a `Path` with "~" expanded, or raise `ArgumentError` if it is not a path."""
     if not isinstance(path, str | os.PathLike):
         raise ArgumentError(f"`path` must be a string or a Path, not a {type(path).__name__}.")
     return Path(path).expanduser()
@@ -25,12 +26,16 @@ def as_path(path: PathLike) -> Path:
 
 @contextmanager
 def writing(path: PathLike) -> Iterator[Path]:
-    """Give a draft to write to, which replaces `path` in one step if the block succeeds.
+    """Yield a temporary path to write to, which atomically replaces `path` if the block succeeds.
 
-    The draft has the final name, in a hidden folder next to it. Side files written to that folder
-    move too, before the file that refers to them: give them names that are not in use.
+    The draft has the final file name, in a hidden folder next to `path`. Any side files that are
+    written to that folder are moved too, before the main file that refers to them. Give them names
+    that are not in use.
+
+    Raises:
+        FileError: If `path` is a folder, its folder does not exist, or writing fails.
     """
-    target = Path(os.path.realpath(as_path(path)))  # write through a link, as `open` does
+    target = Path(os.path.realpath(as_path(path)))  # Follow a symbolic link, as `open` does.
     if target.is_dir():
         raise FileError(f"{path} is a folder. Give the name of the file to write.")
     if not target.parent.is_dir():
@@ -95,10 +100,16 @@ def explain_write_error(path: PathLike, error: BaseException) -> FileError:
 
 
 def _publish(draft: Path, target: Path) -> None:
+    """Flush `draft` and the side files in its folder to disk, and move them to their final place.
+
+    `draft` replaces `target` last, and all files take the permissions of an existing `target`. If
+    the move fails, the side files are removed from the destination again.
+    """
     side_files = [file for file in draft.parent.iterdir() if file != draft]
     for file in (draft, *side_files):
         with file.open("rb+") as stream:
-            os.fsync(stream.fileno())  # or a power cut could leave the new name on an empty file
+            # Without this, a power cut could leave an empty file under the new name.
+            os.fsync(stream.fileno())
         if target.exists():
             shutil.copymode(target, file)
     try:

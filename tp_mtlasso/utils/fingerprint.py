@@ -1,4 +1,4 @@
-"""Telling whether tensors still hold what they held."""
+"""A checksum that tells whether tensors have changed."""
 
 import zlib
 from collections.abc import Iterable
@@ -8,7 +8,10 @@ from torch import Tensor
 
 
 def fingerprint(named: Iterable[tuple[str, Tensor]]) -> int:
-    """A checksum of names, shapes, dtypes and values. Version counters miss writes to `.data`."""
+    """Return a CRC-32 checksum of the names, shapes, dtypes and values of the given tensors.
+
+    Version counters would be cheaper, but they miss writes through `.data`.
+    """
     checksum = 0
     for name, tensor in named:
         checksum = zlib.crc32(f"{name} {list(tensor.shape)} {tensor.dtype}".encode(), checksum)

@@ -1,4 +1,4 @@
-"""State that all threads share, for the few blocks that have no choice but to change it."""
+"""Temporary changes to state that all threads share, for the few places that cannot avoid them."""
 
 import logging
 import random
@@ -11,39 +11,43 @@ from typing import Any
 import numpy as np
 import torch
 
-# Held while such state is changed, so that two blocks never put back each other's.
+# This lock is held while process-wide state is changed, so that one thread never restores a value
+# that another thread had set temporarily.
 PROCESS_LOCK = threading.RLock()
 
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Hold back what other libraries warn of, or log, in this thread."""
+    """Suppress this thread's warnings and log messages inside the block, but no other thread's."""
     thread = threading.get_ident()
 
-    def is_foreign(record: logging.LogRecord) -> bool:
+    def is_from_other_thread(record: logging.LogRecord) -> bool:
         return record.thread != thread
 
-    def show(*warning: Any, **keywords: Any) -> None:
+    def show_if_from_other_thread(*warning: Any, **keywords: Any) -> None:
         if threading.get_ident() != thread:
-            shown(*warning, **keywords)
+            original_show(*warning, **keywords)
 
     with PROCESS_LOCK, warnings.catch_warnings(action="default"), ExitStack() as undo:
-        shown, warnings.showwarning = warnings.showwarning, show
+        original_show, warnings.showwarning = warnings.showwarning, show_if_from_other_thread
         loggers = [logging.root, *logging.root.manager.loggerDict.values()]
         handlers = {h for logger in loggers for h in getattr(logger, "handlers", ())}
         for handler in filter(None, {*handlers, logging.lastResort}):
-            undo.callback(handler.removeFilter, is_foreign)
-            handler.addFilter(is_foreign)
+            undo.callback(handler.removeFilter, is_from_other_thread)
+            handler.addFilter(is_from_other_thread)
         yield
 
 
 @contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
-    """Without TensorFloat-32, which cuDNN uses by default and which moves outputs by 1e-3."""
+    """Turn TensorFloat-32 off inside the block, if `device` is a CUDA device.
+
+    cuDNN uses TensorFloat-32 by default, which changes outputs by about 1e-3.
+    """
     with ExitStack() as undo:
         if device.type == "cuda":
             undo.enter_context(PROCESS_LOCK)
-            # The older `allow_tf32` switches raise once a program has used these.
+            # The older `allow_tf32` flags raise an error once a program has set `fp32_precision`.
             cudnn: Any = torch.backends.cudnn
             for backend in (cudnn.conv, cudnn.rnn, torch.backends.cuda.matmul):
                 undo.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
@@ -53,9 +57,10 @@ def full_precision(device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def seeded_python(seed: int) -> Iterator[None]:
-    """Seed Python's and NumPy's generators for the block, unless other threads may be using them.
+    """Seed Python's and NumPy's global generators inside the block, and restore them afterwards.
 
-    Daemons do not count: notebooks and progress bars always have some.
+    Nothing is done if other threads are running, since they may be using the generators. Daemon
+    threads do not count, because notebooks and progress bars always have some.
     """
     with ExitStack() as undo:
         if all(t.daemon or t is threading.current_thread() for t in threading.enumerate()):
@@ -67,12 +72,13 @@ def seeded_python(seed: int) -> Iterator[None]:
 
 
 class Muted:
-    """Stands in for a stream, and passes on what all threads but this one write."""
+    """A stream wrapper that discards what its creating thread writes, and passes on the rest."""
 
     def __init__(self, stream: Any) -> None:
         self._stream, self._thread = stream, threading.get_ident()
 
     def write(self, text: str) -> int:
+        """Write `text` to the stream, unless the caller is the muted thread. Return its length."""
         return len(text) if threading.get_ident() == self._thread else int(self._stream.write(text))
 
     def __getattr__(self, name: str) -> Any:

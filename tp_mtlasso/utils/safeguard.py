@@ -15,7 +15,7 @@ from typing import Any, TextIO
 _SIGNALS = [
     getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)
 ]
-_NOTICE = b"\nStopping as soon as the pruned model is saved. Press Ctrl-C again to give it up.\n"
+_NOTICE = b"\nStopping as soon as the pruned model is saved. Press Ctrl-C again to discard it.\n"
 
 
 class _ForgivingStream:
@@ -28,11 +28,13 @@ class _ForgivingStream:
         self._stream = stream
 
     def write(self, text: str) -> int:
+        """Write `text`, ignoring any `OSError`, and return its length."""
         with suppress(OSError):
             self._stream.write(text)
         return len(text)
 
     def flush(self) -> None:
+        """Flush the stream, ignoring any `OSError`."""
         with suppress(OSError):
             self._stream.flush()
 
@@ -41,10 +43,10 @@ class _ForgivingStream:
 
 
 class Safeguard:
-    """Turns the signals that end a process into `KeyboardInterrupt`, or holds them back.
+    """A handler that turns terminating signals into `KeyboardInterrupt`, or defers them.
 
     Attributes:
-        received: The number of the last signal. Long loops stop early once it is set.
+        received: The number of the last signal, or None. Long loops stop early once it is set.
         is_protecting: Whether there is finished work that has not been saved yet.
     """
 
@@ -55,7 +57,10 @@ class Safeguard:
 
     @contextmanager
     def handling_signals(self) -> Iterator[None]:
-        """Handle Ctrl-C, SIGTERM and SIGHUP inside the block, so that clean-up code runs."""
+        """Handle Ctrl-C, SIGTERM and SIGHUP inside the block, so that clean-up code runs.
+
+        Errors in writing to stdout and stderr, such as a broken pipe, are also ignored there.
+        """
         self.received, self._is_handling = None, True
         in_main_thread = threading.current_thread() is threading.main_thread()
         with ExitStack() as undo:
@@ -63,17 +68,17 @@ class Safeguard:
             undo.enter_context(redirect_stdout(_ForgivingStream(sys.stdout)))
             undo.enter_context(redirect_stderr(_ForgivingStream(sys.stderr)))
             for number in _SIGNALS if in_main_thread else ():
-                if signal.getsignal(number) is not signal.SIG_IGN:  # as it is under `nohup`
+                if signal.getsignal(number) is not signal.SIG_IGN:  # `nohup` ignores SIGHUP.
                     undo.callback(signal.signal, number, signal.signal(number, self._handle))
             yield
 
     @property
     def stop_requested(self) -> bool:
-        """Whether a signal is being held back, so that optional work should end now."""
+        """Whether a signal has been deferred, so that optional work should end now."""
         return self.is_protecting and self.received is not None
 
     def protect(self) -> None:
-        """Hold signals back from now on. This does nothing outside `handling_signals`."""
+        """Defer signals from now on. This does nothing outside the signal-handling block."""
         self.is_protecting = self._is_handling
 
     def release(self) -> None:
@@ -81,9 +86,15 @@ class Safeguard:
         self.is_protecting = False
 
     def _turn_off(self) -> None:
+        """Record that signals are no longer handled or deferred."""
         self._is_handling = self.is_protecting = False
 
     def _handle(self, number: int, _: object) -> None:
+        """Record the signal `number`, and raise `KeyboardInterrupt` unless it is to be deferred.
+
+        While unsaved work is protected, only a notice is printed. A second Ctrl-C always raises,
+        and a repeat of any other signal is ignored.
+        """
         # `timeout` sends SIGTERM twice, so only a second Ctrl-C counts as insisting.
         insists = number == self.received == signal.SIGINT
         is_repeated, self.received = self.received == number, number
@@ -91,7 +102,7 @@ class Safeguard:
             raise KeyboardInterrupt
         if not is_repeated:
             with suppress(OSError):
-                os.write(2, _NOTICE)  # `print` is not safe to call from a signal handler
+                os.write(2, _NOTICE)  # `print` is not safe to call from a signal handler.
 
 
 SAFEGUARD = Safeguard()

@@ -7,12 +7,13 @@ from html import escape
 
 @dataclass(frozen=True)
 class Table:
-    """The first column holds names, and the others figures."""
+    """A table whose first column has left-aligned names, and the others right-aligned figures."""
 
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
 
     def text(self) -> str:
+        """Return the table as plain text with aligned columns and a rule under the header."""
         widths = [max(map(len, column)) for column in zip(self.header, *self.rows, strict=True)]
 
         def line(cells: Sequence[str]) -> str:
@@ -22,6 +23,8 @@ class Table:
         return "\n".join(map(line, [self.header, ["-" * width for width in widths], *self.rows]))
 
     def html(self) -> str:
+        """Return the table as an HTML `<table>`, with the cells escaped."""
+
         def line(cells: Sequence[str], tag: str) -> str:
             sides = ["left", *["right"] * (len(cells) - 1)]
             tagged = (

@@ -1,4 +1,4 @@
-"""Tensors inside tuples, lists, mappings and dataclasses."""
+"""Finding and replacing tensors in trees: nested tuples, lists, mappings and dataclasses."""
 
 import copy
 import dataclasses
@@ -12,12 +12,16 @@ from torch import Tensor
 from tp_mtlasso.utils import compat
 
 
-def _is_record(value: Any) -> bool:
+def _is_dataclass_instance(value: Any) -> bool:
+    """Return whether `value` is an instance of a dataclass, and not the class itself."""
     return dataclasses.is_dataclass(value) and not isinstance(value, type)
 
 
 def named_tensors(tree: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
-    """Each tensor in `tree`, with the dotted keys and positions that lead to it."""
+    """Yield each tensor in a nested structure, after the dotted keys and indices that lead to it.
+
+    `path` is the name of `tree` itself, and so the prefix of every name.
+    """
     children: Any = ()
     if isinstance(tree, Tensor):
         yield path, tree
@@ -25,18 +29,22 @@ def named_tensors(tree: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
         children = tree.items()
     elif isinstance(tree, tuple | list):
         children = enumerate(tree)
-    elif _is_record(tree):
+    elif _is_dataclass_instance(tree):
         children = ((field.name, getattr(tree, field.name)) for field in dataclasses.fields(tree))
     for key, child in children:
         yield from named_tensors(child, f"{path}.{key}" if path else str(key))
 
 
 def tensors(tree: Any) -> list[Tensor]:
+    """Return all tensors in nested tuples, lists, mappings and dataclasses, depth first."""
     return [tensor for _, tensor in named_tensors(tree)]
 
 
 def map_tensors(change: Callable[[Tensor], Any], tree: Any) -> Any:
-    """A copy of `tree` with each tensor changed. Arrays count as tensors; mappings become dicts."""
+    """Return a copy of the nested structure `tree` with `change` applied to each tensor.
+
+    Numeric NumPy arrays are converted to tensors first, and mappings become plain dicts.
+    """
     if isinstance(tree, np.ndarray) and tree.dtype.kind in "biuf":
         tree = torch.from_numpy(tree.copy())
     if isinstance(tree, Tensor):
@@ -46,7 +54,7 @@ def map_tensors(change: Callable[[Tensor], Any], tree: Any) -> Any:
     if isinstance(tree, tuple | list):
         children = [map_tensors(change, child) for child in tree]
         return type(tree)(*children) if hasattr(tree, "_fields") else type(tree)(children)
-    if _is_record(tree):
+    if _is_dataclass_instance(tree):
         record = copy.copy(tree)
         for field in dataclasses.fields(tree):
             object.__setattr__(record, field.name, map_tensors(change, getattr(tree, field.name)))
@@ -55,22 +63,29 @@ def map_tensors(change: Callable[[Tensor], Any], tree: Any) -> Any:
 
 
 def with_tensors(tree: Any, replacements: list[Tensor]) -> Any:
-    """A copy of `tree` that holds `replacements`, in the order of `tensors(tree)`."""
+    """Return a copy of `tree` with `replacements` for its tensors, in the order of `tensors`."""
     remaining = iter(replacements)
     return map_tensors(lambda _: next(remaining), tree)
 
 
 def shaped_like(output: Any, flat: list[Tensor]) -> Any:
-    """`flat` in the structure of `output`, so that an `error_fn` sees two of a kind."""
+    """Return the tensors `flat` arranged in the nested structure of the model output `output`.
+
+    Unlike `with_tensors`, this keeps the class of a transformers `ModelOutput`, so that a user's
+    `error_fn` gets two arguments of the same type.
+    """
     shaped = with_tensors(output, flat)
-    if isinstance(output, Mapping) and dataclasses.is_dataclass(output):  # as in transformers
+    if isinstance(output, Mapping) and dataclasses.is_dataclass(output):  # This is a `ModelOutput`.
         kind: Any = type(output)
         return kind(**shaped)
     return shaped
 
 
 def are_views_of_one(*items: Any) -> bool:
-    """Whether `items` are parts of one tensor or array along its first axis, as `split` gives."""
+    """Return whether all `items` are views of one tensor or array, as `split` gives them.
+
+    The views must have the same shape except along the first axis.
+    """
     bases = [
         compat.view_base(item) if isinstance(item, Tensor) else getattr(item, "base", None)
         for item in items

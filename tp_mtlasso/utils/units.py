@@ -1,4 +1,4 @@
-"""Sizes in bytes, as people write them."""
+"""Parsing and formatting of sizes in bytes, such as "4GB"."""
 
 import math
 import re
@@ -13,12 +13,19 @@ _UNITS = {
 
 
 def parse_limit(limit: float | str | None) -> int | None:
-    """A number of bytes, given as such or as in "4GB" or "512 MiB"."""
+    """Return a `memory_limit` in bytes, given as a number or as text such as "4GB" or "512 MiB".
+
+    None stays None.
+
+    Raises:
+        ArgumentError: If `limit` is not a finite size of at least 1,000 bytes.
+    """
     if limit is None:
         return None
     match = re.fullmatch(r"((?:\d+\.?\d*|\.\d+)(?:e\+?\d+)?) ?([kmgt]i?)?b?", str(limit).lower())
     size = float(match[1]) * _UNITS.get(match[2], 1) if match else 0
-    if not _UNITS["k"] <= size < math.inf:  # less was meant as a share, or as gigabytes
+    # A number below 1,000 was probably meant as a fraction of the memory, or as gigabytes.
+    if not _UNITS["k"] <= size < math.inf:
         raise ArgumentError(
             "`memory_limit` must be a size such as '4GB' or '512 MiB', or a number of bytes from "
             f"1,000 up, not {limit!r}."
@@ -27,6 +34,7 @@ def parse_limit(limit: float | str | None) -> int | None:
 
 
 def readable(size: float) -> str:
+    """Format a number of bytes in decimal KB, MB or GB with three digits, such as "1.25 GB"."""
     for unit in ("g", "m", "k"):
         if size >= _UNITS[unit] or unit == "k":
             break

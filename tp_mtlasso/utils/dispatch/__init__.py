@@ -1,1 +1,1 @@
-"""Modes that step in between torch's operators and their kernels."""
+"""Dispatch modes, which intercept torch's operators before their kernels run."""

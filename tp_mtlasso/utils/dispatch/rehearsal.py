@@ -32,9 +32,9 @@ _CHECKING_VALUES = frozenset(
 
 
 def raising_device_asserts() -> AbstractContextManager[Any]:
-    """Return a context in which what would trip a device-side assert raises an exception instead.
+    """Return a context in which an operator that would trip a device-side assert raises instead.
 
-    It covers torch's own operators, and costs nothing until an accelerator is in use.
+    The context covers torch's built-in operators, and costs nothing until an accelerator is in use.
     """
     if not _is_accelerator_in_use():
         return nullcontext()
@@ -42,6 +42,7 @@ def raising_device_asserts() -> AbstractContextManager[Any]:
 
 
 def _is_accelerator_in_use() -> bool:
+    """Return whether this process has initialised an accelerator, such as a CUDA device."""
     if (device := torch.accelerator.current_accelerator()) is None:
         return False
     backend = torch.get_device_module(device)
@@ -49,14 +50,15 @@ def _is_accelerator_in_use() -> bool:
 
 
 class _Rehearsal(compat.DispatchMode):
-    """Runs each operator that may assert on the CPU before it runs on the accelerator."""
+    """A dispatch mode that first tries on the CPU each operator that may assert on the device."""
 
     supports_higher_order_operators = True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Run the operator `func`, first on the CPU if it could trip a device-side assert."""
         kwargs = kwargs or {}
         if _may_assert(func) and _is_on_accelerator((args, kwargs)):
-            with suppress(NotImplementedError):  # the CPU has no kernel for this dtype
+            with suppress(NotImplementedError):  # The CPU may have no kernel for this dtype.
                 _rehearse(func, args, kwargs)
         return func(*args, **kwargs)
 
@@ -67,30 +69,36 @@ def _base_name(func: Any) -> str:
 
 
 def _may_assert(func: Any) -> bool:
+    """Return whether the operator `func` checks its inputs with a device-side assert."""
     if getattr(func, "namespace", None) != "aten":
         return False
     return (name := _base_name(func)) in _CHECKING_INDICES or name in _CHECKING_VALUES
 
 
 def _is_on_accelerator(arguments: Any) -> bool:
-    found = tensors(arguments)
-    is_plain = all(tensor.layout == torch.strided and not tensor.is_nested for tensor in found)
-    return is_plain and any(not tensor.is_cpu and not tensor.is_meta for tensor in found)
+    """Return whether `arguments` has a tensor on an accelerator, and none sparse or nested."""
+    operands = tensors(arguments)
+    is_plain = all(tensor.layout == torch.strided and not tensor.is_nested for tensor in operands)
+    return is_plain and any(not tensor.is_cpu and not tensor.is_meta for tensor in operands)
 
 
 def _rehearse(func: Any, args: Any, kwargs: dict[str, Any]) -> None:
-    """Run the operator on stand-ins for its tensors, which leaves the real ones as they are."""
+    """Run the operator `func` on CPU substitutes for its tensors, so that invalid inputs raise.
+
+    The real tensors and the shared random generators are left unchanged.
+    """
     needs_values = _base_name(func) in _CHECKING_VALUES
     written = args[0] if func.overloadpacket.__name__.endswith("_") else kwargs.get("out")
 
-    def stand_in(tensor: Tensor) -> Tensor:
+    def to_cpu_substitute(tensor: Tensor) -> Tensor:
+        """Return a CPU copy of `tensor`, or zeros of its shape if its values are not checked."""
         if needs_values or not (tensor.is_floating_point() or tensor.is_complex()):
             return tensor.detach().to("cpu", copy=True)
         # An expanded zero takes no memory, however large a table is, but cannot be written to.
         zero = torch.zeros((), dtype=tensor.dtype, device="cpu").expand(tensor.shape)
         return zero.contiguous() if tensor is written else zero
 
-    args, kwargs = map_tensors(stand_in, (args, kwargs))
-    if compat.takes_generator(func.overloadpacket):  # no shared generator may advance
+    args, kwargs = map_tensors(to_cpu_substitute, (args, kwargs))
+    if compat.takes_generator(func.overloadpacket):  # No shared generator may advance.
         kwargs["generator"] = torch.Generator()
     func(*args, **kwargs)
