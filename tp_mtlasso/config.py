@@ -1,4 +1,4 @@
-"""The keywords that everything which fits a model shares, checked once."""
+"""The keywords that all entry points share, and the checks on their values."""
 
 import numbers
 from dataclasses import dataclass, field, fields
@@ -43,7 +43,7 @@ class Keywords(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class Settings:
-    """The user's keywords, checked. A stage gets its own options, and never the whole of this.
+    """The user's keywords, checked. Each stage receives only its own group of options.
 
     The plain fields say how to read the data and call the model, and have their keywords' names.
 
@@ -80,8 +80,8 @@ class Settings:
         return cls(**keywords, fit=fit, recovery=recovery, scoring=scoring)
 
     def __post_init__(self) -> None:
-        is_share = isinstance(self.validation, numbers.Real)
-        if is_share or self.validation is None:
+        is_fraction = isinstance(self.validation, numbers.Real)
+        if is_fraction or self.validation is None:
             check_number("validation", self.validation, "[0, 1)")
         if not callable(self.decayed):
             check_choice("decayed", self.decayed, ("all", "weights"))
@@ -92,9 +92,10 @@ class Settings:
         check_choice("distributed", self.distributed, (True, False))
         check_choice("progress", self.progress, (True, False))
         parse_limit(self.memory_limit)
-        if self.recovery.recover and is_share and not self.validation:
+        if self.recovery.recover and is_fraction and not self.validation:
             raise ArgumentError(
-                "`recover` is judged on samples set aside, so `validation` cannot be 0."
+                "`recover` needs samples set aside to choose the best weights, so `validation` "
+                "cannot be 0. Raise `validation`, or turn `recover` off."
             )
 
 

@@ -1,4 +1,4 @@
-"""One step of pruning, from top to bottom."""
+"""One pruning step from start to finish: analyse, search, recover, commit and report."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -54,62 +54,89 @@ from tp_mtlasso.utils.safeguard import SAFEGUARD
 
 @dataclass(frozen=True)
 class Result:
+    """The outcome of one pruning step: its report, its cuts and the slim model's state.
+
+    Attributes:
+        report: What the step did, for the user.
+        layers: The hidden layers as they were before the step.
+        sizes: The MACs, parameters and activations as functions of the widths, before the step.
+        supports: The indices of the neurons that each narrowed layer kept.
+        factors: Maps each new pair of low-rank factors to the layer that it replaces.
+        state: A snapshot of the slim model. It must be restored inside a transaction.
+    """
+
     report: PruningReport
-    layers: list[HiddenLayer]  # as they were before the step
-    sizes: Sizes  # likewise
+    layers: list[HiddenLayer]
+    sizes: Sizes
     supports: Supports
-    factors: dict[nn.Module, nn.Module]  # each new pair, and the layer that it stands for
-    state: Snapshot  # of the slim model, within its transaction
+    factors: dict[nn.Module, nn.Module]
+    state: Snapshot
 
 
 def prune(
     model: nn.Module, data: Data, target: Target, limits: Limits, scope: Scope, settings: Settings
 ) -> Result:
-    """Make `model` the slim one that meets `target`. If anything fails, it stays as it was."""
+    """Prune `model` in place so that it meets `target`. If anything fails, it stays as it was.
+
+    Args:
+        model: The dense model, which becomes the slim one.
+        data: The calibration inputs.
+        target: What the slim model must achieve, such as a pruning ratio or a tolerance.
+        limits: The constraints on the layers' widths.
+        scope: Which parts of the model may be cut, and by which kinds of cut.
+        settings: The user's remaining keywords.
+    """
     with atomically(model):
         needs_float32 = settings.recovery.recover or scope.factorize or scope.homogeneous_only
         in_half = target.in_half and not needs_float32
         with _open_step(model, data, scope, settings, in_half=in_half) as context:
             best = target.search(context, limits)
             SAFEGUARD.protect()  # From here on, the command has a model to save.
-            result = _commit(_finish(best, context), context)
-        _deliver(model, scope)
+            result = _commit_and_report(_recover_and_score(best, context), context)
+        _finalize_for_user(model, scope)
     return result
 
 
 def explore(
     model: nn.Module, data: Data, target: Target, limits: Limits, scope: Scope, settings: Settings
 ) -> list[Result]:
-    """Slim models from mild to severe, for `apply`. `model` stays as it is."""
+    """Return a series of slim models from mild to severe pruning, leaving `model` unchanged.
+
+    The arguments are those of `prune`. Pass one of the results to `apply` to adopt it.
+    """
     results = []
     with tentatively(model), _open_step(model, data, scope, settings) as context:
         for candidate in search_frontier(context, limits, target):
-            finished = _finish(candidate, context, RECOVERY_EFFORT)
+            finished = _recover_and_score(candidate, context, RECOVERY_EFFORT)
             with tentatively(model):
-                results.append(_commit(finished, context))
+                results.append(_commit_and_report(finished, context))
     return results
 
 
 def apply(model: nn.Module, result: Result, scope: Scope) -> None:
+    """Turn `model`, in place, into the slim model of a `result` that `explore` returned."""
     with atomically(model):
         with transaction(model):
             result.state.restore()
-        _deliver(model, scope)
+        _finalize_for_user(model, scope)
 
 
 def survey(model: nn.Module, example: Any, scope: Scope) -> Survey:
-    """What could be cut, from one input. `model` stays as it is."""
-    data = Data(example := read_example(example), [example], 0.0)
+    """Return what could be cut in `model`, judging by one input. The model does not change."""
+    example = read_example(example)
+    data = Data(example, [example], 0.0)
     run = Runner(model, before_postprocessing if is_detector(model) else None)
-    with tentatively(model), transaction(model, partial(run, example)) as edit:
+    with tentatively(model), transaction(model, partial(run, example)) as active_transaction:
         unpack(run, example, scope.unpacking, scope.ignored)
         teacher = Teacher.of(run, "all")
-        student, _, _ = analyse(edit, teacher, data, scope, Settings(), skip_rare_experts=False)
+        student, _, _ = analyse(
+            active_transaction, teacher, data, scope, Settings(), skip_rare_experts=False
+        )
         return Survey.of(student)
 
 
 def prepare(
-    edit: Transaction,
+    active_transaction: Transaction,
     teacher: Teacher,
     data: Data,
     scope: Scope,
@@ -117,12 +144,13 @@ def prepare(
     *,
     rebalance: bool = False,
 ) -> Context:
-    """Analyse the model that `edit` is open on, and assemble the shared parts of a step.
+    """Analyse the model in `active_transaction`, and return the shared parts of a step.
 
     With `rebalance`, the model's neurons are rescaled first, so that their scales do not affect
-    which of them are chosen. The teacher must then be that same model. Nothing else changes it.
+    which of them are chosen. The teacher must then be that same model. Without `rebalance`,
+    the model does not change.
     """
-    student, calibration, validation = analyse(edit, teacher, data, scope, settings)
+    student, calibration, validation = analyse(active_transaction, teacher, data, scope, settings)
     check_recovery(student, calibration, settings.recovery)
     if rebalance:
         teacher = _rebalance(student, teacher)
@@ -152,7 +180,7 @@ def prepare(
 
 
 def analyse(
-    edit: Transaction,
+    active_transaction: Transaction,
     teacher: Teacher,
     data: Data,
     scope: Scope,
@@ -165,16 +193,18 @@ def analyse(
     The model does not change. Without `skip_rare_experts`, an expert of a mixture counts as
     cuttable however few samples reach it.
     """
-    run = replace(teacher.run, model=edit.model)
-    processes = join_processes(edit.model, settings.distributed, settings.seed)
-    planner = MemoryPlanner(edit, data, settings.memory_limit, processes)
+    run = replace(teacher.run, model=active_transaction.model)
+    processes = join_processes(active_transaction.model, settings.distributed, settings.seed)
+    planner = MemoryPlanner(active_transaction, data, settings.memory_limit, processes)
     samples, task = split_samples(teacher.run, data, settings.seed, settings.task, processes)
 
     probe = run_probe(run, teacher.run, samples)
     unmeasured = find_unmeasured_outputs(probe.output, settings.error_fn)
     overhead = planner.check_overhead(probe.activations, samples)
 
-    traced = trace_model(run, data.example, samples, probe, scope, in_half=bool(edit.half))
+    traced = trace_model(
+        run, data.example, samples, probe, scope, in_half=bool(active_transaction.half)
+    )
     layers, skipped = select_layers(
         traced,
         samples,
@@ -186,7 +216,7 @@ def analyse(
     )
     memory = planner.plan(overhead, probe.activations, samples, traced.schedule, layers)
 
-    student = make_student(edit, traced, layers, skipped, memory, scope)
+    student = make_student(active_transaction, traced, layers, skipped, memory, scope)
     calibration = Calibration(
         run, task, samples, traced.schedule, memory, processes, settings.seed, settings.progress
     )
@@ -202,10 +232,10 @@ def _open_step(
     With `in_half`, a large model's matrices may stay in half precision.
     """
     run = Runner(model, settings.forward_fn)
-    with transaction(model, partial(run, data.example) if in_half else None) as edit:
-        unpack(run, data.example, scope.unpacking, [*scope.ignored, *edit.frozen])
+    with transaction(model, partial(run, data.example) if in_half else None) as active_transaction:
+        unpack(run, data.example, scope.unpacking, [*scope.ignored, *active_transaction.frozen])
         teacher = Teacher.of(run, settings.decayed)
-        yield prepare(edit, teacher, data, scope, settings, rebalance=True)
+        yield prepare(active_transaction, teacher, data, scope, settings, rebalance=True)
 
 
 def _rebalance(student: Student, teacher: Teacher) -> Teacher:
@@ -219,10 +249,11 @@ def _rebalance(student: Student, teacher: Teacher) -> Teacher:
     return balanced
 
 
-def _finish(best: Candidate, context: Context, effort: float = 1.0) -> Candidate:
-    """Time, recover and score `best`, where that was asked for and the search has not done it.
+def _recover_and_score(best: Candidate, context: Context, effort: float = 1.0) -> Candidate:
+    """Return `best` timed, distilled and scored, as far as the user asked for each.
 
-    `effort` is the share of the requested recovery steps to take.
+    Work that the search has already done is not repeated. `effort` is the fraction of the requested
+    recovery steps to take.
     """
     student, calibration = context.student, context.calibration
     if context.latency_fn and best.speedup is None:
@@ -235,8 +266,8 @@ def _finish(best: Candidate, context: Context, effort: float = 1.0) -> Candidate
     return context.scorer.score(best)
 
 
-def _commit(best: Candidate, context: Context) -> Result:
-    """Make `best` the model, check that it still works, and return the result with its report."""
+def _commit_and_report(best: Candidate, context: Context) -> Result:
+    """Load `best` into the model, check that it still works, and return the step's result."""
     student = context.student
     best.commit()
     check_packing(student.run, student.example)
@@ -247,10 +278,11 @@ def _commit(best: Candidate, context: Context) -> Result:
     return Result(report, student.layers, student.sizes, best.sweep.supports, factors, best.state)
 
 
-def _deliver(model: nn.Module, scope: Scope) -> None:
+def _finalize_for_user(model: nn.Module, scope: Scope) -> None:
+    """Put the slim model in its final form and, with `stock`, update its configuration."""
     settle(model)
     if scope.stock and not describe(model):
         raise ModelError(
-            "No configuration describes these cuts together, although each kind had one. Leave "
-            "`prune_hidden_size` or `prune_num_heads` out, or `stock`."
+            "No configuration describes these cuts together, although each kind of cut can be "
+            "described alone. Turn off `prune_hidden_size`, `prune_num_heads` or `stock`."
         )

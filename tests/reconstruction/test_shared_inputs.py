@@ -7,8 +7,6 @@ from torch import nn
 from tests.networks import error, mlp, prune
 from tp_mtlasso.reconstruction import sweep
 
-pytestmark = pytest.mark.filterwarnings("ignore::tp_mtlasso.MTLassoWarning")
-
 
 class Readers(nn.Module):
     """Two layers that lose no inputs, after one that does."""
@@ -25,16 +23,16 @@ class Readers(nn.Module):
 
 def pruned(dense, x, monkeypatch, *, alone, **keywords):
     """The slim model, and the names of the layers that were repaired together."""
-    groups, restore = [], sweep.restore
+    groups, restore = [], sweep.refit_through_input
 
     def noting(collector, sites, *rest):
         groups.append([site.name for site in sites])
         return restore(collector, sites, *rest)
 
     with monkeypatch.context() as patch:
-        patch.setattr(sweep, "restore", noting)
+        patch.setattr(sweep, "refit_through_input", noting)
         if alone:
-            patch.setattr(sweep, "restorable", lambda *_, **__: {})
+            patch.setattr(sweep, "group_by_shared_input", lambda *_, **__: {})
         slim, _ = prune(dense, x, pruning_ratio=0.8, max_cost_ratio=None, **keywords)
     return slim, groups
 

@@ -9,8 +9,6 @@ from tests.networks import error, mlp, prune
 from tests.stock import noise
 from tp_mtlasso.reconstruction import sweep
 
-pytestmark = pytest.mark.filterwarnings("ignore::tp_mtlasso.MTLassoWarning")
-
 
 def test_a_constant_neuron_goes_into_the_mean_of_the_next_norm():
     dense = nn.Sequential(mlp(2, 3, 2), nn.BatchNorm1d(2, affine=False)).eval()
@@ -72,8 +70,8 @@ def test_the_choice_is_made_again_where_the_damping_was_far_too_cautious(monkeyp
         dampings.append(args[-1])
         return solve(self, *args)
 
-    solve, dampings, dense = sweep.Sweep._solve, [], mlp(2, 64, 2)
-    monkeypatch.setattr(sweep.Sweep, "_solve", noting)
+    solve, dampings, dense = sweep.Sweep._choose_and_refit, [], mlp(2, 64, 2)
+    monkeypatch.setattr(sweep.Sweep, "_choose_and_refit", noting)
     dense[0].weight.data[8:], dense[0].bias.data[8:] = (
         p.data[:8].repeat(7, *[1] * (p.dim() - 1)) for p in dense[0].parameters()
     )

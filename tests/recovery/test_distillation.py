@@ -12,8 +12,6 @@ from tests.trust.witness import everything_about, random_states
 from tp_mtlasso.model.calling import Runner
 from tp_mtlasso.recovery.augmentation import default_augmentation
 
-pytestmark = pytest.mark.filterwarnings("ignore::tp_mtlasso.MTLassoWarning")
-
 X, UNSEEN = digits()
 
 

@@ -1,1 +1,1 @@
-"""From given widths to a slim model."""
+"""Building a slim model of given widths, by choosing neurons and refitting layers."""

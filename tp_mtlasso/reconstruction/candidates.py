@@ -1,4 +1,4 @@
-"""From a plan to a finished slim model that is under the cap on the cost, and its error."""
+"""Turning a plan of cuts into a measured slim model whose weight-decay cost is under the cap."""
 
 import math
 from collections.abc import Collection, Mapping, Sequence
@@ -58,13 +58,16 @@ class FitOptions:
         check_choice("selection", self.selection, get_args(Method))
         check_choice("solver", self.solver, get_args(Solver))
         if self.selection == "greedy" and self.solver != "newton":
-            raise ArgumentError("`solver` cannot be honoured: selection='greedy' solves no lasso.")
+            raise ArgumentError(
+                "`solver` cannot be honoured: selection='greedy' solves no lasso. Leave `solver` "
+                "out, or choose another `selection`."
+            )
         check_choice("repair", self.repair, (True, False))
 
 
 @dataclass(frozen=True)
 class Recovery:
-    """What distillation did."""
+    """The number of distillation steps taken, and the slim model's errors before them."""
 
     steps: int
     output_error_before: float
@@ -73,35 +76,57 @@ class Recovery:
 
 @dataclass(frozen=True)
 class Candidate:
-    """A slim model, held as a snapshot."""
+    """One possible slim model, stored as a snapshot, with what is known about it.
+
+    Attributes:
+        state: The slim model's modules and weights.
+        layers: The student's hidden layers as they are after the cut.
+        sweep: The neurons that were kept, and the error of each refitted layer.
+        cost: The weight-decay cost.
+        distance: The measured error of the outputs against the teacher's.
+        cap_bound: Whether the refit needed a ridge penalty to get under the cap on the cost.
+        exact: Whether the model is meant to equal the teacher on the fitted samples.
+        losses: The predicted loss of each hidden layer at each of its widths.
+        warnings: Messages for the user, should this candidate be chosen.
+        ranks: The rank of each layer that was factorised.
+        blocks: The residual blocks that were removed.
+        recovery: What distillation did, or None if there was none.
+        speedup: The dense model's latency over this one's, or None if it was not timed.
+        score: The result of the user's `evaluate`, or None if it was not called.
+    """
 
     state: Snapshot
-    layers: list[HiddenLayer]  # the student's, as they are after the cut
+    layers: list[HiddenLayer]
     sweep: SweepResult
     cost: float
     distance: Distance = field(default_factory=Distance)
     cap_bound: bool = False
-    exact: bool = False  # whether it is meant to equal the teacher on the fitted samples
-    losses: Mapping[HiddenLayer, Tensor] = field(default_factory=dict)  # expected, at each width
+    exact: bool = False
+    losses: Mapping[HiddenLayer, Tensor] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
     ranks: Mapping[Factorable, int] = field(default_factory=dict)
-    blocks: Sequence[Block] = ()  # that have gone
+    blocks: Sequence[Block] = ()
     recovery: Recovery | None = None
     speedup: float | None = None
     score: float | None = None
 
     def widths(self, student: Student) -> Widths:
+        """Return the candidate's shape as one vector, in the order of `student.choosable`.
+
+        It has each hidden layer's width, each factorable layer's rank, and 1 or 0 for each block
+        that is kept or removed.
+        """
         ranks = [self.ranks.get(layer, layer.width) for layer in student.factorable]
         blocks = [block not in self.blocks for block in student.blocks]
         return np.array([layer.width for layer in self.layers] + ranks + blocks, dtype=int)
 
     @property
     def error(self) -> float:
-        """What candidates are compared by. NaN counts as the worst."""
+        """The output error by which candidates are compared. NaN counts as infinite."""
         return math.inf if math.isnan(self.distance.held) else self.distance.held
 
     def commit(self) -> None:
-        """Make it the model."""
+        """Load this candidate's modules and weights into the student model, in place."""
         self.state.restore()
 
 
@@ -116,7 +141,7 @@ def measure_candidate(
 
 
 class Reconstructor:
-    """Makes candidates from plans. Between its calls the student is as it was."""
+    """A builder of candidates from plans. Each call leaves the student model unchanged."""
 
     def __init__(
         self,
@@ -149,11 +174,11 @@ class Reconstructor:
 
     def candidate(self, plan: Plan) -> Candidate:
         """Cut and refit as `plan` says, under the cap, and return the measured slim model."""
-        candidate = self._built(plan)
+        candidate = self._build(plan)
         if candidate.cost > self.cost_limit:
             plan = replace(plan, choices=candidate.sweep.choices)
             del candidate  # It holds a copy of the weights.
-            candidate = self._capped(plan)
+            candidate = self._build_under_cap(plan)
         return measure_candidate(candidate, self._student, self._validation)
 
     def dense_candidate(self) -> Candidate:
@@ -162,72 +187,86 @@ class Reconstructor:
         dense = Candidate(student.original, student.layers, SweepResult(), self._teacher.cost)
         return measure_candidate(dense, student, self._validation)
 
-    def _built(self, plan: Plan) -> Candidate:
+    def _build(self, plan: Plan) -> Candidate:
+        """Refit and cut as `plan` says, and return a candidate whose error is not yet measured.
+
+        The cap on the cost is not enforced here, and the student model is restored afterwards.
+        """
         student, probe = self._student, self._calibration.samples.probe
         with tentatively(student.model):
             result = self._sweep(plan)
-            dense = self._dense_spreads if result.errors else {}
+            dense = self._dense_norm_statistics if result.errors else {}
             with bypassing(stand_ins_of(plan.blocks)):
                 with bypassing(masked_norms(result.supports)):
-                    spreads = self._spreads(student.run) if dense else {}
-                for name, spread in spreads.items():
+                    statistics = self._measure_norm_statistics(student.run) if dense else {}
+                for name, current in statistics.items():
                     norm = student.model.get_submodule(name)
-                    restandardise(norm, spread, dense[name], student.frozen)
+                    restandardise(norm, current, dense[name], student.frozen)
                 layers = student.cut(student.layers, result.supports, probe)
             if plan.ranks or plan.blocks:
                 student.restructure(plan.ranks, plan.blocks, probe)
             student.edit.round_off()
             if not result.errors and student.cost() > self._teacher.cost:
-                # Nothing was cut, and rebalancing gained less than it rounded.
+                # Nothing was cut, and rounding added more cost than rebalancing had saved.
                 student.original.restore()
             state, cost = Snapshot(student.model), student.cost()
             return Candidate(state, layers, result, cost, ranks=plan.ranks, blocks=plan.blocks)
 
-    def _capped(self, plan: Plan) -> Candidate:
-        """The refit with about the least penalty on the kept weights that brings the cost down."""
-        if held := self._offsets():
-            plan = replace(plan, held=held)
-            if (unpenalised := self._built(plan)).cost <= self.cost_limit:
+    def _build_under_cap(self, plan: Plan) -> Candidate:
+        """Return the candidate with about the smallest ridge penalty that meets the cost cap.
+
+        Raises:
+            InfeasibleError: Even the largest penalty leaves the cost above the cap.
+        """
+        if biases := self._find_dominant_biases():
+            plan = replace(plan, held=biases)
+            if (unpenalised := self._build(plan)).cost <= self.cost_limit:
                 return unpenalised
             del unpenalised
         costs = []
 
-        def within_cap(ridge: float) -> Candidate | None:
-            candidate = self._built(replace(plan, ridge=ridge))
+        def build_if_under_cap(ridge: float) -> Candidate | None:
+            candidate = self._build(replace(plan, ridge=ridge))
             costs.append(candidate.cost)
             return candidate if candidate.cost <= self.cost_limit else None
 
         low = TUNING.cap_ridges[0] / 10
         for high in TUNING.cap_ridges:
-            if (candidate := within_cap(high)) is not None:
+            if (candidate := build_if_under_cap(high)) is not None:
                 break
             low = high
         else:
             raise InfeasibleError(
                 f"No refit at these widths costs less than {min(costs) / self._teacher.cost:.3g} "
-                f"of the dense model, and `max_cost_ratio` is {self._max_cost_ratio}. Raise it, "
-                "pass None, or prune more."
+                "of the dense model's weight-decay cost, and `max_cost_ratio` is "
+                f"{self._max_cost_ratio}. Raise it, pass None, or prune more."
             )
         for _ in range(TUNING.cap_bisections):
             middle = math.sqrt(low * high)
-            if (trial := within_cap(middle)) is not None:
+            if (trial := build_if_under_cap(middle)) is not None:
                 high, candidate = middle, trial
             else:
                 low = middle
         return replace(candidate, cap_bound=True)
 
-    def _offsets(self) -> frozenset[Tensor]:
-        """A bias that is most of the cost, as a regression's mean is. No ridge should move it."""
+    def _find_dominant_biases(self) -> frozenset[Tensor]:
+        """Return any bias that alone makes up over half of the dense model's weight-decay cost.
+
+        The output bias of a regression model whose targets have a large mean is an example. A
+        penalised refit must leave such a bias unchanged.
+        """
         decayed = decayed_set(self._student.model, self._student.decayed)
         biases = (parameter for parameter in decayed if parameter.dim() == 1)
         return frozenset(bias for bias in biases if 2 * sum_of_squares(bias) > self._teacher.cost)
 
     @cached_property
-    def _dense_spreads(self) -> dict[str, Spread]:
+    def _dense_norm_statistics(self) -> dict[str, Spread]:
+        """The statistics of each BatchNorm's input in the teacher, by the module's name."""
         with self._teacher.layer_weights.active():
-            spreads = self._spreads(self._teacher.run)
-        return {name: s.of(self._teacher.kept_outputs.get(name)) for name, s in spreads.items()}
+            statistics = self._measure_norm_statistics(self._teacher.run)
+        return {name: s.of(self._teacher.kept_outputs.get(name)) for name, s in statistics.items()}
 
-    def _spreads(self, run: Runner) -> dict[str, Spread]:
+    def _measure_norm_statistics(self, run: Runner) -> dict[str, Spread]:
+        """Run a model on a few samples, and return each BatchNorm's input statistics by name."""
         batches = leading(self._calibration.samples.fit, TUNING.norm_samples)
         return measure_spreads(run, batches, self._calibration.processes)

@@ -1,6 +1,7 @@
-"""Theorem 10 and equation 52 to the letter: no weighing, no damping, no refit.
+"""The paper's exact method (Theorem 10 and equation 52), with no weighting, damping or refit.
 
-Each layer is solved, cut and rebalanced before the next, which is what keeps the cost from rising.
+Each layer is solved, cut and rebalanced before the next, which keeps the weight-decay cost from
+rising.
 """
 
 import math
@@ -35,7 +36,16 @@ def compress(
     ranks: Ranks,
     solver: Solver,
 ) -> Candidate:
-    """Go on from `start` with the layers at the positions that `allowed` has."""
+    """Return `start` narrowed further by solving the paper's lasso for one layer after another.
+
+    Args:
+        start: The candidate to continue from. Its `sweep` record is updated in place.
+        allowed: The allowed widths, in descending order, of each hidden layer to solve, by its
+            index in `student.layers`.
+        lam_ratio: The lasso's λ as a fraction of the smallest λ that drops every neuron. At 0, the
+            outputs on the fitted samples are preserved.
+        ranks: Records each layer's ranks for the report.
+    """
     consumers = {port.module for i in allowed for port in student.layers[i].consumers}
     calibration.memory.check(calibration.schedule.sites(consumers), exact=True)
     layers, result = start.layers, start.sweep
@@ -46,21 +56,27 @@ def compress(
         for i in calibration.progress(allowed, "Solving"):
             layer = layers[i]
             sites = calibration.schedule.sites({port.module for port in layer.consumers})
-            problem = _problem(layer, sites, calibration, ranks)
-            fit = _solved(layer, problem, student.in_norms(layer), lam_ratio, solver)
-            result.errors |= dict.fromkeys((site.name for site in sites), _error(problem, fit))
-            _write(layer, sites, fit)
-            kept = _rounded_up(fit.norms.cpu(), allowed[i])
+            problem = _build_problem(layer, sites, calibration, ranks)
+            fit = _solve_lasso(layer, problem, student.in_norms(layer), lam_ratio, solver)
+            result.errors |= dict.fromkeys(
+                (site.name for site in sites), _relative_error(problem, fit)
+            )
+            _write_solution(layer, sites, fit)
+            kept = _round_up_support(fit.norms.cpu(), allowed[i])
             result.choices[student.layers[i]] = Choice(kept, fit.gap)
             layers = student.cut(layers, {layer: kept}, calibration.samples.probe)
         student.edit.round_off()
         return replace(start, state=Snapshot(student.model), layers=layers, cost=student.cost())
 
 
-def _problem(
+def _build_problem(
     layer: HiddenLayer, sites: list[Site], calibration: Calibration, ranks: Ranks
 ) -> Problem:
-    """Φ and Ψ = VΦ for each of the consumers `sites`, and for each of its groups."""
+    """Return the multi-task lasso that reproduces the outputs of the consumers of `layer`.
+
+    It has one term for each group of each consumer in `sites`, with the layer's activations Φ as
+    features and Ψ = VΦ as targets, where V is the consumer's current weight.
+    """
     ports, terms = {port.module: port for port in layer.consumers}, []
     with collecting(calibration, sites, None, exact=True) as collector:
         for site in sites:
@@ -79,9 +95,14 @@ def _problem(
     return Problem(tuple(terms), layer.width)
 
 
-def _solved(
+def _solve_lasso(
     layer: HiddenLayer, problem: Problem, penalty: Tensor, lam_ratio: float, solver: Solver
 ) -> Fit:
+    """Solve `problem` at `lam_ratio` times its largest useful λ, and warn if it does not converge.
+
+    `penalty` weights each neuron's norm. At λ = 0 the result is the exact fit with the least
+    penalty. `layer` is only named in the warning.
+    """
     lam = lam_ratio * problem.lam_max(penalty)
     if lam > 0:
         fit = minimise(problem, lam, penalty, solver=solver)
@@ -90,15 +111,16 @@ def _solved(
     if not fit.converged:
         warnings.warn(
             f"The lasso of {layer.name!r} stopped at a duality gap of {fit.gap:.1e}, so the layer "
-            "may be wider or dearer than it could be. The report's output error is "
-            "measured, and holds.",
+            "may be wider, or have a higher weight-decay cost, than necessary. The output error in "
+            "the report is measured, so it is still valid.",
             MTLassoWarning,
             stacklevel=2,
         )
     return fit
 
 
-def _write(layer: HiddenLayer, sites: list[Site], fit: Fit) -> None:
+def _write_solution(layer: HiddenLayer, sites: list[Site], fit: Fit) -> None:
+    """Write the lasso's solution into the weights with which `sites` read the hidden `layer`."""
     ports, solved = {port.module: port for port in layer.consumers}, iter(fit.weights)
     for site in sites:
         matrix = site.adapter.matrix(site.module).clone()
@@ -107,7 +129,8 @@ def _write(layer: HiddenLayer, sites: list[Site], fit: Fit) -> None:
         site.adapter.set_matrix(site.module, matrix)
 
 
-def _error(problem: Problem, fit: Fit) -> float:
+def _relative_error(problem: Problem, fit: Fit) -> float:
+    """Return the norm of the fit's residual as a fraction of the norm of the targets."""
     loss = sum(
         term.energy + float((weights * (term.gram @ weights - 2 * term.cross)).sum())
         for term, weights in zip(problem.terms, fit.weights, strict=True)
@@ -115,7 +138,10 @@ def _error(problem: Problem, fit: Fit) -> float:
     return math.sqrt(max(loss, 0) / problem.energy) if problem.energy else 0.0
 
 
-def _rounded_up(norms: Tensor, allowed: Widths) -> Tensor:
-    """The support, with idle neurons added up to the next width that is allowed."""
+def _round_up_support(norms: Tensor, allowed: Widths) -> Tensor:
+    """Return the sorted indices of the neurons to keep, given the norm of each one's weights.
+
+    All neurons with a nonzero norm are kept, and others are added up to the next `allowed` width.
+    """
     width = int(allowed[allowed >= int(norms.count_nonzero())][-1])
     return norms.argsort(descending=True, stable=True)[:width].sort().values

@@ -48,7 +48,7 @@ def join_processes(model: nn.Module, distributed: bool, seed: int) -> Processes:
     if not processes.agree(model, seed):
         raise ModelError(
             "The ranks differ in their models or in `seed`. Load one checkpoint in all of them "
-            "(a BatchNorm's statistics too), or pass distributed=False."
+            "(including BatchNorm statistics), or pass distributed=False."
         )
     return processes
 
@@ -64,7 +64,7 @@ def split_samples(
 
 @dataclass(frozen=True)
 class ProbeRun:
-    """What one forward pass on the probe, a batch of a few samples, has shown."""
+    """The result of one forward pass on the probe, a batch of a few samples."""
 
     output: Any
     activations: Activations  # The memory that the pass took.
@@ -72,7 +72,10 @@ class ProbeRun:
 
 
 def run_probe(run: Runner, dense: Runner, samples: Samples) -> ProbeRun:
-    """Run the model on the probe, and record its output, its memory use and its route."""
+    """Run the model on the probe, and return its output, memory use and order of module calls.
+
+    The memory use also covers the `dense` model, and the largest batch.
+    """
     with following(run.model) as route:
         output, activations = watched_run(run, samples.probe)
     if dense.model is not run.model or samples.largest is not None:
@@ -90,25 +93,29 @@ def find_unmeasured_outputs(output: Any, error_fn: ErrorFn | None) -> list[str]:
 
 
 class MemoryPlanner:
-    """Builds the memory plan in stages, so that a model that is too large is refused early.
+    """A builder of the memory plan, in stages, so that too large a model is refused early.
 
     It is made before the samples are split, since it takes the memory in use then as its baseline.
     """
 
     def __init__(
-        self, edit: Transaction, data: Data, memory_limit: float | str | None, processes: Processes
+        self,
+        transaction: Transaction,
+        data: Data,
+        memory_limit: float | str | None,
+        processes: Processes,
     ) -> None:
-        self._edit = edit
+        self._transaction = transaction
         self._example = data.example
         self._processes = processes
-        default = default_limit(device_of(edit.model), processes.count)
+        default = default_limit(device_of(transaction.model), processes.count)
         self._limit = min(processes.gather(parse_limit(memory_limit) or default))
-        self._aim = min(self._limit, edit.half.nbytes or self._limit)
+        self._aim = min(self._limit, transaction.half.nbytes or self._limit)
         self._heap = HeapTrimmer(self._aim - data.nbytes)  # The data is in memory already.
 
     def check_overhead(self, activations: Activations, samples: Samples) -> Overhead:
         """Return the memory that a step needs whatever it cuts. Raise if that exceeds the limit."""
-        overhead = Overhead.of(self._edit, activations, self._example, samples)
+        overhead = Overhead.of(self._transaction, activations, self._example, samples)
         overhead.check(self._limit, self._processes)
         return overhead
 
@@ -169,7 +176,7 @@ def select_layers(
     skip_rare_experts: bool,
     stock: bool,
 ) -> tuple[list[HiddenLayer], dict[str, str]]:
-    """Return the hidden layers that may be narrowed, and a reason for each other one by name.
+    """Return the hidden layers that may be narrowed, and why each other one may not, by name.
 
     Args:
         must_reach_logits: Skip the layers that affect only outputs which the error leaves out.
@@ -193,7 +200,7 @@ def select_layers(
 
 
 def make_student(
-    edit: Transaction,
+    transaction: Transaction,
     traced: TracedModel,
     layers: list[HiddenLayer],
     skipped: dict[str, str],
@@ -201,9 +208,9 @@ def make_student(
     scope: Scope,
 ) -> Student:
     """Return the student: the hidden `layers`, and any factorisations and blocks in `scope`."""
-    model, run, trace = edit.model, traced.run, traced.structure.trace
+    model, run, trace = transaction.model, traced.run, traced.structure.trace
     example, probe = traced.example, traced.short_probe
-    ignored = [*scope.ignored, *edit.frozen]
+    ignored = [*scope.ignored, *transaction.frozen]
     factorable, unfactorable = (
         _find_factorable_layers(traced, memory, ignored, scope.root_types)
         if scope.factorize
@@ -220,7 +227,7 @@ def make_student(
 
     return Student(
         run=run,
-        edit=edit,
+        edit=transaction,
         decayed=scope.decayed,
         trace=trace,
         layers=layers,
@@ -239,7 +246,7 @@ def make_student(
 def _find_factorable_layers(
     traced: TracedModel, memory: MemoryPlan, ignored: list[Any], root_types: tuple[type, ...]
 ) -> tuple[list[Factorable], dict[str, str]]:
-    """Return the layers that may be split in two, and a reason for each other one by name."""
+    """Return the layers that may be split in two, and why each other one may not, by name."""
     structure, schedule = traced.structure, traced.schedule
     ignored = ignored + [module for module in structure.sites if not isinstance(module, root_types)]
     sites = schedule.sites(schedule.stops)
@@ -248,7 +255,7 @@ def _find_factorable_layers(
     )
     too_large = [layer.name for layer in layers if not memory.can_factorise(layer.site)]
     reasons |= dict.fromkeys(
-        too_large, "it stays in one piece, since its factors would not fit in `memory_limit`"
+        too_large, "it is not factorised, because its factors would not fit in `memory_limit`"
     )
     return [layer for layer in layers if layer.name not in too_large], reasons
 

@@ -36,7 +36,7 @@ class ScoringOptions:
 
 
 class Scorer:
-    """Calls the user's `evaluate` on candidates. All ranks use the first rank's scores.
+    """A caller of the user's `evaluate` on candidates. All ranks use the first rank's scores.
 
     Attributes:
         dense_score: The dense model's score, or None without `evaluate`. It is computed at once,

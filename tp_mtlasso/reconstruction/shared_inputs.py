@@ -19,7 +19,7 @@ from tp_mtlasso.regression.refit import Refit, refit
 from tp_mtlasso.sequential.schedule import Schedule
 
 
-def restorable(
+def group_by_shared_input(
     sites: list[Site],
     losing_inputs: Collection[nn.Module],
     schedule: Schedule,
@@ -27,24 +27,33 @@ def restorable(
     *,
     penalised: bool,
 ) -> dict[Site, list[Site]]:
-    """For each site that is cheaper to repair in this way, all that share its input.
+    """Map each layer that is cheaper to refit through its input to all layers with that input.
 
-    A penalty on the weights works better on each site's own regression, which heeds its bias.
+    Only fully connected layers that lose no inputs qualify. With `penalised`, only a vocabulary
+    head does, because a ridge penalty works better in a layer's separate regression, which takes
+    its bias into account.
     """
 
-    def key(site: Site) -> object:
-        if site.module in losing_inputs or not _is_plain(site):
+    def input_key(site: Site) -> object:
+        """Return a key that is equal for layers that can share a regression, or None."""
+        if site.module in losing_inputs or not _is_plain_linear(site):
             return None
         return schedule.stops[site.module].source, moves_bias(site, frozen)
 
-    groups = [list(group) for shared, group in groupby(sites, key) if shared is not None]
-    return {site: group for group in groups if _pays(group, penalised) for site in group}
+    groups = [list(group) for shared, group in groupby(sites, input_key) if shared is not None]
+    return {
+        site: group for group in groups if _is_worth_sharing(group, penalised) for site in group
+    }
 
 
-def restore(
+def refit_through_input(
     collector: Collector, sites: list[Site], ridge: float, frozen: Collection[Tensor]
 ) -> float:
-    """Refit `sites`, and return the relative error that is left in their input."""
+    """Refit `sites`, which all read one tensor, in place by a single regression on that tensor.
+
+    The regression predicts the dense model's input from the slim model's, and is then folded into
+    each layer's weights. The result is the relative error of that prediction.
+    """
     regression = collector.restoration(sites, has_intercept=moves_bias(sites[0], frozen))
     fitted = refit(regression, kept_columns(regression, [], {}), ridge)
     for site in sites:
@@ -54,13 +63,19 @@ def restore(
     return fitted.error
 
 
-def _is_plain(site: Site) -> bool:
-    """Whether its features are its input, and its targets no more than its dense outputs."""
-    alone = site.calls == 1 and site.norm is None and not site.residual and not site.rectified
-    return alone and type(site.adapter).features is Adapter.features
+def _is_plain_linear(site: Site) -> bool:
+    """Return whether `site` is a fully connected layer that is fitted to just its dense outputs.
+
+    It must be called once, and have no norm, residual addition or ReLU after it.
+    """
+    is_standalone = (
+        site.calls == 1 and site.norm is None and not site.residual and not site.rectified
+    )
+    return is_standalone and type(site.adapter).features is Adapter.features
 
 
-def _pays(group: list[Site], penalised: bool) -> bool:
+def _is_worth_sharing(group: list[Site], penalised: bool) -> bool:
+    """Return whether one regression on the layers' common input beats refitting each of them."""
     adapter, module = group[0].adapter, group[0].module
     widening = adapter.get_out_channels(module) / adapter.get_in_channels(module)
     return widening > TUNING.head_widening if penalised else widening > 1 or len(group) > 1

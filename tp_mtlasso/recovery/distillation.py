@@ -41,7 +41,7 @@ _WARNINGS = {
         "Recovery was interrupted after {taken:,} of {planned:,} steps. The best model so far was "
         "kept."
     ),
-    Ending.NAN_GRADIENTS: "Recovery stopped after {taken} steps, at gradients that are NaN.",
+    Ending.NAN_GRADIENTS: "Recovery stopped after {taken} steps because of gradients that are NaN.",
     Ending.BACKWARD_FAILS: "The model's backward pass fails, so it was not recovered.",
     Ending.NOTHING_TO_TRAIN: "Recovery found no plain, unfrozen matrix layer to train.",
 }
@@ -65,7 +65,10 @@ class RecoveryOptions:
         if self.augment is not False:
             check_functions(augment=self.augment)
         if self.augment and not self.recover:
-            raise ArgumentError("`augment` cannot be honoured: it serves `recover`, which is off.")
+            raise ArgumentError(
+                "`augment` cannot be honoured: only `recover` uses it. Turn `recover` on, or leave "
+                "`augment` out."
+            )
 
 
 def check_recovery(student: Student, calibration: Calibration, options: RecoveryOptions) -> None:
@@ -79,7 +82,7 @@ def check_recovery(student: Student, calibration: Calibration, options: Recovery
 
 @dataclass(frozen=True)
 class Recoverer:
-    """Improves candidates by distillation. Between its calls the student is as it was."""
+    """A trainer of candidates by distillation. Each call leaves the student model unchanged."""
 
     student: Student
     teacher: Teacher
@@ -193,13 +196,16 @@ def _compute_loss(
 def _split_batch(calibration: Calibration, reserved_bytes: int, batch: Any) -> Iterator[Any]:
     """Yield the parts of `batch` whose backward passes fit in memory beside `reserved_bytes`."""
     samples = calibration.samples
-    # Parts that are larger than a calibration batch leave the cache, and take twice the time.
+    # Parts larger than a calibration batch do not fit in the cache, and take twice the time.
     for part in samples.parts(batch, samples.largest_volume):
         yield from calibration.memory.backward_parts(part, reserved_bytes)
 
 
 def _take_probe(batches: list[Any]) -> list[Any]:
-    """Return enough leading samples to measure moments on: fewer if they are long texts."""
+    """Return the first few samples of `batches`, to calibrate the loss and the optimizer on.
+
+    Fewer are taken if they are long texts.
+    """
     first = tensors(batches[0])[0]
     length = 1 if first.is_floating_point() else first.shape[1:].numel()
     return leading(batches, min(TUNING.probe_samples, max(TUNING.probe_tokens // length, 2)))

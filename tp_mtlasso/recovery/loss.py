@@ -21,10 +21,7 @@ from tp_mtlasso.model.outputs import cache_sized, main_outputs, side_outputs
 from tp_mtlasso.model.state import tentatively
 from tp_mtlasso.model.task import Task
 from tp_mtlasso.model.teacher import Teacher
-
-# The weights of the loss's terms at the start. That of an output's squared error is in its task.
-_WEIGHTS = {"divergence": 1.0, "map": 3.0}
-_RIDGE = 1e-4  # the relative damping of the projection's least-squares fit
+from tp_mtlasso.recovery.tuning import TUNING
 
 
 @dataclass(frozen=True)
@@ -89,9 +86,9 @@ class Loss:
     def _weight_of(self, term: str) -> float:
         """Return the value that the term called `term` is scaled to have before training."""
         kind, _, name = term.partition(" ")
-        return (
-            self.schema.task_of(name).squared_error_weight if kind == "squares" else _WEIGHTS[kind]
-        )
+        if kind == "squares":
+            return self.schema.task_of(name).squared_error_weight
+        return TUNING.feature_map_weight if kind == "map" else TUNING.divergence_weight
 
     def _compute_terms(self, batch: Any) -> dict[str, Tensor]:
         """Run both models on `batch`, and return each unscaled term of the loss by name."""
@@ -150,7 +147,7 @@ class Loss:
         if not all(processes.gather(isinstance(gram, Tensor))):
             return None
         gram, cross = processes.sum(gram), processes.sum(cross)
-        gram.diagonal().add_(_RIDGE * (gram.diagonal() + gram.diagonal().mean()))
+        gram.diagonal().add_(TUNING.projection_ridge * (gram.diagonal() + gram.diagonal().mean()))
         projection: Tensor = torch.linalg.solve(gram, cross)
         return projection.to(next(self.run.model.parameters()))
 

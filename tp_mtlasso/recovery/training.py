@@ -28,7 +28,8 @@ from tp_mtlasso.utils.safeguard import SAFEGUARD
 TeacherT = TypeVar("TeacherT")
 Weights = dict[Tensor, Tensor]  # A value for each trained parameter.
 
-# The gradient, Adam's two moments, the average, the best weights, a whitener, and a step's copy.
+# Training keeps this many copies of each weight: the gradient, Adam's two moments, the average,
+# the best weights, a whitening matrix, and the copy that a step makes.
 _WEIGHT_COPIES = 7
 
 
@@ -37,7 +38,7 @@ class Ending(Enum):
 
     COMPLETED = auto()  # All the steps were taken.
     OUT_OF_BATCHES = auto()
-    INTERRUPTED = auto()  # `SAFEGUARD` holds back a signal.
+    INTERRUPTED = auto()  # A signal such as Ctrl-C arrived, and `SAFEGUARD` deferred it.
     STALLED = auto()  # The held-out loss kept rising, even at lower learning rates.
     NAN_GRADIENTS = auto()
     BACKWARD_FAILS = auto()
@@ -115,10 +116,10 @@ def train(
         probe,
         options,
     )
-    with transaction(student) if within is None else nullcontext(within) as edit:
+    with transaction(student) if within is None else nullcontext(within) as active_transaction:
         with tentatively(student):
             allow_recurrent_backward(student)
-            with edit.training(loop.make_optimizer) as optimizer:
+            with active_transaction.training(loop.make_optimizer) as optimizer:
                 result = loop.run(optimizer, batches)
         set_weights(result.weights)
     return result
@@ -335,4 +336,5 @@ class _Loop:
 
 
 def _copy_weights(weights: Weights) -> Weights:
+    """Return a copy of `weights` that shares no memory with it."""
     return {parameter: value.clone() for parameter, value in weights.items()}

@@ -25,6 +25,14 @@ class RecoveryTuning:
     probe_samples: int = 128
     probe_tokens: int = 2048
 
+    # --- The loss ---
+    # The divergence between the outputs, and the error of the feature map, are scaled to have
+    # these values before training. The weight of an output's squared error is set by its task.
+    divergence_weight: float = 1.0
+    feature_map_weight: float = 3.0
+    # This is the relative damping of the fit that maps the student's channels to the teacher's.
+    projection_ridge: float = 1e-4
+
     # --- The first learning rate ---
     # The rate is the one at which a step of pure noise would add this share to the loss.
     noise_loss_share: float = 2e-4
@@ -68,7 +76,8 @@ class RecoveryTuning:
     whitening_rows: int = 2048  # The rows that are taken from one call of a layer.
     # This share of a layer's mean variance is added to the variance of each of its outputs.
     variance_floor: float = 0.1
-    # This share of the median layer's sensitivity is added to each, so an idle layer does not leap.
+    # This share of the median layer's sensitivity is added to each, so that a layer with almost
+    # no effect on the loss does not take huge steps.
     sensitivity_floor: float = 0.01
     # Wider layers are not trained. Their outputs are a vocabulary that the data mostly lacks.
     max_trained_channels: int = 8192
