@@ -8,7 +8,6 @@ import tp_mtlasso as mtl
 from tests.networks import digits, error, parameters, prune, same_state, trained_mlp
 from tests.trust.witness import everything_about
 
-pytestmark = pytest.mark.filterwarnings("ignore::tp_mtlasso.MTLassoWarning")
 X, UNSEEN = digits()
 
 

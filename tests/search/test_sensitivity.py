@@ -13,7 +13,6 @@ from tests.networks import digits, error, prune, trained_resnet
 from tp_mtlasso.calibration.statistics import Collector
 from tp_mtlasso.search import sensitivity
 
-pytestmark = pytest.mark.filterwarnings("ignore::tp_mtlasso.MTLassoWarning")
 POINTWISE = Collector.pointwise
 
 

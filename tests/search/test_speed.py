@@ -10,7 +10,6 @@ import tp_mtlasso as mtl
 from tests.networks import digits, error, prune, same_state, trained_mlp, trained_resnet, widths
 from tp_mtlasso.timing import clocks
 
-pytestmark = pytest.mark.filterwarnings("ignore::tp_mtlasso.MTLassoWarning")
 X, UNSEEN = digits()
 
 

@@ -20,8 +20,6 @@ from tests.networks import (
     widths,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore::tp_mtlasso.MTLassoWarning")
-
 
 def macs(model, x):
     with FlopCounterMode(display=False) as counter:

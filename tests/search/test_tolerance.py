@@ -8,8 +8,6 @@ from torch import nn
 
 from tests.networks import error, mlp, prune
 
-pytestmark = pytest.mark.filterwarnings("ignore::tp_mtlasso.MTLassoWarning")
-
 DRAWS = {
     "normal": lambda n: torch.randn(n, 8),
     "heavy tails": lambda n: torch.randn(n, 8) * torch.randn(n, 1).mul(0.5).exp(),

@@ -1,6 +1,5 @@
 """How far two models agree on one output, in the terms of that output's task."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from tp_mtlasso.model.distance import Distance, Gather
@@ -8,9 +7,9 @@ from tp_mtlasso.model.metrics.intervals import Measure, estimate_r2
 from tp_mtlasso.model.metrics.tally import OutputPair
 from tp_mtlasso.model.outputs import main_outputs
 from tp_mtlasso.model.task import Task
-from tp_mtlasso.model.tasks.registry import find_task_doubts, find_tasks
+from tp_mtlasso.model.tasks.registry import find_tasks
 
-__all__ = ["Agreement", "Measure", "find_entity_doubts"]
+__all__ = ["Agreement", "Measure"]
 
 
 class Agreement:
@@ -51,11 +50,3 @@ class Agreement:
         for task in self._tasks:
             chosen = task.choose_measures(available, chosen)
         return chosen
-
-
-def find_entity_doubts(measures: Sequence[Measure]) -> list[str]:
-    """Return a message for each reason why `measures` cannot show that a slim model is close.
-
-    The samples may hold no entities, for example, or too few of a classifier's rare answers.
-    """
-    return find_task_doubts(measures)

@@ -1,1 +1,1 @@
-"""Saying what a step did."""
+"""The report, verdict, warnings and plots that describe what a pruning step did."""

@@ -9,7 +9,8 @@ from tp_mtlasso.data.samples import Samples
 from tp_mtlasso.model.task import TaskName
 from tp_mtlasso.model.teacher import Teacher
 
-_FEWEST_INDEPENDENT = 30  # with fewer, not even full agreement rules out a loss of a tenth
+# With fewer samples than this, not even full agreement rules out a 10% loss of accuracy.
+_MIN_INDEPENDENT_SAMPLES = 30
 
 
 def find_doubts(
@@ -19,24 +20,31 @@ def find_doubts(
     stated_task: TaskName | None,
     count: int,
 ) -> list[str]:
-    """Return a message for each doubt. `count` is the number of samples that were measured."""
+    """Return a message for each reason why the samples cannot show that the slim model is close.
+
+    The samples may not suit the model, or the held-out ones may be copies of others. `count` is the
+    number of samples that were measured.
+    """
     first = next(iter(calibration.task.heads.values()), None)
     # Other kinds are partly inferred from the outputs' values, which the wrong data distorts.
     classifies = first is not None and first.kind == "classes"
     task = stated_task or ("classes" if classifies else None)
     with teacher.active() as run:
         mismatch = find_mismatch(run, calibration.samples, example, task)
-    mismatches = [found for found in calibration.processes.gather(mismatch) if found is not None]
-    return [*mismatches[:1], *_about_copies(calibration.samples, count)]
+    mismatches = [
+        message for message in calibration.processes.gather(mismatch) if message is not None
+    ]
+    return [*mismatches[:1], *_find_doubts_about_copies(calibration.samples, count)]
 
 
-def _about_copies(samples: Samples, count: int) -> Iterator[str]:
+def _find_doubts_about_copies(samples: Samples, count: int) -> Iterator[str]:
+    """Yield a message if copies leave too few independent samples among the `count` measured."""
     if samples.all_copies:
         yield (
             "Every `validation` sample is a copy or a near-copy of a calibration sample, so the "
             "error on new inputs is unknown. Pass other samples, or leave `validation` out."
         )
-    elif count < _FEWEST_INDEPENDENT and samples.dropped_copies >= count:
+    elif count < _MIN_INDEPENDENT_SAMPLES and samples.dropped_copies >= count:
         yield (
             f"Only {count} held-out sample(s) are independent, since {samples.dropped_copies:,} "
             "more are copies or near-copies of those or of fitted ones. Pass more varied data, "

@@ -20,86 +20,153 @@ if TYPE_CHECKING:
 
     from matplotlib.figure import Figure
 
-_NAMES_SHOWN = 3
+_NAMES_SHOWN = 3  # A line about skipped layers names at most this many.
 
 
 @dataclass(frozen=True, repr=False)
 class PruningReport:
+    """The result of one pruning step: the new size, the error and a verdict.
+
+    Print it for a summary. `table`, `plot` and `to_dict` give the details.
+
+    Attributes:
+        layers: A `LayerReport` for each hidden layer.
+        skipped: The reason why each group or module was left alone, by its name.
+        output_error: The error of the slim model's outputs against the dense model's, on the
+            validation samples. It is a relative error, unless `error_fn` defines another.
+        fit_error: The output error on as many of the fitted samples. If it is far below
+            `output_error`, more calibration data would help.
+        cost_before: The dense model's weight-decay cost, which is its sum of squared weights.
+        cost_balanced: The cost that the dense model would have if it were only rebalanced.
+        cost_after: The slim model's weight-decay cost.
+        cap_bound: Whether the refit had to be penalised to meet `max_cost_ratio`.
+        macs_before: The dense model's multiply-accumulates for one sample like `example_inputs`.
+        macs_after: The slim model's multiply-accumulates for such a sample.
+        params_before: The number of parameters in the dense model.
+        params_after: The number of parameters in the slim model.
+        warnings: The text of each `MTLassoWarning` about the result.
+        signal_error: The error relative to how much the outputs vary among the samples.
+        verdict: Whether the slim model is close to the dense one, by their task's measure.
+        ranks: The rank of each layer that was factorised, by its name.
+        recovery: The number of distillation `steps`, with the `output_error_before` and
+            `signal_error_before` them. It is None without recovery.
+        blocks: The residual blocks that were removed, by their names in the dense model.
+        speedup: The dense model's measured time over the slim model's, or None if not timed.
+        score_before: What `evaluate` returned for the dense model, or None without `evaluate`.
+        score_after: What `evaluate` returned for the slim model, or None without `evaluate`.
+        out_of_reach: The shares of the dense model's MACs that no cut could reduce, by reason,
+            largest first.
+        notes: Remarks on what was measured, and how.
+    """
+
     layers: tuple[LayerReport, ...]
-    skipped: dict[str, str]  # each group that was left alone, and why
-    output_error: float  # on the validation samples
-    fit_error: float  # the same on as many of the fitted samples
+    skipped: dict[str, str]
+    output_error: float
+    fit_error: float
     cost_before: float
-    cost_balanced: float  # the dense model's, had it only been rebalanced
+    cost_balanced: float
     cost_after: float
-    cap_bound: bool  # whether the refit had to be penalised to meet `max_cost_ratio`
-    macs_before: int  # for one sample like `example_inputs`
+    cap_bound: bool
+    macs_before: int
     macs_after: int
     params_before: int
     params_after: int
     warnings: tuple[str, ...] = ()
-    signal_error: float = math.nan  # relative to how the outputs vary among the samples
+    signal_error: float = math.nan
     verdict: Verdict | None = None
-    ranks: dict[str, int] = field(default_factory=dict)  # of the layers that were factorised
+    ranks: dict[str, int] = field(default_factory=dict)
     recovery: Recovery | None = None
-    blocks: tuple[str, ...] = ()  # that were removed, by their names in the dense model
-    speedup: float | None = None  # as it was measured
-    score_before: float | None = None  # what `evaluate` returned
+    blocks: tuple[str, ...] = ()
+    speedup: float | None = None
+    score_before: float | None = None
     score_after: float | None = None
-    out_of_reach: dict[str, float] = field(default_factory=dict)  # shares of the MACs, by reason
-    notes: tuple[str, ...] = ()  # on what was measured
+    out_of_reach: dict[str, float] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain numbers, strings, lists and dicts, ready for JSON."""
+        """Return the report as plain numbers, strings, lists and dicts, ready for JSON.
+
+        Returns:
+            A new dict with a key for each attribute of the report.
+        """
         layers = [
             asdict(layer) | {"curve": [list(p) for p in layer.curve]} for layer in self.layers
         ]
-        found: dict[str, Any] = asdict(self)
-        found |= {
+        result: dict[str, Any] = asdict(self)
+        result |= {
             "layers": layers,
             "warnings": list(self.warnings),
             "blocks": list(self.blocks),
             "notes": list(self.notes),
         }
         if self.verdict is not None:
-            found["verdict"]["measures"] = list(found["verdict"]["measures"])
-            found["verdict"]["doubts"] = list(self.verdict.doubts)
-        return found
+            result["verdict"]["measures"] = list(result["verdict"]["measures"])
+            result["verdict"]["doubts"] = list(self.verdict.doubts)
+        return result
 
     def plot(self, path: str | PathLike[str] | None = None) -> Figure:
-        """Widths before and after, and each layer's error against width; saved if given a path."""
+        """Plot each layer's width before and after pruning, and its error against its width.
+
+        Args:
+            path: A file to save the figure to, in the format that its suffix names. With None, the
+                figure stays open in pyplot.
+
+        Returns:
+            The Matplotlib figure.
+
+        Raises:
+            ArgumentError: The report has no hidden layers, or the suffix is not an image format.
+        """
         return plot_layers(self.layers, path)
 
     def table(self, details: bool = False) -> str:
-        """The layers' widths. `details` adds their ranks, bounds, errors and gaps, and the cost."""
+        """Return a text table of each layer's width before and after pruning.
+
+        Args:
+            details: Whether to add each layer's ranks, bound, error, duality gap and homogeneity,
+                and a second table of the parameters, MACs and weight-decay cost.
+
+        Returns:
+            The table, ready to print.
+        """
         if not details:
-            return self._layers(details).text()
+            return self._layer_table(details).text()
         totals = [
-            _total("parameters", self.params_before, self.params_after, ","),
-            _total("MACs", self.macs_before, self.macs_after, ","),
-            _total("weight-decay cost", self.cost_before, self.cost_after, ".6g"),
-            _total("cost, if only rebalanced", self.cost_before, self.cost_balanced, ".6g"),
+            _format_total_row("parameters", self.params_before, self.params_after, ","),
+            _format_total_row("MACs", self.macs_before, self.macs_after, ","),
+            _format_total_row("weight-decay cost", self.cost_before, self.cost_after, ".6g"),
+            _format_total_row(
+                "cost, if only rebalanced", self.cost_before, self.cost_balanced, ".6g"
+            ),
         ]
-        tables = self._layers(details), Table(("", "before", "after", "ratio"), totals)
+        tables = self._layer_table(details), Table(("", "before", "after", "ratio"), totals)
         return "\n\n".join(table.text() for table in tables)
 
     def __repr__(self) -> str:
-        parts = "\n".join(self._opening()), self.table() if self.layers or self.ranks else ""
-        return "\n\n".join(filter(None, [*parts, "\n".join(self._notes())]))
+        """Return the summary as text: the size and verdict, the widths, and then any notes."""
+        parts = "\n".join(self._opening_lines()), self.table() if self.layers or self.ranks else ""
+        return "\n\n".join(filter(None, [*parts, "\n".join(self._closing_lines())]))
 
     def _repr_html_(self) -> str:
-        opening, notes = ("<br>".join(map(escape, x)) for x in (self._opening(), self._notes()))
-        return f"<p>{opening}</p>{self._layers(details=False).html()}<p>{notes}</p>"
+        """Return the summary as HTML, for display in a notebook."""
+        opening, notes = (
+            "<br>".join(map(escape, x)) for x in (self._opening_lines(), self._closing_lines())
+        )
+        return f"<p>{opening}</p>{self._layer_table(details=False).html()}<p>{notes}</p>"
 
-    def _opening(self) -> list[str]:
+    def _opening_lines(self) -> list[str]:
+        """Return the summary's first lines: the speed, score, size, verdict and errors."""
+
         def change(before: int, after: int) -> str:
             return f"{before:,} -> {after:,} ({after / max(before, 1):.0%})"
 
-        speed = f"Speed: measured to be {self.speedup or 0:.2f} times as fast."
-        score = f"Score: {self.score_before or 0:.5g} -> {self.score_after or 0:.5g}."
+        lines = []
+        if self.speedup is not None:
+            lines.append(f"Speed: measured to be {self.speedup:.2f} times as fast.")
+        if self.score_after is not None:
+            lines.append(f"Score: {self.score_before or 0:.5g} -> {self.score_after or 0:.5g}.")
         return [
-            *[speed] * (self.speedup is not None),
-            *[score] * (self.score_after is not None),
+            *lines,
             f"Size: {change(self.params_before, self.params_after)} parameters and "
             f"{change(self.macs_before, self.macs_after)} MACs.",
             *(self.verdict.lines() if self.verdict else ()),
@@ -107,17 +174,19 @@ class PruningReport:
             f"({self.fit_error:.3g} on fitted samples).",
         ]
 
-    def _layers(self, details: bool) -> Table:
+    def _layer_table(self, details: bool) -> Table:
+        """Return a table of the hidden and factorised layers, with all columns if `details`."""
         header = ("layer", "width", "kept", "rank in", "rank out", "bound", "error", "gap")
         count = None if details else 3
-        rows = [_row(layer) for layer in self.layers]
+        rows = [_format_layer_row(layer) for layer in self.layers]
         rows += [
             (f"{name} (rank)", "-", f"{rank:,}", *"-" * 5, "yes")
             for name, rank in self.ranks.items()
         ]
         return Table((*header, "homogeneous")[:count], [row[:count] for row in rows])
 
-    def _notes(self) -> list[str]:
+    def _closing_lines(self) -> list[str]:
+        """Return the summary's last lines: notes, skipped layers and warnings not yet shown."""
         notes = list(self.notes)
         if (share := sum(self.out_of_reach.values())) >= 0.005:
             main = next(iter(self.out_of_reach))
@@ -142,6 +211,7 @@ class PruningReport:
 
 
 def skipped_lines(skipped: Mapping[str, str]) -> Iterator[str]:
+    """Yield one line for each reason in `skipped`, naming the first few layers that it covers."""
     by_reason = defaultdict(list)
     for name, reason in skipped.items():
         by_reason[reason].append(name)
@@ -150,7 +220,9 @@ def skipped_lines(skipped: Mapping[str, str]) -> Iterator[str]:
         yield f"Skipped {', '.join(names[:_NAMES_SHOWN])}{more}: {reason}."
 
 
-def _row(layer: LayerReport) -> tuple[str, ...]:
+def _format_layer_row(layer: LayerReport) -> tuple[str, ...]:
+    """Return the cells of one layer's row in the detailed table, with "-" for missing values."""
+
     def shown(value: float | None, style: str) -> str:
         return "-" if value is None else format(value, style)
 
@@ -164,7 +236,8 @@ def _row(layer: LayerReport) -> tuple[str, ...]:
     )
 
 
-def _total(name: str, before: float, after: float, style: str) -> tuple[str, ...]:
+def _format_total_row(name: str, before: float, after: float, style: str) -> tuple[str, ...]:
+    """Return a table row of `name`, two values in the format spec `style`, and their ratio."""
     return (
         name,
         format(before, style),

@@ -1,4 +1,4 @@
-"""The report on the slim model that has been put in place."""
+"""Building the report on a slim model that has been put in place."""
 
 import math
 from dataclasses import replace
@@ -7,9 +7,9 @@ from tp_mtlasso.data.pieces import count_of
 from tp_mtlasso.errors import ModelError
 from tp_mtlasso.graph.layer import HiddenLayer
 from tp_mtlasso.libraries.torchvision import NOTE, before_postprocessing
-from tp_mtlasso.model.agreement import find_entity_doubts
 from tp_mtlasso.model.calling import device_of
 from tp_mtlasso.model.outputs import side_outputs
+from tp_mtlasso.model.tasks.registry import find_task_doubts
 from tp_mtlasso.reconstruction.candidates import Candidate
 from tp_mtlasso.reconstruction.ranks import Ranks
 from tp_mtlasso.report.doubts import find_doubts
@@ -20,7 +20,7 @@ from tp_mtlasso.report.verdict import Verdict
 from tp_mtlasso.report.warnings import warnings_about
 from tp_mtlasso.search.context import Context
 
-_CURVE_POINTS = 32
+_CURVE_POINTS = 32  # A layer's error curve is thinned to about this many points.
 _TIMED_ON_THE_CPU = (
     "The speed-up was measured in ONNX Runtime on one CPU thread, and not on the device that the "
     "model was pruned on. To time it there, pass `latency_fn` to the pruner in Python."
@@ -28,6 +28,13 @@ _TIMED_ON_THE_CPU = (
 
 
 def summarise(best: Candidate, context: Context) -> PruningReport:
+    """Measure and grade the candidate `best`, and return the step's report.
+
+    The student must already have the weights of `best`.
+
+    Raises:
+        ModelError: The slim model's output error is not finite.
+    """
     if not math.isfinite(best.distance.error):
         raise ModelError(
             "The slim model's output error is not finite, so nothing was changed. Check "
@@ -37,19 +44,19 @@ def summarise(best: Candidate, context: Context) -> PruningReport:
     calibration, validation = context.calibration, context.validation
     samples, distance = calibration.samples, best.distance
     measures, fitted = validation.assess(distance)
-    beside = (
+    side_distance = (
         validation.distance(samples.measured, side_outputs) if validation.unmeasured else distance
     )
     count = calibration.processes.sum(sum(map(count_of, samples.measured)))
     verdict = Verdict.of(
         calibration.task.head(distance.worst).kind,
         measures,
-        max(distance.signal_error, beside.signal_error),
+        max(distance.signal_error, side_distance.signal_error),
         count,
         held_out=samples.validated and not samples.all_copies,
         doubts=[
             *find_doubts(teacher, calibration, student.example, context.stated_task, count),
-            *find_entity_doubts(measures),
+            *find_task_doubts(measures),
             *validation.doubts,
         ],
         untried=["factorize"] * (bool(best.losses) and not student.factorable and not student.whole)
@@ -57,7 +64,9 @@ def summarise(best: Candidate, context: Context) -> PruningReport:
     )
     is_timed_in_onnx = best.speedup is not None and context.latency_fn is None
     report = PruningReport(
-        layers=tuple(_layer(layer, best, context.sweep.ranks) for layer in student.layers),
+        layers=tuple(
+            _build_layer_report(layer, best, context.sweep.ranks) for layer in student.layers
+        ),
         skipped=student.skipped
         | {
             name: "; ".join(filter(None, (student.skipped.get(name), reason)))
@@ -85,12 +94,15 @@ def summarise(best: Candidate, context: Context) -> PruningReport:
         params_before=round(student.sizes.parameters.total),
         params_after=sum(parameter.numel() for parameter in student.model.parameters()),
     )
-    found = warnings_about(report, best, student, calibration, validation.unmeasured, beside)
-    report = replace(report, warnings=tuple(found))
+    warnings = warnings_about(
+        report, best, student, calibration, validation.unmeasured, side_distance
+    )
+    report = replace(report, warnings=tuple(warnings))
     return replace(report, skipped=report.skipped | untouched(student, best))
 
 
-def _layer(layer: HiddenLayer, best: Candidate, ranks: Ranks) -> LayerReport:
+def _build_layer_report(layer: HiddenLayer, best: Candidate, ranks: Ranks) -> LayerReport:
+    """Return the report on one hidden layer: its widths, ranks and errors in `best`."""
     choice = best.sweep.choices.get(layer)
     errors = [best.sweep.errors.get(port.name, math.nan) for port in layer.consumers]
     curve = dict(choice.curve) if choice else {}

@@ -12,6 +12,21 @@ from tp_mtlasso.utils.tables import Table
 
 @dataclass(frozen=True)
 class Survey:
+    """An overview of what can be pruned in a model, which prints as a table and a summary.
+
+    Attributes:
+        parameters: The model's number of parameters.
+        macs: The model's multiply-accumulates for one sample.
+        widths: The width of each hidden layer that can be cut, in channels or heads, by name.
+        factorable: The number of layers that can be factorised.
+        blocks: The number of residual blocks that can be removed.
+        skipped: The reason why each group or module is left alone, by name.
+        out_of_reach: The shares of the MACs that no cut can reduce, by reason.
+        by_widths: The share of the MACs in layers that narrowing affects, without factorising or
+            removing blocks.
+        by_channels: That share without cutting attention heads or residual streams either.
+    """
+
     parameters: int
     macs: int
     widths: dict[str, int]
@@ -19,11 +34,12 @@ class Survey:
     blocks: int
     skipped: dict[str, str]
     out_of_reach: dict[str, float]
-    by_widths: float  # the share of the MACs that is in reach with no factors and no blocks
-    by_channels: float  # and with no heads and no residual widths either
+    by_widths: float
+    by_channels: float
 
     @classmethod
     def of(cls, student: Student) -> "Survey":
+        """Return the survey of what can be cut in `student`."""
         macs = student.sizes.macs
         shares, touched = macs.items(macs.full) / max(macs.total, 1), macs.inputs + macs.outputs > 0
         plain = np.array([not (layer.heads or layer.stream) for layer in student.layers], bool)
@@ -41,10 +57,11 @@ class Survey:
 
     @property
     def reachable(self) -> float:
-        """The share of the MACs."""
+        """The share of the MACs that some kind of cut can reduce."""
         return max(1 - sum(self.out_of_reach.values()), 0.0)
 
     def __str__(self) -> str:
+        """Return a table of the widths, the reasons for what is skipped, and a summary."""
         widths = Table(("layer", "width"), [(name, f"{n:,}") for name, n in self.widths.items()])
         summary = (
             f"{self.parameters:,} parameters and {self.macs:,} MACs, of which {self.reachable:.0%} "

@@ -14,13 +14,19 @@ from tp_mtlasso.report.report import PruningReport
 
 NOTHING_TO_PRUNE = "Nothing in this model can be pruned."
 
-_FAR_APART = 1.5  # the validation error over the fitted one
-_FAR_APART_WITH_IN_WEIGHTS = 4.0  # which fit their own samples more closely, and do better still
-_NOTICEABLE = 1e-3
-_FEWEST_ROWS = 16  # to validate a layer on
+# A validation error of more than this many times the fitted error suggests overfitting.
+_OVERFIT_RATIO = 1.5
+# Refitted input weights fit their own samples more closely, yet still do better on others.
+_OVERFIT_RATIO_WITH_IN_WEIGHTS = 4.0
+_NOTICEABLE_ERROR = 1e-3  # A smaller error is not worth a warning.
+_MIN_HELD_OUT_ROWS = 16  # A layer needs this many held-out rows for a reliable error.
 
 
 def warn_of(report: PruningReport, stacklevel: int) -> None:
+    """Issue each of the report's warnings as an `MTLassoWarning`.
+
+    `stacklevel` counts from the caller, as if that had called `warnings.warn` itself.
+    """
     for message in report.warnings:
         warnings.warn(message, MTLassoWarning, stacklevel=stacklevel + 1)
 
@@ -31,9 +37,13 @@ def warnings_about(
     student: Student,
     calibration: Calibration,
     unmeasured: list[str],
-    beside: Distance,
+    side_distance: Distance,
 ) -> Iterator[str]:
-    """`beside` is that of the outputs beside the logits, which `unmeasured` names."""
+    """Yield the text of every warning that the user should see about the slim model `best`.
+
+    `unmeasured` names the model's outputs other than the logits, which the output error leaves out,
+    and `side_distance` is their error.
+    """
     if report.verdict is not None and report.verdict.grade == "damaged":
         yield report.verdict.warning()
     yield from report.verdict.doubts if report.verdict is not None else ()
@@ -51,34 +61,40 @@ def warnings_about(
     changed = [x for x in student.layers if x.homogeneous or x in best.sweep.choices]
     yield from unseen_readers(student.trace, changed)
     if report.params_after < report.params_before:
-        yield from _about_the_data(report, best, calibration)
-        if unmeasured and not beside.held <= max(2 * report.output_error, _NOTICEABLE):
+        yield from _find_data_warnings(report, best, calibration)
+        if unmeasured and not side_distance.held <= max(2 * report.output_error, _NOTICEABLE_ERROR):
             yield (
                 f"The output error is that of the logits alone, and {', '.join(unmeasured)} "
-                f"moved by {beside.held:.3g}. To protect all outputs, pass a `forward_fn` that "
-                "returns them as a tuple."
+                f"moved by {side_distance.held:.3g}. To protect all outputs, pass a "
+                "`forward_fn` that returns them as a tuple."
             )
 
 
-def _about_the_data(
+def _find_data_warnings(
     report: PruningReport, best: Candidate, calibration: Calibration
 ) -> Iterator[str]:
+    """Yield a warning if the refit overfitted, or the error rests on too few held-out samples."""
     if not calibration.samples.validated:
-        return  # the user has asked for no check on other samples
+        return  # The user has turned validation off.
     error = report.output_error
     count = calibration.processes.sum(sum(map(count_of, calibration.samples.validation)))
-    far_apart = _FAR_APART_WITH_IN_WEIGHTS if best.sweep.refitted_in_weights else _FAR_APART
-    if best.exact and error > max(_NOTICEABLE, far_apart * report.fit_error):
+    overfit_ratio = (
+        _OVERFIT_RATIO_WITH_IN_WEIGHTS if best.sweep.refitted_in_weights else _OVERFIT_RATIO
+    )
+    if best.exact and error > max(_NOTICEABLE_ERROR, overfit_ratio * report.fit_error):
         yield (
             f"exact=True holds on the fitted samples only: on the others the output error is "
             f"{error:.3g}. Use more calibration data, or `tolerance`."
         )
-    elif error > max(_NOTICEABLE, far_apart * report.fit_error) and not best.recovery:
+    elif error > max(_NOTICEABLE_ERROR, overfit_ratio * report.fit_error) and not best.recovery:
         yield (
             f"The output error is {error:.3g} on the validation samples but {report.fit_error:.3g} "
             "on the fitted ones. More calibration data would give a better model."
         )
-    elif error > _NOTICEABLE and max(count, calibration.fewest_held_out_rows()) < _FEWEST_ROWS:
+    elif (
+        error > _NOTICEABLE_ERROR
+        and max(count, calibration.fewest_held_out_rows()) < _MIN_HELD_OUT_ROWS
+    ):
         yield (
             f"The output error of {error:.3g} rests on {count} validation sample(s), and may be "
             "well below that on new inputs. More calibration data would give a better model."

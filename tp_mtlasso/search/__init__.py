@@ -1,1 +1,1 @@
-"""From a target to widths."""
+"""The searches that turn a user's target, such as a budget of MACs, into layer widths."""

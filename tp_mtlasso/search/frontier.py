@@ -1,4 +1,4 @@
-"""Candidates from mild to severe, out of one measurement of the layers' sensitivities."""
+"""Candidates from mildly to severely pruned, from one measurement of the layers' sensitivity."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -19,7 +19,11 @@ RECOVERY_EFFORT = TUNING.frontier_recovery_effort / len(TUNING.frontier_cuts)
 
 
 def search_frontier(context: Context, limits: Limits, target: Target) -> Iterator[Candidate]:
-    """Each is the best for its size, by the count that `target` is about, or else by MACs."""
+    """Yield slim models of decreasing size, each with the least predicted error for its size.
+
+    Size is the count that `target` limits (parameters or latency, say), and otherwise MACs. Each
+    candidate's speed-up is measured if the model can be timed.
+    """
     student, unmet = context.student, []
     try:
         speed = SpeedSearch(context, limits)
@@ -33,17 +37,20 @@ def search_frontier(context: Context, limits: Limits, target: Target) -> Iterato
         allowed = speed.allowed if speed else allowed_widths(student, limits)
         search = Search.start(context, allowed)
         size = target.size(student.sizes) if isinstance(target, Budget) else student.sizes.macs
-    for widths in _along(search.cheapest(search.settled(), size), size):
+    for widths in _pick_frontier_widths(search.cheapest(search.settled(), size), size):
         candidate = speed.timed(search, widths) if speed else search.candidate(widths)
         yield replace(candidate, warnings=(*candidate.warnings, *unmet))
 
 
-def _along(path: Path, size: Size) -> Iterator[Widths]:
-    """Distinct widths, unless the path is too short to have so many."""
+def _pick_frontier_widths(path: Path, size: Size) -> Iterator[Widths]:
+    """Yield the widths on `path` that remove each of `TUNING.frontier_cuts` of the removable size.
+
+    The widths are all distinct, so a very short path yields fewer.
+    """
     span, position = size.total - size(path[len(path) - 1]), 0
-    for left, cut in zip(
+    for remaining, cut in zip(
         range(len(TUNING.frontier_cuts), 0, -1), TUNING.frontier_cuts, strict=True
     ):
         wanted = path.first(lambda widths: size(widths) <= size.total - cut * span)  # noqa: B023
-        if (position := max(min(wanted, len(path) - left), position + 1)) < len(path):
+        if (position := max(min(wanted, len(path) - remaining), position + 1)) < len(path):
             yield path[position]

@@ -1,7 +1,8 @@
-"""From a layer's own loss to the model's output error, by trial cuts.
+"""Trial cuts that convert a layer's local loss into the model's output error.
 
-The losses are weighed by their influence already, so what is left to find is how far the errors at
-different positions add up. That changes slowly with depth, and repeated layers share a trial.
+The losses are already weighted by their influence on the output, so the trials only need to find
+how far the errors at different positions add up. That changes slowly with depth, so repeated layers
+share a trial.
 """
 
 import math
@@ -36,13 +37,19 @@ from tp_mtlasso.utils.half import widened
 from tp_mtlasso.utils.trees import tensors
 
 Layer = HiddenLayer | Factorable
-Change = list[tuple[Tensor, Tensor]]  # tensors of the model, and what to add to each
+# A change lists tensors of the model, each with the difference to add to it.
+Change = list[tuple[Tensor, Tensor]]
 
-_RUINOUS = 1e6
+_MAX_TRIAL_ERROR = 1e6  # A larger or NaN trial error is replaced by this one.
 
 
 class Scaling:
-    """The squared output error for each unit of a layer's loss, in `found`."""
+    """A measurement, by trial cuts, of how each layer's local loss shows in the output.
+
+    Attributes:
+        factors: The squared output error per unit of local loss, for each layer whose trial has
+            run.
+    """
 
     def __init__(
         self,
@@ -52,13 +59,14 @@ class Scaling:
         validation: Validation,
         sweep: Sweep,
     ) -> None:
+        """Group `layers` into shared trials, and choose the batches that the trials run on."""
         self._student, self._validation, self._sweep = student, validation, sweep
         is_expensive = calibration.task.scores_tokens
-        most = TUNING.max_trial_groups_for_tokens if is_expensive else TUNING.max_trial_groups
-        self._groups = {x: group for group in _sharing_trials(layers, most) for x in group}
+        max_groups = TUNING.max_trial_groups_for_tokens if is_expensive else TUNING.max_trial_groups
+        self._groups = {x: group for group in _group_for_trials(layers, max_groups) for x in group}
         self._batches = trial_batches(calibration, len(set(map(id, self._groups.values()))))
         self._waiting: dict[Layer, tuple[float, Change]] = {}
-        self.found: dict[Layer, float] = {}
+        self.factors: dict[Layer, float] = {}
 
     def add(
         self,
@@ -67,34 +75,55 @@ class Scaling:
         refits: Iterable[tuple[Site, Refit]],
         masks: Supports | None = None,
     ) -> None:
-        """A trial cut that loses `loss`. It is run once the rest of its group has come."""
-        self._waiting[layer] = loss, [part for refit in refits for part in self._change(*refit)]
-        if all(member in self._waiting for member in self._groups[layer]):
-            self._try(self._groups[layer], masks or {})
+        """Queue a trial cut of `layer`, and run the trial once its whole group is queued.
 
-    def _change(self, site: Site, refit: Refit) -> Change:
+        Args:
+            layer: The layer that is cut.
+            loss: The local loss of the cut.
+            refits: The new weights of each site (linear or convolutional layer) that the cut
+                changes.
+            masks: The neurons that stay in each layer whose norms must be masked for the trial.
+        """
+        self._waiting[layer] = (
+            loss,
+            [part for refit in refits for part in self._compute_change(*refit)],
+        )
+        if all(member in self._waiting for member in self._groups[layer]):
+            self._run_trial(self._groups[layer], masks or {})
+
+    def _compute_change(self, site: Site, refit: Refit) -> Change:
+        """Return each tensor that `refit` would alter in a layer and its norm, with the difference.
+
+        The model is left unchanged.
+        """
         owners = (site.module, site.norm)
-        own = [t for m in owners if m is not None for t in (*m.parameters(), *m.buffers())]
-        before = [tensor.data for tensor in own]
+        weights = [t for m in owners if m is not None for t in (*m.parameters(), *m.buffers())]
+        before = [tensor.data for tensor in weights]
         with tentatively(nn.ModuleList(filter(None, owners))):
             write(site, refit, self._student.frozen)
-            pairs = zip(own, before, strict=True)
+            pairs = zip(weights, before, strict=True)
             return [
                 (t, widened(t.data) - old) for t, old in pairs if t.data_ptr() != old.data_ptr()
             ]
 
-    def _try(self, group: list[Layer], masks: Supports) -> None:
+    def _run_trial(self, group: list[Layer], masks: Supports) -> None:
+        """Apply the queued cuts of `group` temporarily, and record the error per unit of loss."""
         losses, changes = zip(*map(self._waiting.pop, group), strict=True)
         with tentatively(self._student.model), bypassing(self._sweep.mask_norms(masks)):
             for tensor, step in (part for change in changes for part in change):
-                assign(tensor, tensor + step / math.sqrt(len(group)))  # together, as much as one
-            error = _trial_error(self._validation, self._batches)
+                # With this scale, independent cuts add up to the squared error of one.
+                assign(tensor, tensor + step / math.sqrt(len(group)))
+            error = _measure_trial_error(self._validation, self._batches)
         loss = sum(losses) / len(group)
-        self.found |= dict.fromkeys(group, error**2 / loss if loss > 0 else 0.0)
+        self.factors |= dict.fromkeys(group, error**2 / loss if loss > 0 else 0.0)
 
 
 def trial_batches(calibration: Calibration, trials: int) -> list[Any]:
-    """The fewer samples, the more trials there are."""
+    """Return the batches on which each of `trials` trial cuts is measured.
+
+    More trials get fewer samples each. A model that scores every token gets a fixed number of
+    tokens.
+    """
     samples = calibration.samples
     if calibration.task.scores_tokens:
         parts = [
@@ -106,29 +135,38 @@ def trial_batches(calibration: Calibration, trials: int) -> list[Any]:
     return leading(samples.measured, count)
 
 
-def _trial_error(validation: Validation, batches: list[Any]) -> float:
+def _measure_trial_error(validation: Validation, batches: list[Any]) -> float:
+    """Return the student's current output error on `batches`, capped if it is huge or NaN."""
     error = validation.distance(batches).held
-    return error if error < _RUINOUS else _RUINOUS  # NaN included
+    return error if error < _MAX_TRIAL_ERROR else _MAX_TRIAL_ERROR  # NaN fails the comparison too.
 
 
-def _sharing_trials(layers: Sequence[Layer], most: int) -> Iterable[list[Layer]]:
+def _group_for_trials(layers: Sequence[Layer], max_groups: int) -> Iterable[list[Layer]]:
+    """Yield groups of layers that share one trial cut. A group may be empty.
+
+    Layers whose names differ only in their indices are of one kind. The first and last of a kind
+    are tried alone, and those between them in at most `max_groups` consecutive groups. A residual
+    stream is always tried alone.
+    """
     kinds: dict[object, list[Layer]] = defaultdict(list)
     for layer in layers:
         pattern = re.sub(r"\d+(?=\.)|\b\d+$", "", layer.name)
         kinds[layer if getattr(layer, "stream", False) else type(layer), pattern].append(layer)
     for first, *others in kinds.values():
-        count = min(max(len(others) // TUNING.layers_per_trial, TUNING.min_trial_groups), most)
+        count = min(
+            max(len(others) // TUNING.layers_per_trial, TUNING.min_trial_groups), max_groups
+        )
         stretches = np.array_split(np.arange(max(len(others) - 1, 0)), count)
-        yield from ([first], others[-1:], *([others[i] for i in own] for own in stretches))
+        yield from ([first], others[-1:], *([others[i] for i in stretch] for stretch in stretches))
 
 
 def block_losses(
     block: Block, student: Student, validation: Validation, batches: list[Any]
 ) -> Tensor:
-    """Without the block and with it.
+    """Return the squared output error with `block` removed and with it kept, as `[error², 0]`.
 
-    The trial leaves what a refit would restore: the block's mean, and in a convolutional network
-    what is linear in its input, since the next convolutions read that input too.
+    The trial keeps what a refit would restore: the block's mean output, and in a convolutional
+    network the part that is linear in its input, since the next convolutions read that input too.
     """
     last, stand_in = list(block.stand_ins.items())[-1]
     convolved = any(isinstance(part, compat.Convolution) for part in block.parts)
@@ -145,5 +183,5 @@ def block_losses(
     with tentatively(student.model):
         last.register_forward_hook(without, with_kwargs=True)
         return torch.tensor(
-            [_trial_error(validation, batches) ** 2, 0], dtype=torch.float64, device="cpu"
+            [_measure_trial_error(validation, batches) ** 2, 0], dtype=torch.float64, device="cpu"
         )

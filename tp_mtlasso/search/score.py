@@ -1,4 +1,4 @@
-"""The cheapest model that stays within a drop in the user's own score."""
+"""The search for the model with the fewest MACs within a given drop in the user's score."""
 
 import math
 from dataclasses import replace
@@ -17,59 +17,68 @@ def cheapest_within(context: Context, search: Search, drop: float) -> Candidate:
     student, scorer = context.student, context.scorer
     bisection = _Bisection(search, student.sizes.macs, scorer, drop)
     if context.recoverer is None:
-        found = bisection.run(TUNING.evaluate_calls)
+        best = bisection.run(TUNING.evaluate_calls)
     else:
         # A search without recovery cheaply finds where the expensive candidates should start.
-        found = bisection.run(TUNING.evaluate_calls - TUNING.recovered_evaluate_calls)
-        found = bisection.run(TUNING.recovered_evaluate_calls, context.recoverer) or found
-    warnings = ["`evaluate` returned NaN for some slim models, which counted as failing."]
-    warnings = warnings if bisection.saw_nan else []
-    if found is not None and not bisection.saw_failure:
+        best = bisection.run(TUNING.evaluate_calls - TUNING.recovered_evaluate_calls)
+        best = bisection.run(TUNING.recovered_evaluate_calls, context.recoverer) or best
+    warnings = []
+    if bisection.saw_nan:
+        warnings.append("`evaluate` returned NaN for some slim models, which counted as failing.")
+    if best is not None and not bisection.saw_failure:
         warnings.append(
             "`evaluate` passed even the narrowest model that was tried. Check `higher_is_better`, "
             "and that it compares with a copy of the dense model, not with the one being pruned."
         )
-    if found is None:
-        found = replace(context.reconstructor.dense_candidate(), score=scorer.dense_score)
+    if best is None:
+        best = replace(context.reconstructor.dense_candidate(), score=scorer.dense_score)
         warnings.append(
-            f"Nothing can go within `max_drop`={drop:g}, so the model is as it was. Allow a larger "
+            f"Nothing can go within `max_drop`={drop:g}, so the model is unchanged. Allow a larger "
             "drop, or pass more calibration data."
         )
-    return replace(found, warnings=(*found.warnings, *warnings))
+    return replace(best, warnings=(*best.warnings, *warnings))
 
 
 class _Bisection:
-    """On the share of the MACs that stays, along the cheapest path."""
+    """A bisection along the cheapest path, for the fewest MACs whose score still passes."""
 
     def __init__(self, search: Search, macs: Size, scorer: Scorer, drop: float) -> None:
+        """Prepare to search for a score that is at most `drop` worse than the dense model's."""
         self._search, self._macs = search, macs
         self._scorer, self._drop = scorer, drop
         self._path = search.cheapest(search.settled(), self._macs)
-        self._passing = 0 if self._share(0) == 1 else -1  # ratios may have cut something already
+        # The first position is known to pass only if fixed ratios have cut nothing there.
+        self._passing = 0 if self._share(0) == 1 else -1
         self.saw_nan = self.saw_failure = False
 
     def run(self, calls: int, recoverer: Recoverer | None = None) -> Candidate | None:
-        """The cheapest candidate that passes, of those beyond any that passed before."""
-        found, failing = None, len(self._path)
+        """Bisect with at most `calls` evaluations, and return the smallest passing candidate.
+
+        Only widths narrower than any that passed in an earlier run are tried, and the result is
+        None if none passes. With a `recoverer`, each candidate is distilled before it is scored.
+        """
+        best, failing = None, len(self._path)
         for _ in range(calls):
             high, low = self._share(max(self._passing, 0)), self._share(failing)
-            if failing - self._passing < 2 or (found and high - low < TUNING.drop_resolution):
+            if failing - self._passing < 2 or (best and high - low < TUNING.drop_resolution):
                 break
-            # Recovery moves the limit a little, and not halfway to nothing.
+            # Recovery moves the limit only a little, so half of the way would be too far.
             step = TUNING.recovered_step if recoverer and failing == len(self._path) else 0.5
             position = self._first_below(high - step * (high - low))
             position = min(max(position, self._passing + 1), failing - 1)
             if self._passes(candidate := self._score_at(position, recoverer)):
-                self._passing, found = position, candidate
+                self._passing, best = position, candidate
             else:
                 failing, self.saw_failure = position, True
-            del candidate  # which holds a copy of the weights
-        return found
+            del candidate  # It holds a copy of the weights.
+        return best
 
     def _share(self, position: int) -> float:
+        """Return the share of the dense MACs that remains at `position` on the path."""
         return self._macs(self._path[min(position, len(self._path) - 1)]) / self._macs.total
 
     def _first_below(self, share: float) -> int:
+        """Return the first position on the path with at most `share` of the dense MACs."""
         return self._path.first(lambda widths: self._macs(widths) <= share * self._macs.total)
 
     def _score_at(self, position: int, recoverer: Recoverer | None) -> Candidate:

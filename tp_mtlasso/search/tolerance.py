@@ -1,4 +1,4 @@
-"""The narrowest model whose output error is within a tolerance."""
+"""The search for the narrowest model whose output error is within a tolerance."""
 
 import math
 from dataclasses import replace
@@ -17,27 +17,31 @@ from tp_mtlasso.size.size import Widths
 
 
 def narrowest_within(context: Context, search: Search, tolerance: float) -> Candidate:
-    """The narrowest on the cheapest path, unless even widths turn out to be smaller still."""
-    found = _ToleranceSearch(context, search, tolerance).find_narrowest()
-    if not (doubt := _doubt(found, context.calibration, tolerance)):
-        return found
+    """Return the candidate with the fewest parameters found whose error is within `tolerance`.
+
+    The candidate carries a warning if the data is too thin to confirm its error.
+    """
+    best = _ToleranceSearch(context, search, tolerance).find_narrowest()
+    if not (doubt := _find_doubt(best, context.calibration, tolerance)):
+        return best
     warning = (
         f"The data cannot vouch for the tolerance of {tolerance:g}: {doubt}. The error may be far "
         "larger on rare inputs. More calibration data would help."
     )
-    return replace(found, warnings=(*found.warnings, warning))
+    return replace(best, warnings=(*best.warnings, warning))
 
 
-def _doubt(found: Candidate, calibration: Calibration, tolerance: float) -> str | None:
-    if not calibration.samples.validated or not found.sweep.errors:
+def _find_doubt(candidate: Candidate, calibration: Calibration, tolerance: float) -> str | None:
+    """Return why the data cannot confirm that `candidate` is within `tolerance`, or None."""
+    if not calibration.samples.validated or not candidate.sweep.errors:
         return None
     rare = rare_share(calibration.samples.fit, calibration.processes)
     if math.sqrt(rare) > 2 * tolerance:
         return f"{rare:.1%} of the inputs' variance is in columns that few samples use"
-    # Beside large values, the output error says nothing of the small ones.
-    error = found.distance.held if calibration.task.mixes_units else found.distance.error
-    if found.distance.carriers < TUNING.min_effective_samples and error > tolerance / 4:
-        return f"the error rests on about {found.distance.carriers:.0f} held-out sample(s)"
+    # If outputs mix units, large values hide the error of small ones in the output error.
+    error = candidate.distance.held if calibration.task.mixes_units else candidate.distance.error
+    if candidate.distance.carriers < TUNING.min_effective_samples and error > tolerance / 4:
+        return f"the error rests on about {candidate.distance.carriers:.0f} held-out sample(s)"
     return None
 
 
@@ -138,11 +142,19 @@ class _ToleranceSearch:
 
 
 def _last_predicted_within(search: Search, path: Path, error: float) -> int:
+    """Return the last position on `path` with a predicted error of at most `error`, or else 1.
+
+    Position 0 cuts nothing, so it is never returned.
+    """
     return max(path.first(lambda widths: search.predicted(widths) > error) - 1, 1)
 
 
 def _prediction_for(error: float, seen: list[tuple[float, float]]) -> float:
-    """The predicted error that should go with a measured one, by the last (predicted, measured)."""
+    """Return the predicted error at which the measured error is expected to equal `error`.
+
+    `seen` has a (predicted, measured) pair for each candidate so far. A power law is fitted through
+    the last two.
+    """
     logs = np.log(np.clip(np.nan_to_num(seen[-2:], nan=np.inf), 1e-30, 1e30))
     run, rise = logs[-1] - logs[0]
     slope = np.clip(rise / run, 0.3, 3) if run else 1.0

@@ -1,1 +1,1 @@
-"""How long a model takes, and would take at other widths."""
+"""Measuring a model's latency, and predicting it at other widths."""

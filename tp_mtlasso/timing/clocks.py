@@ -1,4 +1,4 @@
-"""Timing the student against the dense model."""
+"""Clocks that time the student relative to the dense model."""
 
 import math
 import tempfile
@@ -23,49 +23,66 @@ from tp_mtlasso.size.size import Widths
 from tp_mtlasso.utils.arguments import as_number
 from tp_mtlasso.utils.trees import tensors
 
-_ROUNDS = 15
-_SECONDS = 1.5  # of taking turns at least, so that both models see a quiet moment
+_TIMING_ROUNDS = 15
+# The two models take turns for at least this long, so that both see a quiet moment.
+_MIN_TIMING_SECONDS = 1.5
 
 
 class Clock(ABC):
-    """All ranks go by the first one's times."""
+    """A way to time the student at any widths, as a share of the dense model's time.
 
-    probes: int  # the measurements that a search may spend on learning what each layer costs
-    noise: float  # of a measurement, as a share of the dense model's time
-    unevenness: float  # how far a layer's rate may be from the others', as a share of those
-    multiple: int | None = None  # of channels that its kernels work in, if that is known
+    In a distributed run, every process uses the first process's times.
+
+    Attributes:
+        probes: The number of measurements that a search may spend on learning each layer's cost.
+        noise: The noise of one measurement, as a share of the dense model's time.
+        unevenness: How far one layer's time per unit of work may be from the others', as a share.
+        multiple: The number of channels that the kernels process at once, or None if unknown.
+        shares: The result of every measurement so far, by widths.
+    """
+
+    probes: int
+    noise: float
+    unevenness: float
+    multiple: int | None = None
 
     def __init__(self, student: Student, processes: Processes) -> None:
         self._student, self._processes = student, processes
         self.shares: dict[tuple[int, ...], float] = {}
 
     def share(self, widths: Widths) -> float:
-        """Of the dense model's time, that a model of these widths takes."""
+        """Return the share of the dense model's time that a model of `widths` takes.
+
+        Each widths array is timed once, and the student is left unchanged.
+        """
         if (key := tuple(widths.tolist())) not in self.shares:
             with tentatively(self._student.model):
                 self._student.take_shape(widths)
-                self.shares[key] = self._processes.gather(self._share())[0]
+                self.shares[key] = self._processes.gather(self._measure_share())[0]
         return self.shares[key]
 
     @abstractmethod
-    def _share(self) -> float:
-        """Of the student as it stands."""
+    def _measure_share(self) -> float:
+        """Time the student in its current shape, and return its share of the dense time."""
 
 
 class FunctionClock(Clock):
-    """The user's `latency_fn`."""
+    """A clock that times models with the user's `latency_fn`."""
 
     probes, noise, unevenness = 48, 0.003, 1.0
 
     def __init__(self, student: Student, processes: Processes, latency_fn: LatencyFn) -> None:
+        """Time the student, which must still be dense, as the baseline."""
         super().__init__(student, processes)
         self._latency_fn = latency_fn
-        self._dense = self._seconds()
+        self._dense = self._measure_seconds()
 
-    def _share(self) -> float:
-        return self._seconds() / self._dense
+    def _measure_share(self) -> float:
+        """Return `latency_fn` of the current student divided by that of the dense model."""
+        return self._measure_seconds() / self._dense
 
-    def _seconds(self) -> float:
+    def _measure_seconds(self) -> float:
+        """Return `latency_fn` of the current student. Raise unless it is positive and finite."""
         with self._student.edit.lent() as model:
             seconds = as_number("latency_fn", self._latency_fn(model))
         if not 0 < seconds < math.inf:
@@ -74,29 +91,37 @@ class FunctionClock(Clock):
 
 
 class OnnxClock(Clock):
-    """ONNX Runtime on one thread, since the times of several swing with the machine's load."""
+    """A clock that times exported models in ONNX Runtime.
+
+    It uses one thread, since times on several threads vary with the machine's load.
+    """
 
     probes, noise, unevenness = 6, 0.02, 0.25
 
     def __init__(self, student: Student, processes: Processes) -> None:
+        """Export the still dense student as the baseline, or raise `ModelError`."""
         super().__init__(student, processes)
         self.multiple = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
         self._signature = Signature(student.model, student.run.forward_fn)
         try:
-            self._dense = self._exported()
+            self._dense = self._export_student()
         except (ModelError, FileError) as error:
             raise ModelError(
                 f"The model cannot be timed in ONNX Runtime; pass a `latency_fn`. {error}"
             ) from error
 
-    def _share(self) -> float:
+    def _measure_share(self) -> float:
+        """Export the current student, and return its shortest time over the dense model's."""
         inputs = self._signature.inputs(self._student.example)
-        dense, slim = least_times([self._dense, self._exported()], inputs, _ROUNDS, _SECONDS)
+        dense, slim = least_times(
+            [self._dense, self._export_student()], inputs, _TIMING_ROUNDS, _MIN_TIMING_SECONDS
+        )
         return slim / dense
 
-    def _exported(self) -> Runtime:
+    def _export_student(self) -> Runtime:
+        """Export the current student to ONNX, and return a single-threaded session for it."""
         example = self._student.example
-        fixed: Axes = [{} for _ in tensors(example)]  # which halves the time of an export
+        fixed: Axes = [{} for _ in tensors(example)]  # Fixed axes halve the export time.
         with tempfile.TemporaryDirectory() as folder, tentatively(self._student.model):
             pack(self._student.model)
             graph = trace(self._signature, example, self._signature(example), fixed)

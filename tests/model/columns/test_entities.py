@@ -10,11 +10,12 @@ from torch import nn
 
 from tests.networks import mlp, prune
 from tests.stock import noise
-from tp_mtlasso.model.agreement import Agreement, find_entity_doubts
+from tp_mtlasso.model.agreement import Agreement
 from tp_mtlasso.model.calling import Runner
 from tp_mtlasso.model.distance import OutputError
 from tp_mtlasso.model.padding import Padding
 from tp_mtlasso.model.task import Task
+from tp_mtlasso.model.tasks.registry import find_task_doubts
 
 BIO = ["B-PER", "I-PER", "O", "B-LOC", "I-LOC"]
 BIOES = ["O", "B-PER", "I-PER", "E-PER", "S-PER"]
@@ -97,8 +98,8 @@ def test_samples_without_entities_leave_a_doubt():
     empty, some = encode(BIO, "O O O", "O O O"), encode(BIO, "O O O", "O B-PER O")
     agreement, entities = measures = judge(BIO, empty, empty)
     assert (agreement.name, entities.low, entities.high) == ("agreement", 0, 1)
-    assert "finds no entity" in find_entity_doubts(measures)[0]
-    assert not find_entity_doubts(judge(BIO, some, some))
+    assert "finds no entity" in find_task_doubts(measures)[0]
+    assert not find_task_doubts(judge(BIO, some, some))
 
 
 @torch.no_grad()

@@ -8,11 +8,12 @@ from torch import nn
 import tp_mtlasso as mtl
 from tests.networks import mlp, prune
 from tests.stock import noise
-from tp_mtlasso.model.agreement import Agreement, find_entity_doubts
+from tp_mtlasso.model.agreement import Agreement
 from tp_mtlasso.model.calling import Runner
 from tp_mtlasso.model.distance import OutputError
 from tp_mtlasso.model.padding import Padding
 from tp_mtlasso.model.task import Task
+from tp_mtlasso.model.tasks.registry import find_task_doubts
 from tp_mtlasso.report.verdict import Verdict
 
 # Each gives a task's outputs for the margins by which the positive answer wins.
@@ -39,7 +40,7 @@ def judge(samples, positives, lost, classifier="two logits"):
     for measured in (error, agreement):
         measured.add(finish(slim), finish(dense), dense)
     measures = agreement.measures(error.distance(), lambda part: [part])
-    doubts = find_entity_doubts(measures)
+    doubts = find_task_doubts(measures)
     return Verdict.of(stated, measures, 0.0, samples, held_out=True, untried=(), doubts=doubts)
 
 
