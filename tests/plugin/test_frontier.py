@@ -4,7 +4,6 @@ import tp_mtlasso as mtl
 from tests.networks import digits, error, parameters, trained_mlp, trained_resnet
 from tests.trust.witness import everything_about
 
-pytestmark = pytest.mark.filterwarnings("ignore::tp_mtlasso.MTLassoWarning")
 X, UNSEEN = digits(spatial=True)
 
 

@@ -21,8 +21,6 @@ from tests.networks import (
     widths,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore::tp_mtlasso.MTLassoWarning")
-
 
 def pruner_for(model, **keywords):
     x = digits()[0]

@@ -1,1 +1,1 @@
-"""Torch-Pruning's interfaces: the pruner, the criterion and the refit."""
+"""The interfaces to Torch-Pruning: the pruner, the importance criterion, `refit` and `recover`."""

@@ -1,4 +1,4 @@
-"""Cuts as Torch-Pruning's history has them: the channels of one module at a time."""
+"""Conversion between kept neurons and Torch-Pruning's history of channels cut from modules."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -9,10 +9,15 @@ from torch import Tensor, nn
 from tp_mtlasso.errors import ArgumentError
 from tp_mtlasso.graph.layer import HiddenLayer, Supports, complement, cut, removed_channels
 
-History = list[list[Any]]  # [the root's name, whether outputs are meant, the channels] for each cut
+# Each cut is [the root module's name, whether its output side is cut, the removed channels].
+History = list[list[Any]]
 
 
-def history_of(supports: Supports) -> History:
+def make_history(supports: Supports) -> History:
+    """Return a Torch-Pruning history entry for each hidden layer that loses neurons.
+
+    `supports` maps each hidden layer to the indices of the neurons that it keeps.
+    """
     entries = []
     for layer, kept in supports.items():
         if len(kept) < layer.width:
@@ -21,8 +26,11 @@ def history_of(supports: Supports) -> History:
     return entries
 
 
-def heads_left(supports: Supports) -> dict[nn.Module, int]:
-    """The number of heads after the cuts, for each module of an attention block."""
+def count_remaining_heads(supports: Supports) -> dict[nn.Module, int]:
+    """Return the number of attention heads that each module of an attention block has after a cut.
+
+    `supports` maps each hidden layer to the indices of the neurons that it keeps.
+    """
     return {
         port.module: len(kept) * layer.unit
         for layer, kept in supports.items()
@@ -31,23 +39,40 @@ def heads_left(supports: Supports) -> dict[nn.Module, int]:
     }
 
 
-def neurons_left(layer: HiddenLayer, side: tuple[str, bool], channels: Iterable[Any]) -> Tensor:
-    """The neurons that stay when `channels` of one of the layer's modules go."""
-    gone = torch.tensor(
+def find_remaining_neurons(
+    layer: HiddenLayer, side: tuple[str, bool], channels: Iterable[Any]
+) -> Tensor:
+    """Return the indices of the neurons that remain when `channels` of one module are removed.
+
+    Args:
+        layer: The hidden layer that is cut. A neuron may span several channels, as a head does.
+        side: The module's name, and whether its input (not output) channels are meant.
+        channels: The indices of the channels to remove.
+
+    Raises:
+        ArgumentError: The channels are not whole neurons, or no neuron would remain.
+    """
+    removed = torch.tensor(
         sorted({int(channel) for channel in channels}), dtype=torch.long, device="cpu"
     )
     index = torch.cat([port.index for port in layer.ports if port.side == side], 1)
-    hit = torch.isin(index, gone)
-    if int(hit.all(1).sum()) * index.shape[1] != len(gone) or hit.all():
+    is_removed = torch.isin(index, removed)
+    if int(is_removed.all(1).sum()) * index.shape[1] != len(removed) or is_removed.all():
         raise ArgumentError(
             f"These channels of {side[0]!r} cannot be cut: they must be whole neurons of "
-            f"{index.shape[1]} channel(s) each, such as {index[0].tolist()[:8]}, and leave one."
+            f"{index.shape[1]} channel(s) each, such as {index[0].tolist()[:8]}, "
+            "and at least one neuron must remain."
         )
-    return complement(hit.all(1).nonzero(), layer.width)
+    return complement(is_removed.all(1).nonzero(), layer.width)
 
 
 class Cutter:
-    """Cuts a model one group at a time, and remembers which of the first neurons are left."""
+    """A helper that cuts a model in place, one hidden layer at a time, and tracks what remains.
+
+    Attributes:
+        layers: The hidden layers at their current widths.
+        kept: For each layer's name, its remaining neurons as indices into the original layer.
+    """
 
     def __init__(self, model: nn.Module, layers: Sequence[HiddenLayer]) -> None:
         self._model = model
@@ -55,10 +80,16 @@ class Cutter:
         self.kept = {layer.name: torch.arange(layer.width, device="cpu") for layer in layers}
 
     def cut(self, side: tuple[str, bool], channels: Iterable[Any]) -> None:
+        """Remove `channels` from one module, and the channels coupled to them, without a refit.
+
+        `side` is the module's name and whether its input (not output) channels are meant.
+        `channels` are indices at the module's current width. An invalid cut raises
+        `ArgumentError`.
+        """
         layer = next((x for x in self.layers if any(port.side == side for port in x.ports)), None)
         if layer is None:
             raise ArgumentError(f"{side[0]!r} is not part of a hidden layer that can be cut.")
-        kept = neurons_left(layer, side, channels)
+        kept = find_remaining_neurons(layer, side, channels)
         with torch.inference_mode(False), torch.no_grad():
             self.layers = cut(self._model, self.layers, {layer: kept})
         self.kept[layer.name] = self.kept[layer.name][kept]

@@ -24,37 +24,67 @@ from tp_mtlasso.search.sensitivity import Curve, measure_sensitivity
 from tp_mtlasso.utils.arguments import check_choice, check_known
 from tp_mtlasso.utils.fingerprint import fingerprint
 
-_REFUSED = dict.fromkeys(
+_REFUSED_KEYWORDS = dict.fromkeys(
     ("max_cost_ratio", "repair"), "a criterion changes no weights; pass it to `refit`"
 )
 
 
 @dataclass(frozen=True)
 class _Scores:
-    fingerprint: int  # of the weights that they belong to
-    channels: dict[tuple[str, bool], Tensor]  # by a module's name and side; NaN where unknown
-    reasons: dict[str, str]  # why a group, by the name of one of its modules, has none
+    """The cached importance scores of a whole model.
+
+    Attributes:
+        fingerprint: A hash of the weights that the scores were computed for.
+        channels: One score for each channel, keyed by a module's name and whether its input side
+            is meant. A channel without a score has NaN.
+        reasons: Why a group has no scores, keyed by the name of one of its modules.
+    """
+
+    fingerprint: int
+    channels: dict[tuple[str, bool], Tensor]
+    reasons: dict[str, str]
 
 
 class MultiTaskLassoImportance(tp.importance.Importance):  # type: ignore[misc]
-    """Scores each channel by what the model loses without it, once the others stand in for it.
+    """An importance criterion, for Torch-Pruning's pruners, that is based on the multi-task lasso.
+
+    A channel's score is the squared output error that removing it adds, once the remaining
+    channels have been refitted to replace it.
 
     **Call `refit` after the step.** A channel scores low when the others can replace it, however
-    large it is, and a stock pruner cuts it without letting them. Alone, this criterion is worth
-    little: it leaves a model nearly as broken as magnitude does.
+    large it is, but a stock pruner removes it without refitting them. Without `refit`, this
+    criterion leaves a model nearly as damaged as magnitude pruning does.
 
-    Scores are in units of squared output error, so they compare across layers. They are distinct,
-    and rise along one nested order of elimination. Channels that can only go together, such as
-    those of one head, share a score. All layers are scored at once, and again whenever the
-    model's weights have changed. A group that cannot be scored gets None, which makes a stock
-    pruner leave it alone, and a warning with the reason.
+    Scores have the same unit in every layer, so they suit global pruning. They are distinct, and
+    rise along one nested order of elimination. Channels that can only be removed together, such
+    as those of one head, share a score. All layers are scored at the first call, and again
+    whenever the model's weights have changed.
+
+    Example:
+        >>> dense = copy.deepcopy(model)
+        >>> importance = mtl.MultiTaskLassoImportance(model, x)
+        >>> pruner = tp.pruner.BasePruner(
+        ...     model, x[:1], importance, pruning_ratio=0.5, ignored_layers=[model[-1]]
+        ... )
+        >>> pruner.step()
+        >>> report = mtl.refit(pruner, dense, x)
 
     Args:
-        model: the model that the pruner will cut.
-        calibration: inputs like those that it will see. It is read once, now.
-        example_inputs: by default, what `model.forward` requires of the first batch.
-        prune_num_heads: score attention heads, for a pruner with `prune_num_heads=True` and
+        model: The model that the pruner will cut. Scoring does not change it.
+        calibration: Inputs like those that the model will see, as a tensor, an array, a `Dataset`
+            or an iterable of batches. It is read once, by the constructor.
+        example_inputs: What the model is called with. By default, the part of the first batch
+            that `model.forward` requires.
+        prune_num_heads: Score attention heads, for a pruner with `prune_num_heads=True` and
             `prune_head_dims=False`.
+        **keywords: The shared keywords that `MultiTaskLassoPruner` describes, except for
+            `max_cost_ratio` and `repair`, which belong to `refit`.
+
+    Raises:
+        ArgumentError: An argument is unknown or invalid.
+        DataError: The data is empty, not finite, or not what the model takes.
+        ModelError: The model is of a kind that cannot be pruned.
+        MemoryLimitError: The data does not fit in memory.
     """
 
     def __init__(
@@ -66,7 +96,7 @@ class MultiTaskLassoImportance(tp.importance.Importance):  # type: ignore[misc]
         prune_num_heads: bool = False,
         **keywords: Unpack[Keywords],
     ) -> None:
-        check_known(keywords, ["example_inputs", "prune_num_heads", *SETTINGS], _REFUSED)
+        check_known(keywords, ["example_inputs", "prune_num_heads", *SETTINGS], _REFUSED_KEYWORDS)
         check_choice("prune_num_heads", prune_num_heads, (True, False))
         check_model(model)
         self.model = model
@@ -78,22 +108,38 @@ class MultiTaskLassoImportance(tp.importance.Importance):  # type: ignore[misc]
         self._scores: _Scores | None = None
 
     def __call__(self, group: tp.Group) -> Tensor | None:
-        """One score for each channel of the group's root, in double precision on the CPU."""
+        """Return the importance of each channel of a group. Lower scores are pruned first.
+
+        Args:
+            group: A pruning group from the dependency graph of this criterion's model.
+
+        Returns:
+            A float64 CPU tensor with one score for each of the group's root channels. If the
+            group cannot be scored, a warning gives the reason and the result is None, which
+            makes a stock pruner skip the group.
+
+        Raises:
+            ArgumentError: The group belongs to another model, such as a copy.
+            ModelError: The model cannot be traced or run.
+        """
         names = {module: name for name, module in self.model.named_modules()}
         root, channels = group[0]
         if root.target.module not in names:
             raise ArgumentError(
-                "This group belongs to another model than the one that MultiTaskLassoImportance "
+                "This group belongs to another model, not the one that MultiTaskLassoImportance "
                 "was made for. Make a new one for each model, copies included."
             )
-        name, scores = names[root.target.module], self._fresh_scores()
+        name = names[root.target.module]
+        scores = self._current_scores()
         pruning_function = root.handler.__self__
         inward = root.handler != pruning_function.prune_out_channels
-        found = scores.channels.get((name, inward))
-        if found is not None and not (found := found[list(channels)]).isnan().any():
-            return found
-        cut = (d for d, _ in group if d.handler == d.handler.__self__.prune_out_channels)
-        reasons = (scores.reasons.get(names.get(d.target.module, "")) for d in cut)
+        module_scores = scores.channels.get((name, inward))
+        if module_scores is not None:
+            group_scores = module_scores[list(channels)]
+            if not group_scores.isnan().any():
+                return group_scores
+        producers = (d for d, _ in group if d.handler == d.handler.__self__.prune_out_channels)
+        reasons = (scores.reasons.get(names.get(d.target.module, "")) for d in producers)
         reason = next(
             filter(None, reasons),
             "its channels reach the model's outputs, or are not those of a hidden layer",
@@ -106,26 +152,35 @@ class MultiTaskLassoImportance(tp.importance.Importance):  # type: ignore[misc]
         )
         return None
 
-    def _fresh_scores(self) -> _Scores:
+    def _current_scores(self) -> _Scores:
+        """Return the cached scores, recomputing them first if the model's weights have changed."""
         now = fingerprint(named_state(self.model))
         if self._scores is None or self._scores.fingerprint != now:
             check_model(self.model)
-            self._scores = _Scores(now, *self._measured())
+            self._scores = _Scores(now, *self._compute_scores())
         return self._scores
 
-    def _measured(self) -> tuple[dict[tuple[str, bool], Tensor], dict[str, str]]:
+    def _compute_scores(self) -> tuple[dict[tuple[str, bool], Tensor], dict[str, str]]:
+        """Score every channel of the model on the calibration data, leaving the model unchanged.
+
+        Returns:
+            The scores by module name and side, and the reason for each layer that has none.
+        """
         model, settings = self.model, self._settings
-        with tentatively(model), transaction(model) as edit:
+        with tentatively(model), transaction(model) as model_transaction:
             teacher = Teacher.of(Runner(model, settings.forward_fn), settings.decayed)
-            context = prepare(edit, teacher, self._data, self._scope, settings, rebalance=True)
+            context = prepare(
+                model_transaction, teacher, self._data, self._scope, settings, rebalance=True
+            )
             student = context.student
-            too_large = _too_large(student.layers, context.calibration)
+            too_large = _find_oversized_layers(student.layers, context.calibration)
             layers = [layer for layer in student.layers if layer.name not in too_large]
             curves = measure_sensitivity(context, layers, curves=True, by_lasso=True).curves
-        return _by_channel(curves), student.skipped | too_large
+        return _scores_by_channel(curves), student.skipped | too_large
 
 
-def _too_large(layers: list[HiddenLayer], calibration: Calibration) -> dict[str, str]:
+def _find_oversized_layers(layers: list[HiddenLayer], calibration: Calibration) -> dict[str, str]:
+    """Return a skip reason, by name, for each layer whose scoring would exceed the memory limit."""
     reasons = {}
     for layer in layers:
         try:
@@ -136,12 +191,18 @@ def _too_large(layers: list[HiddenLayer], calibration: Calibration) -> dict[str,
     return reasons
 
 
-def _by_channel(curves: dict[HiddenLayer, Curve]) -> dict[tuple[str, bool], Tensor]:
+def _scores_by_channel(curves: dict[HiddenLayer, Curve]) -> dict[tuple[str, bool], Tensor]:
+    """Convert each layer's curve of loss against width into an importance score per channel.
+
+    A neuron's score is the loss that its removal adds. The result is keyed by a module's name and
+    whether its input side is meant, and has NaN for channels that belong to no scored layer.
+    """
     if not curves:
         return {}
-    # The losses along the order nearly ascend. Sorting them keeps the order, and their sum.
-    rises = [curve.losses.flip(0).diff().sort().values for curve in curves.values()]
-    distinct = _made_distinct(torch.cat(rises)).split([layer.width for layer in curves])
+    # The loss increments along the order of elimination are nearly ascending already. Sorting them
+    # makes the scores follow that order exactly, and keeps their sum.
+    increments = [curve.losses.flip(0).diff().sort().values for curve in curves.values()]
+    distinct = _break_ties(torch.cat(increments)).split([layer.width for layer in curves])
     channels: dict[tuple[str, bool], Tensor] = {}
     for (layer, curve), scores in zip(curves.items(), distinct, strict=True):
         for port in layer.ports:
@@ -150,8 +211,12 @@ def _by_channel(curves: dict[HiddenLayer, Curve]) -> dict[tuple[str, bool], Tens
     return channels
 
 
-def _made_distinct(scores: Tensor) -> Tensor:
-    """Ties broken by position, even in single precision: a stock pruner cuts all of a tie."""
+def _break_ties(scores: Tensor) -> Tensor:
+    """Return `scores` as positive float64 values that stay distinct when rounded to float32.
+
+    The order is kept, and equal scores rise with their position by the smallest float32 step. This
+    is needed because a stock pruner cuts either all tied channels or none.
+    """
     ascending, order = scores.clamp(1e-30, 1e30).sort(stable=True)
     # Positive floats are ordered as their bit patterns are, and neighbours differ by one.
     steps = torch.arange(len(scores), dtype=torch.int32, device="cpu")

@@ -1,4 +1,4 @@
-"""The baseline: Torch-Pruning's magnitude criterion, at widths that are given."""
+"""The baseline for `compare`: Torch-Pruning's magnitude criterion at given widths."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -25,17 +25,24 @@ from tp_mtlasso.utils import compat
 
 @dataclass(frozen=True)
 class Magnitude(Target):
-    """Keeps the neurons that `GroupMagnitudeImportance` scores highest, and may refit."""
+    """A target that keeps the neurons which `GroupMagnitudeImportance` scores highest.
+
+    Attributes:
+        widths: The width to keep in each hidden layer, by name, as a report gives it.
+        refitted: Whether the model is refitted after the cut.
+    """
 
     widths: Mapping[str, int]
     refitted: bool
 
     def search(self, context: Context, limits: Limits) -> Candidate:
+        """Return the candidate that keeps each layer's largest neurons, refitted if `refitted`."""
         student = context.student
         with tentatively(student.model):
-            student.original.restore()  # magnitudes are those of the weights before rebalancing
+            # Magnitudes are taken from the original weights, before rebalancing.
+            student.original.restore()
             supports = {
-                x: magnitudes(x).topk(self.widths[x.name] // x.unit).indices.sort().values
+                x: score_by_magnitude(x).topk(self.widths[x.name] // x.unit).indices.sort().values
                 for x in student.layers
             }
             layers = cut(student.model, student.layers, supports)
@@ -48,29 +55,41 @@ class Magnitude(Target):
 
 
 class MagnitudeBaseline(MultiTaskLassoPruner):
-    """It has the lasso's groups, samples and refit, so that only the choice of neurons differs."""
+    """A pruner that chooses neurons by weight magnitude, as a baseline for the lasso.
+
+    It uses the lasso pruner's groups, samples and refit, so only the choice of neurons differs.
+    """
 
     def __init__(self, *args: Any, target: Magnitude, **keywords: Any) -> None:
         super().__init__(*args, **keywords)
         self._target = target
 
-    def _warn_of(self, report: PruningReport) -> None:
-        """A baseline's faults are no news, and the lasso has warned of the data's."""
+    def _issue_warnings(self, report: PruningReport) -> None:
+        """Issue no warnings, unlike the lasso pruner.
+
+        A baseline is expected to be poor, and the lasso's run has already warned about the data.
+        """
 
 
-def magnitudes(layer: HiddenLayer) -> Tensor:
-    """The stock criterion's score for each neuron."""
+def score_by_magnitude(layer: HiddenLayer) -> Tensor:
+    """Return Torch-Pruning's `GroupMagnitudeImportance` score for each neuron, on the CPU."""
     group = tp.Group()
     for port in layer.ports:
-        group.add_dep(_known_to_stock(port), port.index.flatten().tolist())
-        owners = torch.arange(layer.width, device="cpu").repeat_interleave(port.index.shape[1])
-        group[-1].root_idxs = owners.tolist()
+        group.add_dep(_as_stock_dependency(port), port.index.flatten().tolist())
+        neuron_of_channel = torch.arange(layer.width, device="cpu").repeat_interleave(
+            port.index.shape[1]
+        )
+        group[-1].root_idxs = neuron_of_channel.tolist()
     scores: Tensor = tp.importance.GroupMagnitudeImportance()(group)
     return scores[: layer.width].cpu()
 
 
-def _known_to_stock(port: Port) -> Any:
-    """The criterion passes over other matrix layers, such as GPT-2's: show them as `nn.Linear`."""
+def _as_stock_dependency(port: Port) -> Any:
+    """Return a dependency that lets the stock magnitude criterion read a module's weights.
+
+    `port` is a hidden layer's channels in that module. The criterion skips matrix layers that it
+    does not know, such as GPT-2's `Conv1D`, so these are presented as an `nn.Linear`.
+    """
     adapter = find_adapter(port.module)
     if adapter is None or isinstance(port.module, nn.Linear | compat.Convolution):
         return port.dependency

@@ -1,4 +1,4 @@
-"""A slim model that someone else has cut, beside a dense one of its own."""
+"""Checks and reporting for `refit` and `recover`, which take separate slim and dense models."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -20,6 +20,7 @@ from tp_mtlasso.size.counts import Sizes
 
 
 def check_pair(model: nn.Module, dense: nn.Module) -> None:
+    """Raise unless both models are supported, share no parameters and are on the same device."""
     check_model(model)
     check_model(dense)
     if set(model.parameters()) & set(dense.parameters()):
@@ -35,22 +36,25 @@ def check_pair(model: nn.Module, dense: nn.Module) -> None:
 
 
 def check_outputs(slim: Runner, dense: Runner, example: Any) -> None:
+    """Raise `ModelError` unless `slim` runs on `example` and gives `dense`'s output shapes."""
     expected = checked_run(dense, example)
-    if isinstance(found := result_or_error(lambda: slim(example)), Exception):
+    if isinstance(actual := result_or_error(lambda: slim(example)), Exception):
         raise ModelError(
-            f"The model no longer runs after the cut ({type(found).__name__}: {found}). Update "
-            "the attributes that hold a width, such as `num_heads`, first, or put the "
+            f"The model no longer runs after the cut ({type(actual).__name__}: {actual}). "
+            "First update the attributes that hold a width, such as `num_heads`, or put the "
             "layer in the pruner's `ignored_layers`."
-        ) from found
-    ours, theirs = ([tuple(y.shape) for y in main_outputs(o).values()] for o in (found, expected))
-    if ours != theirs:
+        ) from actual
+    slim_shapes, dense_shapes = (
+        [tuple(y.shape) for y in main_outputs(o).values()] for o in (actual, expected)
+    )
+    if slim_shapes != dense_shapes:
         raise ModelError(
-            f"The pruner has cut the model's outputs, from {theirs} to {ours}. Start again with "
-            "the last layer in its `ignored_layers`."
+            f"The pruner has cut the model's outputs, from {dense_shapes} to {slim_shapes}. "
+            "Start again with the last layer in its `ignored_layers`."
         )
 
 
-def about_dense(
+def add_dense_figures(
     report: PruningReport,
     dense: Runner,
     frozen: Collection[Tensor],
@@ -58,7 +62,16 @@ def about_dense(
     example: Any,
     probe: Any,
 ) -> PruningReport:
-    """This rebalances the dense model, which the caller undoes."""
+    """Return `report` with the dense model's MACs, parameter count and rebalanced cost.
+
+    The pipeline has analysed only the slim model, so its "before" figures describe that one. This
+    function rebalances the dense model in place, and the caller must undo that.
+
+    Args:
+        frozen: The dense model's parameters that must not be rescaled.
+        example: The example inputs, on which the model is traced.
+        probe: A few samples for the experiments that find the model's hidden layers.
+    """
     structure = find_structure(dense, example, probe, scope)
     macs = Sizes.of(structure.trace, [], count_of(example)).macs
     balance(structure.layers, decayed_set(dense.model, scope.decayed), frozen)
@@ -70,6 +83,9 @@ def about_dense(
     )
 
 
-def without_nothing_to_prune(report: PruningReport) -> tuple[str, ...]:
-    """Its warnings. A model without hidden layers that we would cut is no cause for one here."""
+def drop_nothing_to_prune_warning(report: PruningReport) -> tuple[str, ...]:
+    """Return the report's warnings, except the one that the model has nothing to prune.
+
+    That warning does not apply to `refit` and `recover`, which cut nothing themselves.
+    """
     return tuple(warning for warning in report.warnings if not warning.startswith(NOTHING_TO_PRUNE))

@@ -1,4 +1,4 @@
-"""Repairing what any Torch-Pruning pruner has cut."""
+"""The public `refit` function, which repairs a model that any Torch-Pruning pruner has cut."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -17,9 +17,14 @@ from tp_mtlasso.model.state import tentatively
 from tp_mtlasso.model.teacher import Teacher
 from tp_mtlasso.model.transaction import transaction
 from tp_mtlasso.pipeline import prepare
-from tp_mtlasso.plugin.pairs import about_dense, check_outputs, check_pair, without_nothing_to_prune
+from tp_mtlasso.plugin.pairs import (
+    add_dense_figures,
+    check_outputs,
+    check_pair,
+    drop_nothing_to_prune_warning,
+)
 from tp_mtlasso.plugin.reading import read_data
-from tp_mtlasso.plugin.replay import Cuts, replay, tracing_options
+from tp_mtlasso.plugin.replay import Cuts, copy_trace_options, replay_history
 from tp_mtlasso.reconstruction.student import Student
 from tp_mtlasso.reconstruction.sweep import Plan
 from tp_mtlasso.report.layers import LayerReport
@@ -28,7 +33,9 @@ from tp_mtlasso.report.summary import summarise
 from tp_mtlasso.report.warnings import warn_of
 from tp_mtlasso.utils.arguments import check_known
 
-_REFUSED = dict.fromkeys(("selection", "solver", "rank_rtol"), "`refit` chooses no neurons")
+_REFUSED_KEYWORDS = dict.fromkeys(
+    ("selection", "solver", "rank_rtol"), "`refit` chooses no neurons"
+)
 
 
 def refit(
@@ -39,47 +46,84 @@ def refit(
     example_inputs: Any = None,
     **keywords: Unpack[Keywords],
 ) -> PruningReport:
-    """Refit and rebalance `pruner.model` in place, so that it computes what `dense` does.
+    """Refit and rebalance `pruner.model` in place, so that it approximates `dense`.
 
-    Every linear or convolutional layer at or after a cut is fitted to the dense model's outputs
-    there. No width changes, and `dense` stays as it is. If anything goes wrong, the model stays
-    as the pruner left it.
+    Every linear or convolutional layer at or after a cut is fitted by least squares to the dense
+    model's outputs at that layer. `nn.MultiheadAttention`, recurrent and tied layers are not
+    refitted, with a warning. No width changes, and `dense` is not changed. If anything goes wrong,
+    the model stays as the pruner left it.
+
+    Example:
+        >>> dense = copy.deepcopy(model)
+        >>> pruner.step()  # Any Torch-Pruning pruner of `model`.
+        >>> report = mtl.refit(pruner, dense, loader)
 
     Args:
-        pruner: any Torch-Pruning pruner that has taken a step.
-        dense: a copy of the model from before that step, or from before an earlier one.
-        calibration: inputs like those that the model will see.
-        example_inputs: by default, what `forward` requires of the first batch.
+        pruner: Any Torch-Pruning pruner that has taken a step. Its cuts must be in
+            `pruner.pruning_history()`, and its model must run, so first update attributes such as
+            `num_heads`.
+        dense: A deep copy of the model from before that step or an earlier one. If you fine-tune
+            between steps, take a new copy before each step.
+        calibration: Inputs like those that the model will see, as a tensor, an array, a `Dataset`
+            or an iterable of batches.
+        example_inputs: What the model is called with. By default, the part of the first batch
+            that `forward` requires.
+        **keywords: The shared keywords that `MultiTaskLassoPruner` describes, except for
+            `selection`, `solver` and `rank_rtol`.
+
+    Returns:
+        A report that compares the refitted model with `dense`.
+
+    Raises:
+        ArgumentError: An argument is unknown or invalid, or `dense` is not a separate copy, on the
+            same device, from which the pruner's history leads to its model.
+        DataError: The data is empty, not finite, or not what the model takes.
+        ModelError: The pruned model cannot be traced or run, or its outputs were cut.
+        InfeasibleError: The refit cannot meet `max_cost_ratio`.
+        MemoryLimitError: The work or the data does not fit in `memory_limit`.
     """
-    check_known(keywords, ["example_inputs", *SETTINGS], _REFUSED)
+    check_known(keywords, ["example_inputs", *SETTINGS], _REFUSED_KEYWORDS)
     settings = Settings.from_keywords(**keywords)
-    model = _checked_model(pruner, dense)
+    model = _check_pruner(pruner, dense)
     data = read_data(dense, example_inputs, calibration, settings, guess=True)
     graph, run = pruner.DG, Runner(dense, settings.forward_fn)
-    with tentatively(dense), transaction(dense) as dense_edit, transaction(model) as edit:
+    with (
+        tentatively(dense),
+        transaction(dense) as dense_transaction,
+        transaction(model) as slim_transaction,
+    ):
         check_outputs(Runner(model, settings.forward_fn), run, data.example)
-        dense_scope = _scope(pruner, graph, dense, settings)
-        cuts = replay(pruner.pruning_history(), model, run, data.example, dense_scope.tracing)
+        dense_scope = _scope_from_pruner(pruner, graph, dense, settings)
+        cuts = replay_history(
+            pruner.pruning_history(), model, run, data.example, dense_scope.tracing
+        )
         teacher = replace(Teacher.of(run, settings.decayed), kept_outputs=cuts.kept_outputs)
-        scope = _scope(pruner, graph, model, settings)
-        context = prepare(edit, teacher, data, scope, settings)
-        student, calibrated = context.student, context.calibration
+        scope = _scope_from_pruner(pruner, graph, model, settings)
+        context = prepare(slim_transaction, teacher, data, scope, settings)
+        student = context.student
 
         losing_inputs = {model.get_submodule(name) for name in cuts.losing_inputs}
         losing_inputs &= student.trace.module2node.keys()
-        calibrated.memory.check(context.sweep.sites(losing_inputs))
+        context.calibration.memory.check(context.sweep.sites(losing_inputs))
         best = context.reconstructor.candidate(Plan(losing_inputs=losing_inputs))
         best.commit()
 
         report = summarise(best, context)
-        report = _about_the_cuts(report, student, dense, cuts, best.sweep.errors)
-        probe = calibrated.samples.probe
-        report = about_dense(report, run, dense_edit.frozen, dense_scope, data.example, probe)
+        report = _add_cuts_to_report(report, student, dense, cuts, best.sweep.errors)
+        probe = context.calibration.samples.probe
+        report = add_dense_figures(
+            report, run, dense_transaction.frozen, dense_scope, data.example, probe
+        )
         warn_of(report, stacklevel=2)
     return report
 
 
-def _checked_model(pruner: Any, dense: nn.Module) -> nn.Module:
+def _check_pruner(pruner: Any, dense: nn.Module) -> nn.Module:
+    """Check that `pruner` is a Torch-Pruning pruner that matches `dense`, and return its model.
+
+    That model must have the same module names and types as `dense`, and be a separate model on the
+    same device. Otherwise `ArgumentError` is raised.
+    """
     if not isinstance(pruner, tp.pruner.BasePruner):
         raise ArgumentError(
             f"`pruner` must be a Torch-Pruning pruner, not a {type(pruner).__name__}. The call is "
@@ -87,9 +131,11 @@ def _checked_model(pruner: Any, dense: nn.Module) -> nn.Module:
         )
     model: nn.Module = pruner.model
     check_pair(model, dense)
-    ours, theirs = ({(n, type(m).__name__) for n, m in x.named_modules()} for x in (model, dense))
-    if ours != theirs:
-        name, kind = min(ours ^ theirs)
+    slim_modules, dense_modules = (
+        {(n, type(m).__name__) for n, m in x.named_modules()} for x in (model, dense)
+    )
+    if slim_modules != dense_modules:
+        name, kind = min(slim_modules ^ dense_modules)
         raise ArgumentError(
             f"`dense` is another architecture than the pruner's model: only one of them has the "
             f"{kind} {name!r}. Pass a copy of the model from before `pruner.step()`."
@@ -97,24 +143,33 @@ def _checked_model(pruner: Any, dense: nn.Module) -> nn.Module:
     return model
 
 
-def _scope(pruner: Any, graph: Any, model: nn.Module, settings: Settings) -> Scope:
-    """The pruner's, for its own model or the dense one."""
+def _scope_from_pruner(pruner: Any, graph: Any, model: nn.Module, settings: Settings) -> Scope:
+    """Return a `Scope` that applies the pruner's ignored layers and tracing options to `model`.
+
+    `model` is the pruner's model or its dense copy, and layers are matched by name. `graph` is the
+    pruner's dependency graph.
+    """
     ignored = {id(part) for part in pruner.ignored_layers}
     names = [name for name, module in pruner.model.named_modules() if id(module) in ignored]
     return Scope(
         [model.get_submodule(name) for name in names],
         decayed=settings.decayed,
-        tracing=tracing_options(graph, model),
+        tracing=copy_trace_options(graph, model),
     )
 
 
-def _about_the_cuts(
+def _add_cuts_to_report(
     report: PruningReport, student: Student, dense: nn.Module, cuts: Cuts, errors: dict[str, float]
 ) -> PruningReport:
-    """The pipeline has seen the slim model only, so its report knows of no cut."""
+    """Return `report` with the widths that the pruner cut and the layers that were not refitted.
+
+    The pipeline has seen only the slim model, so its report shows no cut. `errors` holds the error
+    of each refitted module, by name.
+    """
     hidden = {layer.name: layer for layer in report.layers}
     layers = hidden | {
-        layer.name: layer for layer in _cut_layers(student.trace, dense, cuts, errors, hidden)
+        layer.name: layer
+        for layer in _report_cut_layers(student.trace, dense, cuts, errors, hidden)
     }
     order = [name for name, _ in student.model.named_modules()]
     skipped = {
@@ -124,7 +179,7 @@ def _about_the_cuts(
         if name in cuts.losing_inputs - errors.keys()
         and _mixes_channels(student.model.get_submodule(name))
     }
-    messages = without_nothing_to_prune(report)
+    messages = drop_nothing_to_prune_warning(report)
     if not cuts.groups:
         messages += (
             "`dense` is no wider than the pruner's model, so nothing was refitted. Either the step "
@@ -137,16 +192,30 @@ def _about_the_cuts(
 
 
 def _mixes_channels(module: nn.Module) -> bool:
+    """Return whether `module` has a weight matrix or kernel, and is not an embedding table.
+
+    Such a module combines its input channels, so it needs a refit when it loses some.
+    """
     return not isinstance(module, nn.Embedding) and any(p.dim() > 1 for p in module.parameters())
 
 
-def _cut_layers(
+def _report_cut_layers(
     trace: Trace,
     dense: nn.Module,
     cuts: Cuts,
     errors: dict[str, float],
     hidden: dict[str, LayerReport],
 ) -> Iterator[LayerReport]:
+    """Yield a `LayerReport`, with the widths before and after, for each group that was cut.
+
+    A group is named after the first of its producers that the model calls. Its error is the
+    largest among its refitted consumers.
+
+    Args:
+        trace: The trace of the slim model, which gives the order of calls.
+        errors: The error of each refitted module, by name.
+        hidden: The pipeline's reports on the slim model's hidden layers, by name.
+    """
     called = [trace.name_of(module) for module in trace.calls]
     for producers, consumers in cuts.groups.items():
         if (name := next((name for name in called if name in producers), None)) is None:

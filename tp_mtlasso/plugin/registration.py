@@ -1,4 +1,4 @@
-"""Making this package's classes visible where scripts look for Torch-Pruning's."""
+"""Registration of this package's classes in Torch-Pruning's namespaces."""
 
 import torch_pruning as tp
 
@@ -9,13 +9,17 @@ from tp_mtlasso.plugin.pruner import MultiTaskLassoPruner
 def register() -> None:
     """Add `tp.importance.MultiTaskLassoImportance` and `tp.pruner.MultiTaskLassoPruner`.
 
-    A script that picks by name, as in `getattr(tp.importance, name)`, then finds them. Importing
-    this package does not do it, and calling it again does no harm.
+    A script that picks classes by name then finds them. Importing this package does not register
+    them, and calling this function again does no harm.
+
+    Example:
+        >>> mtl.register()
+        >>> criterion = getattr(tp.importance, "MultiTaskLassoImportance")
     """
-    for module, ours in (
+    for module, cls in (
         (tp.importance, MultiTaskLassoImportance),
         (tp.pruner, MultiTaskLassoPruner),
     ):
-        setattr(module, ours.__name__, ours)
-        if ours.__name__ not in (listed := getattr(module, "__all__", [])):
-            listed.append(ours.__name__)
+        setattr(module, cls.__name__, cls)
+        if cls.__name__ not in (listed := getattr(module, "__all__", [])):
+            listed.append(cls.__name__)

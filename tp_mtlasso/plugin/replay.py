@@ -20,18 +20,30 @@ from tp_mtlasso.utils.trees import tensors
 
 @dataclass
 class Cuts:
-    """All by the names of modules."""
+    """The channels that a pruner has removed, with modules identified by name.
 
-    kept_outputs: dict[str, Tensor] = field(default_factory=dict)  # in the dense model's numbers
-    groups: dict[frozenset[str], set[str]] = field(default_factory=dict)  # producers: consumers
+    Attributes:
+        kept_outputs: For each module that lost output channels, the remaining ones, as indices
+            into the dense module's.
+        groups: For each group that was cut, a mapping from the modules that lost outputs
+            (producers) to those that lost inputs (consumers).
+    """
+
+    kept_outputs: dict[str, Tensor] = field(default_factory=dict)
+    groups: dict[frozenset[str], set[str]] = field(default_factory=dict)
 
     @property
     def losing_inputs(self) -> set[str]:
+        """The names of the modules that have lost input channels."""
         return {name for consumers in self.groups.values() for name in consumers}
 
 
-def tracing_options(graph: Any, model: nn.Module) -> TraceOptions:
-    """What the dependency graph `graph` was built with, for `model` in place of its own."""
+def copy_trace_options(graph: Any, model: nn.Module) -> TraceOptions:
+    """Return the options that the dependency graph `graph` was built with, adapted to `model`.
+
+    These are its customized pruners and unwrapped parameters. Parameters are matched by name, so
+    `model` may be a copy of the graph's model.
+    """
     parameters = dict(model.named_parameters())
     names = {parameter: name for name, parameter in graph.model.named_parameters()}
     unwrapped = [
@@ -43,25 +55,37 @@ def tracing_options(graph: Any, model: nn.Module) -> TraceOptions:
     return TraceOptions(None, customized, unwrapped)
 
 
-def replay(
+def replay_history(
     history: History, slim: nn.Module, run: Runner, example: Any, options: TraceOptions
 ) -> Cuts:
-    """The cuts that lead from `run.model` to `slim`: the whole history, or its last steps."""
+    """Return the cuts that lead from the dense model to `slim`, by repeating a pruner's history.
+
+    The dense model is `run.model`, and is restored afterwards. If it was copied between two steps,
+    only the later part of `history` is repeated.
+
+    Raises:
+        ArgumentError: The history does not lead to the shapes of `slim`.
+    """
     dense, cuts = run.model, Cuts()
     with tentatively(dense):
-        graph = stock_graph(run, example, options)
-        for name, outward, channels in _since_dense(history, graph, slim):
+        graph = build_stock_graph(run, example, options)
+        for name, outward, channels in _history_since_dense(history, graph, slim):
             root = dense.get_submodule(name)
             function = graph.get_pruner_of_module(root)
             handler = function.prune_out_channels if outward else function.prune_in_channels
             group = graph.get_pruning_group(root, handler, list(map(int, channels)))
-            _repeat(group, graph, slim, cuts)
+            _repeat_cut(group, graph, slim, cuts)
         _check_shapes(dense, slim)
     return cuts
 
 
-def stock_graph(run: Runner, example: Any, options: TraceOptions) -> Any:
-    """Not our `Trace`: the history has to mean what it meant to the pruner, slips included."""
+def build_stock_graph(run: Runner, example: Any, options: TraceOptions) -> Any:
+    """Build Torch-Pruning's own dependency graph of `run.model`.
+
+    This package's `Trace` would not do here: a history must mean what it meant to the stock
+    pruner, including any mistakes in that pruner's graph. Tracing turns on `requires_grad` for all
+    floating-point parameters, and the caller must undo that.
+    """
     for parameter in run.model.parameters():
         parameter.requires_grad_(parameter.is_floating_point())
     with torch.enable_grad(), quietly():
@@ -76,33 +100,46 @@ def stock_graph(run: Runner, example: Any, options: TraceOptions) -> Any:
         )
 
 
-def _surplus(graph: Any, slim: nn.Module, name: str, *, outward: bool) -> int:
-    """How many more channels one side of a module has in the graph's model than in `slim`."""
-    ours, theirs = graph.model.get_submodule(name), slim.get_submodule(name)
-    function = graph.get_pruner_of_module(ours)
+def _count_surplus_channels(graph: Any, slim: nn.Module, name: str, *, outward: bool) -> int:
+    """Return how many more channels the module `name` has in `graph.model` than in `slim`.
+
+    Output channels are counted if `outward` is true, and otherwise input channels.
+    """
+    dense_module, slim_module = graph.model.get_submodule(name), slim.get_submodule(name)
+    function = graph.get_pruner_of_module(dense_module)
     count = function.get_out_channels if outward else function.get_in_channels
-    return int((count(ours) or 0) - (count(theirs) or 0))
+    return int((count(dense_module) or 0) - (count(slim_module) or 0))
 
 
-def _since_dense(history: History, graph: Any, slim: nn.Module) -> History:
+def _history_since_dense(history: History, graph: Any, slim: nn.Module) -> History:
+    """Return the final part of `history`: the cuts made after the dense model was copied.
+
+    The dense model is `graph.model`. Going backwards, a cut is too old once the cuts add up to
+    more channels than the dense module has beyond its counterpart in `slim`.
+    """
     removed: Counter[tuple[str, bool]] = Counter()
     for position in reversed(range(len(history))):
         name, outward, channels = history[position]
         removed[name, outward] += len(set(map(int, channels)))
-        if removed[name, outward] > _surplus(graph, slim, name, outward=outward):
+        if removed[name, outward] > _count_surplus_channels(graph, slim, name, outward=outward):
             return history[position + 1 :]
     return history
 
 
-def _repeat(group: Any, graph: Any, slim: nn.Module, cuts: Cuts) -> None:
+def _repeat_cut(group: Any, graph: Any, slim: nn.Module, cuts: Cuts) -> None:
+    """Prune `group` from the dense model `graph.model`, and record what it removes in `cuts`.
+
+    Modules that are already as narrow as their counterparts in `slim` are left out of the cut.
+    """
     names = {module: name for name, module in graph.model.named_modules()}
     producers, consumers = set(), set()
     for position, (dependency, channels) in enumerate(group):
         if (name := names.get(module := dependency.target.module)) is None:
             continue
         outward = graph.is_out_channel_pruning_fn(dependency.handler)
-        if not _surplus(graph, slim, name, outward=outward):
-            # The pruner spared it without a record, as it does shared keys and values.
+        if not _count_surplus_channels(graph, slim, name, outward=outward):
+            # The pruner skipped this module without recording that, as it does for key and value
+            # projections that several heads share.
             group[position] = dependency, []
             continue
         if graph.is_in_channel_pruning_fn(dependency.handler):
@@ -112,16 +149,17 @@ def _repeat(group: Any, graph: Any, slim: nn.Module, cuts: Cuts) -> None:
             kept = cuts.kept_outputs.get(
                 name, torch.arange(graph.get_out_channels(module), device="cpu")
             )
-            gone = torch.tensor(
+            removed = torch.tensor(
                 [c for c in channels if c < len(kept)], dtype=torch.long, device="cpu"
             )
-            cuts.kept_outputs[name] = kept[complement(gone, len(kept))]
+            cuts.kept_outputs[name] = kept[complement(removed, len(kept))]
     group.prune(record_history=False)
     cuts.groups.setdefault(frozenset(producers), set()).update(consumers)
 
 
 def _check_shapes(replayed: nn.Module, slim: nn.Module) -> None:
-    # Bare parameters do not count: the pruner may have been told to ignore them.
+    """Raise `ArgumentError` if a leaf module's parameter shapes differ between the two models."""
+    # Parameters outside leaf modules are skipped: the pruner may have been told to ignore them.
     for name, module in slim.named_modules():
         if next(module.children(), None) is not None:
             continue
