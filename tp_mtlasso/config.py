@@ -7,9 +7,9 @@ from typing import Any, Self, TypedDict, get_args
 from tp_mtlasso.data.parsing import BatchFn
 from tp_mtlasso.errors import ArgumentError
 from tp_mtlasso.model.calling import ForwardFn
+from tp_mtlasso.model.columns.description import TaskName
 from tp_mtlasso.model.cost import Decayed
 from tp_mtlasso.model.distance import ErrorFn
-from tp_mtlasso.model.task import TaskName
 from tp_mtlasso.reconstruction.candidates import FitOptions
 from tp_mtlasso.reconstruction.scoring import ScoringOptions
 from tp_mtlasso.recovery.distillation import RecoveryOptions

@@ -25,7 +25,7 @@ import tp_mtlasso as mtl
 from examples.benchmarks import cases
 from examples.benchmarks.cases import Batch, Case
 from examples.benchmarks.methods import METHODS, flops
-from tp_mtlasso.cli.quantization import quantised
+from tp_mtlasso.export.onnx.quantization import quantize_onnx
 
 SIZES = (0.75, 0.5)
 STEPS = 100
@@ -69,7 +69,7 @@ def measure(case: Case, sizes: Sequence[float] = SIZES, steps: int = STEPS) -> l
             mtl.export_onnx(model, case.example, path, dynamic_shapes=case.dynamic_shapes)
             files = {path: method}
             if method in QUANTISED:
-                files[quantised(path, case.calibration[:2], Path(folder))] = f"{method} + int8"
+                files[quantize_onnx(path, case.calibration[:2], Path(folder))] = f"{method} + int8"
             for file, name in files.items():
                 made[file] = name, macs, score(case, file), seconds
                 print(*made[file], flush=True)

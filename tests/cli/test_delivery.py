@@ -23,6 +23,14 @@ from tp_mtlasso.sources.output import OutputFolder
 QUICK = "--ratio", 0.25, "--no-recover"
 
 
+@pytest.fixture(autouse=True)
+def _ctrl_c_is_not_ignored():
+    """A shell starts background jobs with SIGINT ignored, and the command respects that."""
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, handler)
+
+
 def assert_holds_the_pruned_model(folder):
     slim = mtl.load_pretrained(folder, trust_remote_code=True)
     assert parameters(slim) < 0.75 * parameters(trained_mlp())

@@ -198,7 +198,7 @@ def test_copies_in_the_validation_data_change_neither_the_count_nor_the_interval
 @pytest.mark.parametrize("size", [0, 1e-3])
 def test_validation_data_that_only_copies_the_calibration_data_is_never_close(size):
     x = digits()[0][:600]
-    with pytest.warns(mtl.MTLassoWarning, match="Every `validation` sample is a copy"):
+    with pytest.warns(mtl.MTLassoWarning, match="held-out samples are copies or near-copies"):
         _, report = prune(trained_mlp(), x, validation=jitter(x[:99], size, 1), pruning_ratio=0.2)
     assert report.verdict.grade == "changed" and not report.verdict.held_out
 

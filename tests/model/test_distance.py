@@ -5,8 +5,9 @@ import torch
 
 from tests.stock import noise
 from tp_mtlasso import ModelError
+from tp_mtlasso.model.columns.description import Head
 from tp_mtlasso.model.distance import OutputError
-from tp_mtlasso.model.task import Head, Task
+from tp_mtlasso.model.task import Task
 
 Y = noise(4, 5, 3)
 LOGITS = Task(heads={"logits": Head("classes", centred=True)})

@@ -79,7 +79,7 @@ def test_without_a_latency_fn_the_exported_models_are_timed(monkeypatch):
         )
         return [clock()(dense), clock()(slim)]
 
-    monkeypatch.setattr(clocks, "least_times", by_hidden_widths)
+    monkeypatch.setattr(clocks, "measure_shortest_times", by_hidden_widths)
     slim = copy.deepcopy(dense := trained_mlp())
     report = mtl.MultiTaskLassoPruner(slim, X[:2], calibration=X, speedup=2).step()
     assert report.speedup == pytest.approx(clock()(dense) / clock()(slim)) and report.speedup >= 2

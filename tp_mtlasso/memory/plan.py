@@ -27,7 +27,7 @@ from tp_mtlasso.memory.shapes import Shape
 from tp_mtlasso.memory.tuning import TUNING
 from tp_mtlasso.model.calling import device_of
 from tp_mtlasso.model.transaction import Transaction
-from tp_mtlasso.regression.least_squares import MOST_COLUMNS
+from tp_mtlasso.regression.tuning import TUNING as REGRESSION_TUNING
 from tp_mtlasso.replacement.names import dense_name
 from tp_mtlasso.utils.trees import tensors
 from tp_mtlasso.utils.units import readable
@@ -256,7 +256,9 @@ class MemoryPlan:
         for layer in self.layers:
             for port in layer.consumers if layer.chooses_early else ():
                 shape = self.shape(loads[port.module].site)
-                columns = min(port.columns.numel(), max(shape.rows, MOST_COLUMNS))
+                columns = min(
+                    port.columns.numel(), max(shape.rows, REGRESSION_TUNING.max_selection_features)
+                )
                 total += 12 * shape.groups * columns * (columns + shape.outputs)
         return total
 

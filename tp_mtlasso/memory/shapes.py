@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tp_mtlasso.memory.tuning import TUNING
-from tp_mtlasso.regression.least_squares import MOST_COLUMNS
+from tp_mtlasso.regression.tuning import TUNING as REGRESSION_TUNING
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,11 @@ class Shape:
         # The three terms are the moments with three copies; two factors and a trial; and the
         # prior, the right-hand side and the solution.
         refit = 16 * data + 24 * side**2 + 16 * weights
-        columns = min(self.features, max(MOST_COLUMNS, side)) if choosing else 0
+        columns = (
+            min(self.features, max(REGRESSION_TUNING.max_selection_features, side))
+            if choosing
+            else 0
+        )
         # The choice holds its terms and a tableau, and the lasso's matrices in single precision.
         return self.groups * (rows + max(refit, 8 * data + 36 * columns * (columns + self.outputs)))
 

@@ -15,8 +15,6 @@ from tp_mtlasso.model.tasks.base import BaseTask
 from tp_mtlasso.model.tasks.detection.evidence import describe_outputs
 from tp_mtlasso.model.tasks.registry import find_main_task
 
-__all__ = ["Head", "Task", "TaskName"]
-
 
 @dataclass(frozen=True)
 class Task:

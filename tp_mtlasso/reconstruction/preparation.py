@@ -31,10 +31,11 @@ from tp_mtlasso.memory.activations import Activations, watched_run
 from tp_mtlasso.memory.limit import HeapTrimmer, default_limit
 from tp_mtlasso.memory.plan import MemoryPlan, Overhead
 from tp_mtlasso.model.calling import Runner, device_of
+from tp_mtlasso.model.columns.description import TaskName
 from tp_mtlasso.model.distance import ErrorFn, check_error_fn
 from tp_mtlasso.model.outputs import side_outputs
 from tp_mtlasso.model.state import Snapshot
-from tp_mtlasso.model.task import Task, TaskName
+from tp_mtlasso.model.task import Task
 from tp_mtlasso.model.transaction import Transaction
 from tp_mtlasso.reconstruction.student import Student
 from tp_mtlasso.sequential.schedule import Schedule, make_schedule

@@ -16,8 +16,6 @@ from tp_mtlasso.regression.moments import Moments, Rows
 from tp_mtlasso.regression.tuning import TUNING
 from tp_mtlasso.utils import linalg
 
-MOST_COLUMNS = TUNING.max_selection_features
-
 # Dampings are fractions of a feature's variance. Below these, the rounding error of the moments, or
 # of their inverse, dominates.
 _MIN_DAMPING = {torch.float32: 1e-5, torch.float64: 1e-7}

@@ -6,7 +6,7 @@ from typing import Any
 from tp_mtlasso.calibration.calibration import Calibration
 from tp_mtlasso.calibration.suitability.mismatch import find_mismatch
 from tp_mtlasso.data.samples import Samples
-from tp_mtlasso.model.task import TaskName
+from tp_mtlasso.model.columns.description import TaskName
 from tp_mtlasso.model.teacher import Teacher
 
 # With fewer samples than this, not even full agreement rules out a 10% loss of accuracy.
@@ -41,8 +41,8 @@ def _find_doubts_about_copies(samples: Samples, count: int) -> Iterator[str]:
     """Yield a message if copies leave too few independent samples among the `count` measured."""
     if samples.all_copies:
         yield (
-            "Every `validation` sample is a copy or a near-copy of a calibration sample, so the "
-            "error on new inputs is unknown. Pass other samples, or leave `validation` out."
+            "The held-out samples are copies or near-copies of fitted ones, or all lie in a few "
+            "tight clusters, so the error on new inputs is unknown. Pass more varied data."
         )
     elif count < _MIN_INDEPENDENT_SAMPLES and samples.dropped_copies >= count:
         yield (

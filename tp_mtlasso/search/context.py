@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from tp_mtlasso.calibration.calibration import Calibration
 from tp_mtlasso.calibration.validation import Validation
-from tp_mtlasso.model.task import TaskName
+from tp_mtlasso.model.columns.description import TaskName
 from tp_mtlasso.model.teacher import Teacher
 from tp_mtlasso.reconstruction.candidates import Reconstructor
 from tp_mtlasso.reconstruction.scoring import LatencyFn, Scorer

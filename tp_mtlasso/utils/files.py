@@ -92,7 +92,8 @@ def explain_write_error(path: PathLike, error: BaseException) -> FileError:
     """Return the error that tells the user why `path` could not be written, and what to do."""
     if is_disk_full(error):
         return FileError(
-            f"Cannot write {path}, because the disk is full. Free some space, or use another disk."
+            f"Cannot write {path}, because the disk is full ({first_line(error)}). Free some "
+            "space, or use another disk."
         )
     return FileError(
         f"Cannot write {path} ({first_line(error)}). Check the folder's permissions and free space."

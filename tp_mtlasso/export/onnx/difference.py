@@ -8,10 +8,11 @@ from typing import Any
 from torch import Tensor
 
 from tp_mtlasso.model.calling import Runner
+from tp_mtlasso.model.columns.description import TaskName
 from tp_mtlasso.model.distance import SIGNAL_SLACK, Distance, ErrorFn, OutputError
 from tp_mtlasso.model.outputs import is_discrete, logits_of
 from tp_mtlasso.model.padding import Padding
-from tp_mtlasso.model.task import Task, TaskName
+from tp_mtlasso.model.task import Task
 from tp_mtlasso.utils.trees import named_tensors
 
 # The relative error that single precision causes when a whole network sums in another order.

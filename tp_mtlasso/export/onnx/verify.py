@@ -23,9 +23,9 @@ from tp_mtlasso.export.onnx.omitted import find_omitted
 from tp_mtlasso.export.onnx.runtime import Runtime
 from tp_mtlasso.export.onnx.usage import unused
 from tp_mtlasso.model.calling import ForwardFn, device_of, evaluating
+from tp_mtlasso.model.columns.description import TaskName
 from tp_mtlasso.model.cost import Decayed, decayed_parameters, sum_of_squares
 from tp_mtlasso.model.distance import ErrorFn
-from tp_mtlasso.model.task import TaskName
 from tp_mtlasso.utils.arguments import check_choice, check_functions
 from tp_mtlasso.utils.files import PathLike, as_path
 from tp_mtlasso.utils.process import full_precision
