@@ -20,9 +20,9 @@ from diffusers import UNet2DModel
 from torch import nn
 from torchvision.models import get_model
 
-from tp_mtlasso.graph.structure import Scope
+from tp_mtlasso.compression.report.survey import Survey
 from tp_mtlasso.pipeline import survey
-from tp_mtlasso.report.survey import Survey
+from tp_mtlasso.structure.graph.structure import Scope
 
 
 def images(count: int, size: int = 64) -> torch.Tensor:

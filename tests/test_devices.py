@@ -15,9 +15,9 @@ import torch.nn.functional as F
 import tp_mtlasso as mtl
 from tests import accelerator, stock
 from tests.accelerator import DEVICE
+from tp_mtlasso.compression.recovery.training import TrainingOptions, train
 from tp_mtlasso.data.processes import Processes
 from tp_mtlasso.model.calling import result_or_error
-from tp_mtlasso.recovery.training import TrainingOptions, train
 
 pytestmark = pytest.mark.skipif(not accelerator.IS_POSSIBLE, reason="needs a newer torch")
 

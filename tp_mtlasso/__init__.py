@@ -12,4 +12,4 @@ __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 # A program that has already loaded torch gets the pruner now, so that its first step does not have
 # to wait for imports.
 if "torch" in sys.modules:
-    importlib.import_module("tp_mtlasso.plugin.pruner")
+    importlib.import_module("tp_mtlasso.api.pruner")

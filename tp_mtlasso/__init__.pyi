@@ -1,5 +1,12 @@
-from .balance.rebalancing import rebalance, variation_norm
-from .comparison import Comparison, compare
+from .api.comparison import Comparison, compare
+from .api.frontier import Frontier
+from .api.importance import MultiTaskLassoImportance
+from .api.pruner import MultiTaskLassoPruner
+from .api.recover import recover
+from .api.refit import refit
+from .api.registration import register
+from .compression.report.layers import LayerReport
+from .compression.report.report import PruningReport
 from .errors import (
     ArgumentError,
     DataError,
@@ -11,23 +18,16 @@ from .errors import (
     MTLassoError,
     MTLassoWarning,
 )
-from .export.checkpoint.saving import load, save
-from .export.onnx.export import export_onnx
-from .export.onnx.latency import onnx_latencies
-from .export.onnx.verify import Verification, verify_onnx
-from .export.pretrained import update_config
-from .graph.adapters import Adapter, register_adapter
+from .io.checkpoint.saving import load, save
+from .io.onnx.export import export_onnx
+from .io.onnx.latency import onnx_latencies
+from .io.onnx.verify import Verification, verify_onnx
+from .io.sources.folder import load_pretrained
 from .model.cost import weight_decay_cost
-from .plugin.frontier import Frontier
-from .plugin.importance import MultiTaskLassoImportance
-from .plugin.pruner import MultiTaskLassoPruner
-from .plugin.recover import recover
-from .plugin.refit import refit
-from .plugin.registration import register
-from .report.layers import LayerReport
-from .report.report import PruningReport
-from .solvers.solve import Solution, solve
-from .sources.folder import load_pretrained
+from .model.pretrained import update_config
+from .numerics.solvers.solve import Solution, solve
+from .structure.balance.rebalancing import rebalance, variation_norm
+from .structure.graph.adapters import Adapter, register_adapter
 
 __all__ = [
     "Adapter",

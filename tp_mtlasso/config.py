@@ -4,17 +4,17 @@ import numbers
 from dataclasses import dataclass, field, fields
 from typing import Any, Self, TypedDict, get_args
 
+from tp_mtlasso.compression.reconstruction.candidates import FitOptions
+from tp_mtlasso.compression.reconstruction.scoring import ScoringOptions
+from tp_mtlasso.compression.recovery.distillation import RecoveryOptions
 from tp_mtlasso.data.parsing import BatchFn
 from tp_mtlasso.errors import ArgumentError
 from tp_mtlasso.model.calling import ForwardFn
-from tp_mtlasso.model.columns.description import TaskName
+from tp_mtlasso.model.comparison.distance import ErrorFn
 from tp_mtlasso.model.cost import Decayed
-from tp_mtlasso.model.distance import ErrorFn
-from tp_mtlasso.reconstruction.candidates import FitOptions
-from tp_mtlasso.reconstruction.scoring import ScoringOptions
-from tp_mtlasso.recovery.distillation import RecoveryOptions
-from tp_mtlasso.regression.selection import Method
-from tp_mtlasso.solvers.backends import Solver
+from tp_mtlasso.model.outputs.description import TaskName
+from tp_mtlasso.numerics.regression.selection import Method
+from tp_mtlasso.numerics.solvers.backends import Solver
 from tp_mtlasso.utils.arguments import check_choice, check_functions, check_integer, check_number
 from tp_mtlasso.utils.units import parse_limit
 

@@ -10,21 +10,9 @@ from torch import nn
 
 from tp_mtlasso.calibration.calibration import Calibration
 from tp_mtlasso.calibration.validation import Validation
-from tp_mtlasso.config import Settings
-from tp_mtlasso.data.example import read_example
-from tp_mtlasso.data.reading import Data
-from tp_mtlasso.errors import ModelError
-from tp_mtlasso.export.stock import describe
-from tp_mtlasso.graph.layer import HiddenLayer, Supports
-from tp_mtlasso.graph.structure import Scope
-from tp_mtlasso.libraries.torchvision import before_postprocessing, is_detector
-from tp_mtlasso.model.calling import Runner
-from tp_mtlasso.model.delivery import check_generation, check_packing, settle, unpack
-from tp_mtlasso.model.state import Snapshot, atomically, tentatively
-from tp_mtlasso.model.teacher import Teacher
-from tp_mtlasso.model.transaction import Transaction, transaction
-from tp_mtlasso.reconstruction.candidates import Candidate, Reconstructor
-from tp_mtlasso.reconstruction.preparation import (
+from tp_mtlasso.compression.context import Context
+from tp_mtlasso.compression.reconstruction.candidates import Candidate, Reconstructor
+from tp_mtlasso.compression.reconstruction.preparation import (
     MemoryPlanner,
     find_unmeasured_outputs,
     join_processes,
@@ -34,21 +22,33 @@ from tp_mtlasso.reconstruction.preparation import (
     split_samples,
     trace_model,
 )
-from tp_mtlasso.reconstruction.ranks import Ranks
-from tp_mtlasso.reconstruction.scoring import Scorer
-from tp_mtlasso.reconstruction.student import Student
-from tp_mtlasso.reconstruction.sweep import Sweep
-from tp_mtlasso.recovery.distillation import Recoverer, check_recovery
-from tp_mtlasso.regression.selection import Selector
-from tp_mtlasso.report.report import PruningReport
-from tp_mtlasso.report.summary import summarise
-from tp_mtlasso.report.survey import Survey
-from tp_mtlasso.search.context import Context
-from tp_mtlasso.search.frontier import RECOVERY_EFFORT, search_frontier
-from tp_mtlasso.search.targets import Target
-from tp_mtlasso.search.widths import Limits
-from tp_mtlasso.size.counts import Sizes
-from tp_mtlasso.timing.clocks import make_clock
+from tp_mtlasso.compression.reconstruction.ranks import Ranks
+from tp_mtlasso.compression.reconstruction.scoring import Scorer
+from tp_mtlasso.compression.reconstruction.student import Student
+from tp_mtlasso.compression.reconstruction.sweep import Sweep
+from tp_mtlasso.compression.recovery.distillation import Recoverer, check_recovery
+from tp_mtlasso.compression.report.report import PruningReport
+from tp_mtlasso.compression.report.summary import summarise
+from tp_mtlasso.compression.report.survey import Survey
+from tp_mtlasso.compression.search.frontier import RECOVERY_EFFORT, search_frontier
+from tp_mtlasso.compression.search.targets import Target
+from tp_mtlasso.compression.search.widths import Limits
+from tp_mtlasso.compression.timing.clocks import make_clock
+from tp_mtlasso.config import Settings
+from tp_mtlasso.data.example import read_example
+from tp_mtlasso.data.reading import Data
+from tp_mtlasso.errors import ModelError
+from tp_mtlasso.model.calling import Runner
+from tp_mtlasso.model.libraries.torchvision import before_postprocessing, is_detector
+from tp_mtlasso.model.packing import check_generation, check_packing, settle, unpack
+from tp_mtlasso.model.state import Snapshot, atomically, tentatively
+from tp_mtlasso.model.teacher import Teacher
+from tp_mtlasso.model.transaction import Transaction, transaction
+from tp_mtlasso.numerics.regression.selection import Selector
+from tp_mtlasso.structure.counts import Sizes
+from tp_mtlasso.structure.graph.layer import HiddenLayer, Supports
+from tp_mtlasso.structure.graph.structure import Scope
+from tp_mtlasso.structure.stock import describe
 from tp_mtlasso.utils.safeguard import SAFEGUARD
 
 

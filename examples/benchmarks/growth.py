@@ -27,9 +27,9 @@ PARTS = {
     "tracing": "tp_mtlasso.pipeline.analyse",
     "weighing": "tp_mtlasso.calibration.calibration.measure_influence",
     "forward": "tp_mtlasso.calibration.passes.Passes.calls",
-    "moments": "tp_mtlasso.regression.moments.Accumulator.add",
-    "choosing": "tp_mtlasso.regression.selection.Selector.choose",
-    "refitting": "tp_mtlasso.reconstruction.sweep.refit",
+    "moments": "tp_mtlasso.numerics.regression.moments.Accumulator.add",
+    "choosing": "tp_mtlasso.numerics.regression.selection.Selector.choose",
+    "refitting": "tp_mtlasso.compression.reconstruction.sweep.refit",
 }
 
 

@@ -25,7 +25,7 @@ import tp_mtlasso as mtl
 from examples.benchmarks import cases
 from examples.benchmarks.cases import Batch, Case
 from examples.benchmarks.methods import METHODS, flops
-from tp_mtlasso.export.onnx.quantization import quantize_onnx
+from tp_mtlasso.io.onnx.quantization import quantize_onnx
 
 SIZES = (0.75, 0.5)
 STEPS = 100

@@ -13,10 +13,10 @@ from torch import nn
 import tp_mtlasso as mtl
 from tests.networks import digits, error, mlp, prune, same_state, trained_resnet
 from tp_mtlasso.calibration import influence, passes, teacher_outputs
+from tp_mtlasso.calibration.memory import limit as memory
+from tp_mtlasso.calibration.memory import plan, shapes, waiting
+from tp_mtlasso.calibration.sequential import streams
 from tp_mtlasso.data import batching
-from tp_mtlasso.memory import limit as memory
-from tp_mtlasso.memory import plan, shapes, waiting
-from tp_mtlasso.sequential import streams
 
 
 def work(model, x, **keywords):

@@ -14,11 +14,11 @@ import pytest
 
 import tp_mtlasso as mtl
 from tests.networks import digits, error, parameters, trained_mlp
+from tp_mtlasso.api import delivery
 from tp_mtlasso.cli.main import main
-from tp_mtlasso.reconstruction.candidates import Reconstructor
-from tp_mtlasso.recovery.optimizer import WhitenedAdam
-from tp_mtlasso.sources import delivery
-from tp_mtlasso.sources.output import OutputFolder
+from tp_mtlasso.compression.reconstruction.candidates import Reconstructor
+from tp_mtlasso.compression.recovery.optimizer import WhitenedAdam
+from tp_mtlasso.io.sources.output import OutputFolder
 
 QUICK = "--ratio", 0.25, "--no-recover"
 

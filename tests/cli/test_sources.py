@@ -15,8 +15,8 @@ from tokenizers import Tokenizer
 
 import tp_mtlasso as mtl
 from tests.cli.conftest import SIZES, WORDS
-from tp_mtlasso.sources.folder import open_source
-from tp_mtlasso.sources.inputs.base import DataRequest
+from tp_mtlasso.io.sources.folder import open_source
+from tp_mtlasso.io.sources.inputs.base import DataRequest
 
 QUICK = "--ratio", 0.25, "--no-recover", "--fail-on", "never"
 VOCABULARY = {w: i for i, w in enumerate(["[PAD]", "[SEP]", "[UNK]", "[CLS]", "[MASK]", *WORDS])}
@@ -151,8 +151,8 @@ def test_a_tokenizer_is_saved_with_its_own_truncation_and_padding(limit, ranker,
 
 
 def test_timms_model_args_survive_being_pruned_twice(command, files, tmp_path, monkeypatch):
-    monkeypatch.setattr("tp_mtlasso.sources.delivery.Delivery._export", lambda _: None)
-    monkeypatch.setattr("tp_mtlasso.sources.delivery.Delivery._check_export", lambda _: None)
+    monkeypatch.setattr("tp_mtlasso.api.delivery.Delivery._export", lambda _: None)
+    monkeypatch.setattr("tp_mtlasso.api.delivery.Delivery._check_export", lambda _: None)
     arguments = {"depth": 1, "img_size": 32}
     model = timm.create_model("test_vit", num_classes=5, **arguments)
     config = {"architecture": "test_vit", "num_classes": 5, "model_args": arguments}

@@ -6,9 +6,9 @@ from torch import nn
 
 from tests.stock import noise
 from tp_mtlasso.model.calling import Runner, evaluating
-from tp_mtlasso.model.distance import OutputError
+from tp_mtlasso.model.comparison.distance import OutputError
 from tp_mtlasso.model.padding import Padding
-from tp_mtlasso.model.task import Task
+from tp_mtlasso.model.tasks.schema import Task
 
 X = noise(6, 8, 4)
 RIGHT = torch.arange(8) < torch.tensor([3, 5, 7, 4, 6, 2])[:, None]  # no sample is whole

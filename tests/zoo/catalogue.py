@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import nn
 
-from tests.graph.toys import plant_twins
+from tests.structure.graph.toys import plant_twins
 from tests.zoo import instances as zoo
 from tp_mtlasso.model.calling import call
 

@@ -4,12 +4,12 @@ import pytest
 import torch
 
 from examples.architectures import STOCK, reach
-from tests.graph.toys import mlp, narrowed, prune, vectors
+from tests.structure.graph.toys import mlp, narrowed, prune, vectors
 from tests.zoo.catalogue import as_if_trained
 from tests.zoo.test_zoo import assert_deployable, assert_trainable
-from tp_mtlasso.graph.structure import Scope, find_structure
 from tp_mtlasso.model.calling import Runner
 from tp_mtlasso.model.transaction import transaction
+from tp_mtlasso.structure.graph.structure import Scope, find_structure
 
 # The others have tests of their own, for what is particular to each.
 EXPORTED = dict(list(STOCK.items())[: list(STOCK).index("timm/ghostnet_100")])

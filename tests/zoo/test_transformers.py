@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import transformers as hf
 from torch import nn
 
-from tests.graph.toys import Net, distance, narrowed, plant_twins, prune, twin, widths
+from tests.structure.graph.toys import Net, distance, narrowed, plant_twins, prune, twin, widths
 from tests.zoo.catalogue import LENGTH, ZOO, as_if_trained, text
 from tests.zoo.instances import VOCABULARY
 from tests.zoo.test_zoo import assert_deployable, assert_trainable, expected_layers

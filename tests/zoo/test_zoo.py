@@ -5,7 +5,7 @@ import re
 import pytest
 
 import tp_mtlasso as mtl
-from tests.graph.toys import distance, narrowed, prune, widths
+from tests.structure.graph.toys import distance, narrowed, prune, widths
 from tests.zoo.catalogue import ZOO
 from tp_mtlasso.model.calling import call
 from tp_mtlasso.utils.trees import tensors

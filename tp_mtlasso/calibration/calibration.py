@@ -10,14 +10,14 @@ from typing import TypeVar
 from tqdm.auto import tqdm
 
 from tp_mtlasso.calibration.influence import Influence, measure_influence
+from tp_mtlasso.calibration.memory.plan import MemoryPlan
 from tp_mtlasso.calibration.progress import report_progress
+from tp_mtlasso.calibration.sequential.schedule import Schedule
 from tp_mtlasso.data.processes import Processes
 from tp_mtlasso.data.samples import Samples
-from tp_mtlasso.memory.plan import MemoryPlan
 from tp_mtlasso.model.calling import Runner
-from tp_mtlasso.model.task import Task
-from tp_mtlasso.replacement.stand_ins import Bypasses
-from tp_mtlasso.sequential.schedule import Schedule
+from tp_mtlasso.model.replacement.stand_ins import Bypasses
+from tp_mtlasso.model.tasks.schema import Task
 
 T = TypeVar("T")
 

@@ -18,15 +18,15 @@ from torch import Tensor, nn
 
 from tp_mtlasso.data.pieces import count_of
 from tp_mtlasso.data.processes import Processes
-from tp_mtlasso.graph.sites import Site
 from tp_mtlasso.model.calling import Runner
 from tp_mtlasso.model.checks import checked_run
-from tp_mtlasso.model.columns.description import Head
-from tp_mtlasso.model.distance import SIGNAL_SLACK
-from tp_mtlasso.model.outputs import cache_sized, centre_rows, main_outputs, unmasked
+from tp_mtlasso.model.comparison.distance import SIGNAL_SLACK
+from tp_mtlasso.model.outputs.description import Head
+from tp_mtlasso.model.outputs.tensors import cache_sized, centre_rows, main_outputs, unmasked
 from tp_mtlasso.model.state import tentatively
-from tp_mtlasso.model.task import Task
+from tp_mtlasso.model.tasks.schema import Task
 from tp_mtlasso.model.transaction import allow_recurrent_backward
+from tp_mtlasso.structure.graph.sites import Site
 from tp_mtlasso.utils.trees import tensors
 
 Key = TypeVar("Key")

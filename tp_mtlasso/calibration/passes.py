@@ -5,11 +5,11 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 
 from tp_mtlasso.calibration.calibration import Calibration
+from tp_mtlasso.calibration.memory.waiting import Claims, Use, grant_claims
 from tp_mtlasso.calibration.sampling import Sampling, SiteOutput
+from tp_mtlasso.calibration.sequential.streams import SiteCall, Stream
 from tp_mtlasso.calibration.teacher_outputs import TeacherOutputs
 from tp_mtlasso.data.pieces import volume_of
-from tp_mtlasso.memory.waiting import Claims, Use, grant_claims
-from tp_mtlasso.sequential.streams import SiteCall, Stream
 
 # The allocator uses this many bytes for each byte that a paused pass keeps alive.
 _ALLOCATOR_OVERHEAD = 1.2

@@ -8,12 +8,12 @@ from torch import Tensor, nn
 
 from tp_mtlasso.data.processes import Processes
 from tp_mtlasso.data.samples import Samples
-from tp_mtlasso.graph.adapters import adapter_of
-from tp_mtlasso.graph.layer import HiddenLayer
-from tp_mtlasso.graph.structure import Structure
 from tp_mtlasso.model.calling import Runner
 from tp_mtlasso.model.checks import checked_run
 from tp_mtlasso.model.state import tentatively
+from tp_mtlasso.structure.graph.adapters import adapter_of
+from tp_mtlasso.structure.graph.layer import HiddenLayer
+from tp_mtlasso.structure.graph.structure import Structure
 
 # An expert is pruned only if it gets this many tokens, both in total and for each of its neurons.
 _MIN_TOKENS = 32

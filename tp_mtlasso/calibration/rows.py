@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from tp_mtlasso.calibration.sampling import SiteOutput
-from tp_mtlasso.graph.sites import Site
-from tp_mtlasso.regression.moments import Rows
-from tp_mtlasso.sequential.streams import SiteCall
+from tp_mtlasso.calibration.sequential.streams import SiteCall
+from tp_mtlasso.numerics.regression.moments import Rows
+from tp_mtlasso.structure.graph.sites import Site
 
 # Where a BatchNorm's gain is below this share of its root mean square over the channels, errors
 # after the norm are mostly left uncorrected.

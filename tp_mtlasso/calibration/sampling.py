@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 from tp_mtlasso.calibration.calibration import Calibration
+from tp_mtlasso.calibration.memory.shapes import Shape
+from tp_mtlasso.calibration.memory.tuning import TUNING as MEMORY_TUNING
+from tp_mtlasso.calibration.sequential.streams import SiteCall
 from tp_mtlasso.data.pieces import count_of, volume_of
 from tp_mtlasso.data.samples import leading
-from tp_mtlasso.graph.sites import Site
-from tp_mtlasso.memory.shapes import Shape
-from tp_mtlasso.memory.tuning import TUNING as MEMORY_TUNING
-from tp_mtlasso.sequential.streams import SiteCall
+from tp_mtlasso.structure.graph.sites import Site
 
 # A layer reads no more batches once it has seen this many positions for each row that it needs.
 _MAX_POSITIONS_PER_ROW = 16

@@ -14,16 +14,16 @@ from tp_mtlasso.calibration.influence import Influence
 from tp_mtlasso.calibration.passes import Passes
 from tp_mtlasso.calibration.rows import channel_rows, rows_of
 from tp_mtlasso.calibration.sampling import Sampling
+from tp_mtlasso.calibration.sequential.streams import Stream
 from tp_mtlasso.calibration.teacher_outputs import TeacherOutputs
 from tp_mtlasso.data.pieces import count_of
 from tp_mtlasso.errors import DataError, ModelError
-from tp_mtlasso.graph.sites import Site
 from tp_mtlasso.model.checks import is_finite
 from tp_mtlasso.model.teacher import Teacher
-from tp_mtlasso.regression.forms import GramForm, take_rows
-from tp_mtlasso.regression.least_squares import Regression
-from tp_mtlasso.regression.moments import Accumulator, Moments, Rows
-from tp_mtlasso.sequential.streams import Stream
+from tp_mtlasso.numerics.regression.forms import GramForm, take_rows
+from tp_mtlasso.numerics.regression.least_squares import Regression
+from tp_mtlasso.numerics.regression.moments import Accumulator, Moments, Rows
+from tp_mtlasso.structure.graph.sites import Site
 
 # This is the variance of the artificial input of an expert that no token reaches.
 _UNUSED_EXPERT_VARIANCE = 1e-12

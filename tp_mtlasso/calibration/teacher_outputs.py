@@ -9,9 +9,9 @@ from dataclasses import replace
 from typing import Any
 
 from tp_mtlasso.calibration.sampling import Sampling, SiteOutput
-from tp_mtlasso.graph.sites import Site
+from tp_mtlasso.calibration.sequential.streams import Stream
 from tp_mtlasso.model.teacher import Teacher
-from tp_mtlasso.sequential.streams import Stream
+from tp_mtlasso.structure.graph.sites import Site
 
 _Cache = dict[Sampling, list[SiteOutput]]
 

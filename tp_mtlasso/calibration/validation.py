@@ -6,15 +6,15 @@ from functools import partial
 from typing import Any
 
 from tp_mtlasso.calibration.calibration import Calibration
-from tp_mtlasso.calibration.generation import compare_texts
 from tp_mtlasso.data.pieces import count_of
 from tp_mtlasso.data.samples import leading
 from tp_mtlasso.errors import ModelError
-from tp_mtlasso.model.agreement import Agreement
 from tp_mtlasso.model.calling import result_or_error
-from tp_mtlasso.model.distance import Distance, ErrorFn, OutputError, Pick
+from tp_mtlasso.model.comparison.agreement import Agreement
+from tp_mtlasso.model.comparison.distance import Distance, ErrorFn, OutputError, Pick
+from tp_mtlasso.model.comparison.generation import compare_texts
 from tp_mtlasso.model.metrics.intervals import Measure
-from tp_mtlasso.model.outputs import main_outputs
+from tp_mtlasso.model.outputs.tensors import main_outputs
 from tp_mtlasso.model.teacher import Teacher
 from tp_mtlasso.utils.trees import tensors
 

@@ -10,11 +10,11 @@ import click
 
 from tp_mtlasso.calibration.progress import reporting_progress
 from tp_mtlasso.cli.options import DataOptions, ModelOptions, WritingOptions
-from tp_mtlasso.sources.folder import is_factory_name, open_source
-from tp_mtlasso.sources.inputs.base import DataRequest, Inputs
-from tp_mtlasso.sources.inputs.samples import find_value_range, read_enough_samples
-from tp_mtlasso.sources.output import OutputFolder, Publication, check_holds_no_input
-from tp_mtlasso.sources.source import Source
+from tp_mtlasso.io.sources.folder import is_factory_name, open_source
+from tp_mtlasso.io.sources.inputs.base import DataRequest, Inputs
+from tp_mtlasso.io.sources.inputs.samples import find_value_range, read_enough_samples
+from tp_mtlasso.io.sources.output import OutputFolder, Publication, check_holds_no_input
+from tp_mtlasso.io.sources.source import Source
 
 
 def print_status(text: str) -> None:

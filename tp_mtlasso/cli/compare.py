@@ -5,6 +5,7 @@ import json
 import click
 
 import tp_mtlasso as mtl
+from tp_mtlasso.api.file_checks import measure_explained_variance
 from tp_mtlasso.cli.common import (
     load_source,
     open_output,
@@ -13,8 +14,7 @@ from tp_mtlasso.cli.common import (
     warn_if_diverted,
 )
 from tp_mtlasso.cli.options import CompareOptions
-from tp_mtlasso.sources.checks import measure_explained_variance
-from tp_mtlasso.sources.inputs.samples import repeat_median_sample, split_into_batches
+from tp_mtlasso.io.sources.inputs.samples import repeat_median_sample, split_into_batches
 
 _TABLE, _PICTURE = "comparison.json", "comparison.png"
 

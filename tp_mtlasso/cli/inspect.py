@@ -6,13 +6,13 @@ from typing import Any
 import click
 import torch
 
+from tp_mtlasso.api.torch_pruning.keywords import check_stock
 from tp_mtlasso.cli.common import choose_cuts, load_source
 from tp_mtlasso.cli.options import InspectOptions
 from tp_mtlasso.errors import ArgumentError
-from tp_mtlasso.graph.structure import Scope
 from tp_mtlasso.model.checks import check_model
 from tp_mtlasso.pipeline import survey
-from tp_mtlasso.plugin.keywords import check_stock
+from tp_mtlasso.structure.graph.structure import Scope
 
 
 def run_inspect(options: InspectOptions) -> None:

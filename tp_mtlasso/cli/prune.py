@@ -8,6 +8,7 @@ import click
 from torch import nn
 
 import tp_mtlasso as mtl
+from tp_mtlasso.api.delivery import Delivery, check_output
 from tp_mtlasso.cli.common import (
     choose_cuts,
     load_source,
@@ -19,9 +20,8 @@ from tp_mtlasso.cli.common import (
 )
 from tp_mtlasso.cli.options import PruneOptions
 from tp_mtlasso.errors import first_line
-from tp_mtlasso.export.onnx.quantization import FileMeasurement
-from tp_mtlasso.sources.delivery import Delivery, check_output
-from tp_mtlasso.sources.inputs.samples import repeat_median_sample, split_into_batches
+from tp_mtlasso.io.onnx.quantization import FileMeasurement
+from tp_mtlasso.io.sources.inputs.samples import repeat_median_sample, split_into_batches
 from tp_mtlasso.utils.tables import Table
 
 _DEFAULT_SPEEDUP = 1.5  # the target if the user gives none

@@ -7,16 +7,16 @@ import click
 from torch import nn
 
 import tp_mtlasso as mtl
-from tp_mtlasso.cli.common import allow_local_imports, read_samples
-from tp_mtlasso.cli.options import VerifyOptions
-from tp_mtlasso.sources.checks import (
+from tp_mtlasso.api.file_checks import (
     COST_ROUNDING,
     ONNX_FILE,
     OUTPUT_ROUNDING,
     check_approximation,
     find_onnx_files,
 )
-from tp_mtlasso.sources.folder import open_source, reopen
+from tp_mtlasso.cli.common import allow_local_imports, read_samples
+from tp_mtlasso.cli.options import VerifyOptions
+from tp_mtlasso.io.sources.folder import open_source, reopen
 
 _DEFAULT_DENSE_TOLERANCE = 0.1  # the output error that is allowed against a dense model
 

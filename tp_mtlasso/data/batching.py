@@ -13,7 +13,7 @@ from tp_mtlasso.data.pieces import Piece, by_kind, joined, pick_distinct, volume
 from tp_mtlasso.data.tuning import TUNING
 from tp_mtlasso.model.calling import Runner, device_of, result_or_error, rounding_tolerance
 from tp_mtlasso.model.checks import checked_run
-from tp_mtlasso.model.outputs import unmasked
+from tp_mtlasso.model.outputs.tensors import unmasked
 from tp_mtlasso.model.state import tentatively
 from tp_mtlasso.utils.trees import tensors, with_tensors
 

@@ -18,7 +18,7 @@ from tp_mtlasso.data.pieces import PIECE_BYTES, Stack, count_of
 from tp_mtlasso.data.signature import Signature
 from tp_mtlasso.data.tuning import TUNING
 from tp_mtlasso.errors import DataError, MemoryLimitError
-from tp_mtlasso.utils.noise import Noise
+from tp_mtlasso.utils.dispatch.noise import Noise
 from tp_mtlasso.utils.process import seeded_python
 from tp_mtlasso.utils.trees import map_tensors, tensors, with_tensors
 from tp_mtlasso.utils.units import readable

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from tp_mtlasso.utils.dispatch.noise import Noise
 from tp_mtlasso.utils.dispatch.rehearsal import raising_device_asserts
-from tp_mtlasso.utils.noise import Noise
 from tp_mtlasso.utils.trees import map_tensors, tensors
 
 T = TypeVar("T")

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from tp_mtlasso.model.calling import Runner, named_arguments, only_input, result_or_error
-from tp_mtlasso.model.outputs import unmasked
+from tp_mtlasso.model.outputs.tensors import unmasked
 from tp_mtlasso.model.state import tentatively
 from tp_mtlasso.utils.trees import map_tensors, named_tensors
 

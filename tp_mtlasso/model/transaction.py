@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from tp_mtlasso.libraries.transformers import eager_attention_overrides
 from tp_mtlasso.model.calling import (
     Switch,
     evaluating,
@@ -17,14 +16,15 @@ from tp_mtlasso.model.calling import (
     result_or_error,
     switched,
 )
-from tp_mtlasso.model.delivery import settle
+from tp_mtlasso.model.libraries.transformers import eager_attention_overrides
+from tp_mtlasso.model.packing import settle
+from tp_mtlasso.model.replacement.names import dense_name
 from tp_mtlasso.model.state import (
     atomically,
     is_learnt,
     named_state,
     tentatively,
 )
-from tp_mtlasso.replacement.names import dense_name
 from tp_mtlasso.utils.half import HALF_PRECISION, HalfLayers, widened
 
 OptimizerT = TypeVar("OptimizerT", bound=Optimizer)

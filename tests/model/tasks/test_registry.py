@@ -6,15 +6,15 @@ import pytest
 import torch
 
 from tests.stock import noise
-from tp_mtlasso.model.agreement import Agreement
-from tp_mtlasso.model.columns.description import Head, TaskName
-from tp_mtlasso.model.distance import Distance
+from tp_mtlasso.compression.report.verdict import Verdict
+from tp_mtlasso.model.comparison.agreement import Agreement
+from tp_mtlasso.model.comparison.distance import Distance
 from tp_mtlasso.model.metrics.criterion import Criterion
 from tp_mtlasso.model.metrics.tally import RowTally
-from tp_mtlasso.model.task import Task
+from tp_mtlasso.model.outputs.description import Head, TaskName
 from tp_mtlasso.model.tasks import registry
 from tp_mtlasso.model.tasks.base import BaseTask
-from tp_mtlasso.report.verdict import Verdict
+from tp_mtlasso.model.tasks.schema import Task
 
 
 @pytest.mark.parametrize("name", [*get_args(TaskName), None])

@@ -25,7 +25,7 @@ from tp_mtlasso.data.pieces import count_of
 from tp_mtlasso.data.samples import Samples, leading
 from tp_mtlasso.errors import first_line
 from tp_mtlasso.model.calling import Runner, result_or_error
-from tp_mtlasso.model.columns.description import TaskName
+from tp_mtlasso.model.outputs.description import TaskName
 from tp_mtlasso.utils.trees import map_tensors, tensors
 
 _MAX_PIXEL = 255

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from tp_mtlasso.calibration.suitability.tuning import TUNING
 from tp_mtlasso.model.calling import Runner, only_input
-from tp_mtlasso.model.outputs import logits_of
+from tp_mtlasso.model.outputs.tensors import logits_of
 from tp_mtlasso.model.state import tentatively
 from tp_mtlasso.utils import compat
 from tp_mtlasso.utils.trees import tensors

@@ -8,9 +8,9 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
-from tp_mtlasso.model.columns.description import Rows
 from tp_mtlasso.model.metrics.intervals import Measure, estimate_mean, estimate_share
-from tp_mtlasso.model.outputs import cache_sized
+from tp_mtlasso.model.outputs.description import Rows
+from tp_mtlasso.model.outputs.tensors import cache_sized
 
 Record = TypeVar("Record")
 # Takes the slim and the dense values as rows × columns, and returns one value for each row.

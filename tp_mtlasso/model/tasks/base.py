@@ -6,11 +6,11 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from tp_mtlasso.model.columns.description import Head, TaskName
 from tp_mtlasso.model.metrics.criterion import Criterion
 from tp_mtlasso.model.metrics.intervals import Measure
 from tp_mtlasso.model.metrics.tally import Tally
-from tp_mtlasso.model.outputs import centre_rows, masked_entries
+from tp_mtlasso.model.outputs.description import Head, TaskName
+from tp_mtlasso.model.outputs.tensors import centre_rows, masked_entries
 
 # Every output has an R², so any task can fall back on it.
 R2 = Criterion("r2", 0.99, 0.9, "follows the dense outputs with an R² of {value}")

@@ -6,9 +6,6 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from tp_mtlasso.model.columns.description import TaskName
-from tp_mtlasso.model.columns.rare import count_rare, count_usual, tabulate_classes, tabulate_labels
-from tp_mtlasso.model.columns.tuning import TUNING
 from tp_mtlasso.model.metrics.criterion import Criterion
 from tp_mtlasso.model.metrics.intervals import Measure, estimate_share
 from tp_mtlasso.model.metrics.tally import (
@@ -18,7 +15,10 @@ from tp_mtlasso.model.metrics.tally import (
     kl_divergences,
     same_top_class,
 )
-from tp_mtlasso.model.outputs import centre_rows, unmasked
+from tp_mtlasso.model.outputs.description import TaskName
+from tp_mtlasso.model.outputs.rare import count_rare, count_usual, tabulate_classes, tabulate_labels
+from tp_mtlasso.model.outputs.tensors import centre_rows, unmasked
+from tp_mtlasso.model.outputs.tuning import TUNING
 from tp_mtlasso.model.tasks.base import R2, BaseTask
 
 TOP_CLASS = Criterion("agreement", 0.97, 0.85, "agrees on the top-1 class for {value}", ".1%")

@@ -9,7 +9,7 @@ from torch import Tensor
 from tp_mtlasso.model.metrics.criterion import Criterion
 from tp_mtlasso.model.metrics.intervals import Measure, estimate_share
 from tp_mtlasso.model.metrics.tally import OutputPair, Tally
-from tp_mtlasso.model.outputs import unmasked
+from tp_mtlasso.model.outputs.tensors import unmasked
 from tp_mtlasso.model.tasks.base import BaseTask
 
 NEIGHBOURS = Criterion("neighbours", 0.9, 0.7, "keeps {value} of the nearest neighbours", ".1%")

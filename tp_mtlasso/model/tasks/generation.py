@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import torch
 
-from tp_mtlasso.model.columns.description import Head
 from tp_mtlasso.model.metrics.criterion import Criterion
 from tp_mtlasso.model.metrics.intervals import Measure, estimate_share
+from tp_mtlasso.model.outputs.description import Head
 from tp_mtlasso.model.tasks.base import BaseTask
 
 

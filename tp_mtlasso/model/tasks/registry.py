@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from tp_mtlasso.model.columns.description import Head, TaskName
 from tp_mtlasso.model.metrics.criterion import Criterion
 from tp_mtlasso.model.metrics.intervals import Measure
+from tp_mtlasso.model.outputs.description import Head, TaskName
 from tp_mtlasso.model.tasks.base import BaseTask
 from tp_mtlasso.model.tasks.classes import Classes
 from tp_mtlasso.model.tasks.embeddings import Embeddings

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tp_mtlasso.model.columns.description import Head
-from tp_mtlasso.model.columns.entities import TagScheme
 from tp_mtlasso.model.metrics.criterion import Criterion
 from tp_mtlasso.model.metrics.intervals import Measure, estimate_share
 from tp_mtlasso.model.metrics.tally import OutputPair, Tally
+from tp_mtlasso.model.outputs.description import Head
+from tp_mtlasso.model.outputs.entities import TagScheme
 from tp_mtlasso.model.tasks.base import BaseTask
 from tp_mtlasso.utils.trees import tensors
 

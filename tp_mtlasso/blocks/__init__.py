@@ -1,1 +1,0 @@
-"""Residual blocks, which can be removed as a whole."""

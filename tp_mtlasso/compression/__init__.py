@@ -1,0 +1,1 @@
+"""Choosing widths, refitting and distilling the slim model, and reporting on it."""

@@ -1,0 +1,73 @@
+"""What could be cut in a model, and what could not and why."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tp_mtlasso.compression.reconstruction.student import Student
+from tp_mtlasso.compression.report.reach import out_of_reach
+from tp_mtlasso.compression.report.report import skipped_lines
+from tp_mtlasso.utils.tables import Table
+
+
+@dataclass(frozen=True)
+class Survey:
+    """An overview of what can be pruned in a model, which prints as a table and a summary.
+
+    Attributes:
+        parameters: The model's number of parameters.
+        macs: The model's multiply-accumulates for one sample.
+        widths: The width of each hidden layer that can be cut, in channels or heads, by name.
+        factorable: The number of layers that can be factorised.
+        blocks: The number of residual blocks that can be removed.
+        skipped: The reason why each group or module is left alone, by name.
+        out_of_reach: The shares of the MACs that no cut can reduce, by reason.
+        by_widths: The share of the MACs in layers that narrowing affects, without factorising or
+            removing blocks.
+        by_channels: That share without cutting attention heads or residual streams either.
+    """
+
+    parameters: int
+    macs: int
+    widths: dict[str, int]
+    factorable: int
+    blocks: int
+    skipped: dict[str, str]
+    out_of_reach: dict[str, float]
+    by_widths: float
+    by_channels: float
+
+    @classmethod
+    def of(cls, student: Student) -> "Survey":
+        """Return the survey of what can be cut in `student`."""
+        macs = student.sizes.macs
+        shares, touched = macs.items(macs.full) / max(macs.total, 1), macs.inputs + macs.outputs > 0
+        plain = np.array([not (layer.heads or layer.stream) for layer in student.layers], bool)
+        return cls(
+            round(student.sizes.parameters.total),
+            round(student.sizes.macs.total),
+            {x.name + " (heads)" * x.heads: x.width * x.unit for x in student.layers},
+            len(student.factorable),
+            len(student.blocks),
+            student.whole | student.skipped,
+            out_of_reach(student),
+            float(shares @ touched.any(1)),
+            float(shares @ touched[:, plain].any(1)),
+        )
+
+    @property
+    def reachable(self) -> float:
+        """The share of the MACs that some kind of cut can reduce."""
+        return max(1 - sum(self.out_of_reach.values()), 0.0)
+
+    def __str__(self) -> str:
+        """Return a table of the widths, the reasons for what is skipped, and a summary."""
+        widths = Table(("layer", "width"), [(name, f"{n:,}") for name, n in self.widths.items()])
+        summary = (
+            f"{self.parameters:,} parameters and {self.macs:,} MACs, of which {self.reachable:.0%} "
+            f"can be pruned: {len(self.widths)} width(s) can be cut, which reach "
+            f"{self.by_widths:.0%}, {self.factorable} layer(s) factorised "
+            f"and {self.blocks} block(s) removed."
+        )
+        shares = [f"{share:.1%} of the MACs: {why}." for why, share in self.out_of_reach.items()]
+        return "\n".join([widths.text(), "", *skipped_lines(self.skipped), *shares, summary])

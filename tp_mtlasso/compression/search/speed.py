@@ -1,0 +1,133 @@
+"""The search for the most accurate model that is measured to reach a given speed-up."""
+
+import math
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from tp_mtlasso.compression.context import Context
+from tp_mtlasso.compression.reconstruction.candidates import Candidate
+from tp_mtlasso.compression.search.search import Route, Search
+from tp_mtlasso.compression.search.tuning import TUNING
+from tp_mtlasso.compression.search.widths import Limits, allowed_widths
+from tp_mtlasso.compression.timing.clocks import make_clock
+from tp_mtlasso.compression.timing.latency import fitted, multiple_of, probes
+from tp_mtlasso.errors import InfeasibleError
+from tp_mtlasso.structure.size import Size, Widths
+
+_MAX_REASONS_SHOWN = 3  # An error message lists this many skipped layers.
+
+
+class SpeedSearch:
+    """A search that proposes widths from a latency model, times them, and corrects the model.
+
+    Attributes:
+        clock: Times the student at any widths, relative to the dense model.
+        allowed: The widths that each layer may have, in steps that suit the timed kernels.
+    """
+
+    def __init__(self, context: Context, limits: Limits) -> None:
+        """Time the dense model, and find the step in which widths save time if none is given."""
+        self._context = context
+        self._student, self._calibration = context.student, context.calibration
+        self.clock = clock = make_clock(
+            self._student, self._calibration.processes, context.latency_fn
+        )
+        self._limits = replace(
+            limits, round_to=limits.round_to or multiple_of(clock, self._student)
+        )
+        self.allowed = allowed_widths(self._student, self._limits)
+
+    def best(self, speedup: float) -> Candidate:
+        """Return the most accurate candidate found that is at least `speedup` times as fast.
+
+        Raises:
+            InfeasibleError: Even the narrowest model is too slow.
+        """
+        # An impossible target should fail before the slow measurements.
+        self._check_reach(speedup, self.allowed.options)
+        search = self.start()
+        self._check_reach(speedup, options := search.settled())
+        latency, share = self.latency(), 1 / speedup
+
+        def realise(route: Route, route_options: list[Widths]) -> Candidate | None:
+            widths = self._find_fast_enough(search, route, route_options, share)
+            return self.timed(search, widths) if self.clock.share(widths) <= share else None
+
+        return search.best_that(
+            partial(_is_predicted_within, latency, share), options, latency, realise
+        )
+
+    def start(self) -> Search:
+        """Time a few probe shapes, measure the layers' sensitivity, and return the search."""
+        shapes = list(probes(self._student, self.allowed.options, self.clock.probes))
+        for widths in self._calibration.progress(shapes, "Timing"):
+            self.clock.share(widths)
+        return Search.start(self._context, self.allowed)
+
+    def latency(self) -> Size:
+        """Fit and return a model of the share of the dense time, from all timings so far."""
+        return fitted(self._student.sizes, self.clock)
+
+    def timed(self, search: Search, widths: Widths) -> Candidate:
+        """Return the refitted candidate at `widths`, with its measured speed-up."""
+        return replace(search.candidate(widths), speedup=1 / self.clock.share(widths))
+
+    def _find_fast_enough(
+        self, search: Search, route: Route, options: list[Widths], share: float
+    ) -> Widths:
+        """Time widths along `route`, and return the best within `share` of the dense time.
+
+        The best is the one with the least predicted error. If none is fast enough, the result is
+        the fastest widths, which may be too slow as well.
+        """
+        passing: list[Widths] = []
+        aim = wanted = share * (1 + TUNING.speed_near_enough) / 2
+        for attempt in range(2 * TUNING.speed_rounds):
+            if attempt < TUNING.latency_fits:
+                path, aim = route(options, latency := self.latency()), wanted
+                low, high = latency(path[len(path) - 1]), latency.total
+            widths = path.filling(partial(_is_predicted_within, latency, max(aim, low)))
+            if (measured := self.clock.share(widths)) <= share:
+                passing.append(widths)
+            if passing and (
+                attempt + 1 >= TUNING.speed_rounds
+                or TUNING.speed_near_enough * share <= measured <= share
+            ):
+                break
+            low, high = (max(aim, low), high) if measured <= share else (low, latency(widths))
+            # The latency model is likely to be off by the same amount at nearby widths.
+            aim = latency(widths) + wanted - measured
+            aim = aim if low < aim < high else (low + high) / 2
+        return min(passing or [self._find_fastest(options)], key=search.predicted)
+
+    def _find_fastest(self, options: list[Widths]) -> Widths:
+        """Return the narrowest widths in `options`, factorising layers only if that is faster."""
+        factorised = np.array([choices[-1] for choices in options], dtype=int)
+        unfactorised, ranks = factorised.copy(), self._student.sizes.macs.ranks
+        unfactorised[ranks] = self._student.sizes.macs.full[ranks]
+        distinct = self._student.sizes.macs.gains(factorised).any()
+        return min([unfactorised, factorised] if distinct else [unfactorised], key=self.clock.share)
+
+    def _check_reach(self, speedup: float, options: list[Widths]) -> None:
+        """Raise `InfeasibleError` if the fastest widths in `options` do not reach `speedup`."""
+        if (share := self.clock.share(widths := self._find_fastest(options))) <= 1 / speedup:
+            return
+        student = self._student
+        macs = student.sizes.macs(widths) / student.sizes.macs.total
+        reasons = [*student.skipped.items(), *student.whole.items()][:_MAX_REASONS_SHOWN]
+        raise InfeasibleError(
+            f"`speedup` asks for {speedup:g} times as fast, and the best on offer is "
+            f"{math.floor(100 / share) / 100:g}. Even the narrowest model, with widths in steps of "
+            f"{self._limits.round_to}, has {macs:.0%} of the MACs and takes {share:.0%} of the "
+            "time: the rest cannot be cut, or is the fixed overhead of each layer. Ask for less, "
+            "time a larger batch, or relax `ignored_layers` or `max_pruning_ratio`."
+            + " `prune_blocks=True` may help." * (not student.blocks)
+            + "".join(f" {name!r} is skipped: {why}." for name, why in reasons)
+        )
+
+
+def _is_predicted_within(latency: Size, share: float, widths: Widths) -> bool:
+    """Return whether `latency` predicts at most `share` of the dense time at `widths`."""
+    return latency(widths) <= share

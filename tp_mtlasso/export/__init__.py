@@ -1,1 +1,0 @@
-"""This package writes slim models out, as ONNX files, checkpoints or transformers models."""

@@ -1,0 +1,1 @@
+"""Reading models and data from disk, and writing models to it."""

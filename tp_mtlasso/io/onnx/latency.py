@@ -1,0 +1,57 @@
+"""Time ONNX files against each other in ONNX Runtime."""
+
+import math
+from collections.abc import Sequence
+from time import perf_counter
+from typing import Any
+
+from torch import Tensor
+
+from tp_mtlasso.io.onnx.runtime import Runtime
+from tp_mtlasso.utils.arguments import check_integer
+from tp_mtlasso.utils.files import PathLike, as_path
+from tp_mtlasso.utils.trees import map_tensors, named_tensors
+
+
+def onnx_latencies(paths: Sequence[PathLike], inputs: Any, *, repeats: int = 50) -> list[float]:
+    """Measure how long ONNX Runtime takes to run each of several files on one batch.
+
+    The files run on the CPU, with `torch.get_num_threads()` threads and all of ONNX Runtime's
+    optimisations. They take turns, so that other load on the machine slows them equally.
+
+    Args:
+        paths: The ONNX files, which must all take the same inputs.
+        inputs: One batch, as a tensor, a tuple of tensors or a dict of tensors. A dict is matched
+            with a file's inputs by name, and anything else by position.
+        repeats: How many times each file is run.
+
+    Returns:
+        The shortest time of each file, in seconds, in the order of `paths`.
+
+    Raises:
+        ArgumentError: `repeats` is not a positive integer.
+        FileError: A file cannot be loaded, or cannot run on `inputs`.
+    """
+    check_integer("repeats", repeats, 1)
+    named = dict(named_tensors(map_tensors(lambda tensor: tensor.detach(), inputs)))
+    return least_times([Runtime(as_path(path)) for path in paths], named, repeats)
+
+
+def least_times(
+    runtimes: Sequence[Runtime], inputs: dict[str, Tensor], rounds: int, seconds: float = 0.0
+) -> list[float]:
+    """Run the sessions in turns on `inputs`, and return the shortest time of each, in seconds.
+
+    Timing goes on for at least `rounds` rounds, and until all runs add up to at least `seconds`.
+    """
+    shortest = [math.inf] * len(runtimes)
+    while rounds > 0 or seconds > 0:
+        for position, runtime in enumerate(runtimes):
+            given = runtime.ordered(inputs)
+            start = perf_counter()
+            runtime.execute(given)
+            elapsed = perf_counter() - start
+            shortest[position] = min(shortest[position], elapsed)
+            seconds -= elapsed
+        rounds -= 1
+    return shortest

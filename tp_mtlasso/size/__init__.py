@@ -1,1 +1,0 @@
-"""A model's MACs, parameters and activations, as functions of its widths."""

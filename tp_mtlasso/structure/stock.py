@@ -1,0 +1,93 @@
+"""Find, by trying them, the cuts that a transformers config can describe.
+
+With `stock=True` only these cuts are made, so that plain `from_pretrained` loads the result.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import nn
+
+from tp_mtlasso.model.calling import failing
+from tp_mtlasso.model.libraries.transformers import configs_of, own_configs, pretrained_in
+from tp_mtlasso.model.packing import settle
+from tp_mtlasso.model.pretrained import update_config
+from tp_mtlasso.model.replacement.stand_ins import remove
+from tp_mtlasso.model.state import tentatively
+from tp_mtlasso.structure.blocks import Block, stand_ins_of
+from tp_mtlasso.structure.graph.layer import HiddenLayer, cut
+
+# This is the reason that is reported for a layer that is skipped because of `stock=True`.
+UNDESCRIBED = "no configuration describes the cut, and `stock` is set"
+
+
+def stock_layers(model: nn.Module, layers: Sequence[HiddenLayer]) -> list[HiddenLayer]:
+    """Return the hidden layers that can be narrowed while a config still describes the model.
+
+    A config has one size for all layers of a kind. So the first layer of each kind lists the widths
+    that it may have in `only`, and the others name it as their `leader` and take its width.
+    """
+    kinds: dict[object, list[HiddenLayer]] = defaultdict(list)
+    for layer in layers:
+        kinds[layer.heads, layer.stream, layer.width, layer.name.rpartition(".")[2]].append(layer)
+    allowed: dict[str, HiddenLayer] = {}
+    # Most architectures want the residual width to be a multiple of the number of heads.
+    heads = math.lcm(*(getattr(config, "num_attention_heads", 1) for config in configs_of(model)))
+    for first, *others in sorted(kinds.values(), key=lambda kind: not kind[0].heads):
+        step = heads if first.stream else 1
+        widths = [
+            width for width in range(first.width - 1, 0, -1) if width * first.unit % step == 0
+        ]
+        widths = [width for width in widths if width in (first.only or widths)]
+        tried = widths if first.heads else widths[:1]
+        passed = [width for width in tried if _can_describe_cut(model, [first, *others], width)]
+        if passed:
+            allowed[first.name] = replace(
+                first, leader=None, only=tuple(passed if first.heads else widths)
+            )
+            allowed |= {layer.name: replace(layer, leader=first.name) for layer in others}
+        if first.heads:
+            heads = math.lcm(heads, *(width * first.unit for width in passed))
+    return [allowed[layer.name] for layer in layers if layer.name in allowed]
+
+
+def stock_blocks(model: nn.Module, blocks: Sequence[Block]) -> list[Block]:
+    """Return the blocks that are entire layers, and whose removal a config can describe."""
+    entire_layers = [
+        b for b in blocks if b.name.rpartition(".")[2].isdigit() and len(b.stand_ins) == 1
+    ]
+
+    def can_describe_removal(chosen: list[Block]) -> bool:
+        with tentatively(model):
+            remove(model, stand_ins_of(chosen))
+            return describe(model)
+
+    failed = failing(entire_layers[::2], can_describe_removal) + failing(
+        entire_layers[1::2], can_describe_removal
+    )
+    return [block for block in entire_layers if block not in failed]
+
+
+def describe(model: nn.Module) -> bool:
+    """Update the model's transformers config to match its shapes, and return whether that worked.
+
+    The model is first put into its final form and given its own copy of the config, so that models
+    that shared the config are not affected.
+    """
+    settle(model)
+    own_configs(model)
+    pretrained = pretrained_in(model)
+    return pretrained is not None and update_config(pretrained)
+
+
+def _can_describe_cut(model: nn.Module, layers: list[HiddenLayer], width: int) -> bool:
+    """Return whether a config can describe `model` with all `layers` cut to `width` neurons.
+
+    The cut is only a trial, and is undone.
+    """
+    with tentatively(model):
+        cut(model, (), dict.fromkeys(layers, torch.arange(width, device="cpu")))
+        return describe(model)
