@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import itertools
 import re
 import subprocess
 import sys
@@ -16,7 +17,8 @@ FILES = {
     if path.name != "__init__.py"
 }
 TABLE = (Path(__file__).parents[1] / "docs" / "code.md").read_text("utf-8").split("## Folders")[1]
-ORDER = re.findall(r"^\| `(\w+)(?:/|\.py)`", TABLE.split("\n## ")[0], re.M)
+PLACES = re.findall(r"^\| `([\w/]+?)(?:/|\.py)`", TABLE.split("\n## ")[0], re.M)
+ORDER = [place.replace("/", ".") for place in PLACES]
 
 
 def imported(tree):
@@ -34,13 +36,19 @@ def own_imports(tree):
 
 
 def level(name):
-    return ORDER.index(name.partition(".")[0])
+    """The table's row for a file: that of the deepest folder which holds it."""
+    return ORDER.index(max((row for row in ORDER if f"{name}.".startswith(f"{row}.")), key=len))
 
 
 def test_a_folder_imports_only_those_before_it_in_the_docs():
     pairs = [(name, other) for name, tree in FILES.items() for other in own_imports(tree)]
     assert len(pairs) > len(FILES)
     assert [(name, other) for name, other in pairs if level(other) > level(name)] == []
+
+
+def test_the_rows_of_one_package_stand_together_in_the_docs():
+    packages = [package for package, _ in itertools.groupby(row.split(".")[0] for row in ORDER)]
+    assert len(packages) == len(set(packages))
 
 
 def test_no_files_import_each_other():
@@ -54,8 +62,10 @@ def test_a_folder_holds_about_a_dozen_files_at_most():
 
 
 def test_the_maths_knows_no_modules():
-    maths = [tree for name, tree in FILES.items() if name.startswith(("solvers", "regression"))]
-    assert not any(name.startswith("torch.nn") for tree in maths for name in imported(tree))
+    maths = [tree for name, tree in FILES.items() if name.startswith("numerics.")]
+    assert maths and not any(
+        name.startswith("torch.nn") for tree in maths for name in imported(tree)
+    )
 
 
 def test_private_names_of_other_packages_stand_in_compat_alone():

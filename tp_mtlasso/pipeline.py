@@ -40,7 +40,7 @@ from tp_mtlasso.data.reading import Data
 from tp_mtlasso.errors import ModelError
 from tp_mtlasso.model.calling import Runner
 from tp_mtlasso.model.libraries.torchvision import before_postprocessing, is_detector
-from tp_mtlasso.model.packing import check_generation, check_packing, settle, unpack
+from tp_mtlasso.model.packing import check_generation, check_packing, finalise_modules, unpack
 from tp_mtlasso.model.state import Snapshot, atomically, tentatively
 from tp_mtlasso.model.teacher import Teacher
 from tp_mtlasso.model.transaction import Transaction, transaction
@@ -53,7 +53,7 @@ from tp_mtlasso.utils.safeguard import SAFEGUARD
 
 
 @dataclass(frozen=True)
-class Result:
+class StepResult:
     """The outcome of one pruning step: its report, its cuts and the slim model's state.
 
     Attributes:
@@ -75,7 +75,7 @@ class Result:
 
 def prune(
     model: nn.Module, data: Data, target: Target, limits: Limits, scope: Scope, settings: Settings
-) -> Result:
+) -> StepResult:
     """Prune `model` in place so that it meets `target`. If anything fails, it stays as it was.
 
     Args:
@@ -88,7 +88,7 @@ def prune(
     """
     with atomically(model):
         needs_float32 = settings.recovery.recover or scope.factorize or scope.homogeneous_only
-        in_half = target.in_half and not needs_float32
+        in_half = target.allows_half_precision and not needs_float32
         with _open_step(model, data, scope, settings, in_half=in_half) as context:
             best = target.search(context, limits)
             SAFEGUARD.protect()  # From here on, the command has a model to save.
@@ -99,7 +99,7 @@ def prune(
 
 def explore(
     model: nn.Module, data: Data, target: Target, limits: Limits, scope: Scope, settings: Settings
-) -> list[Result]:
+) -> list[StepResult]:
     """Return a series of slim models from mild to severe pruning, leaving `model` unchanged.
 
     The arguments are those of `prune`. Pass one of the results to `apply` to adopt it.
@@ -113,7 +113,7 @@ def explore(
     return results
 
 
-def apply(model: nn.Module, result: Result, scope: Scope) -> None:
+def apply(model: nn.Module, result: StepResult, scope: Scope) -> None:
     """Turn `model`, in place, into the slim model of a `result` that `explore` returned."""
     with atomically(model):
         with transaction(model):
@@ -196,7 +196,7 @@ def analyse(
     run = replace(teacher.run, model=active_transaction.model)
     processes = join_processes(active_transaction.model, settings.distributed, settings.seed)
     planner = MemoryPlanner(active_transaction, data, settings.memory_limit, processes)
-    samples, task = split_samples(teacher.run, data, settings.seed, settings.task, processes)
+    samples, schema = split_samples(teacher.run, data, settings.seed, settings.task, processes)
 
     probe = run_probe(run, teacher.run, samples)
     unmeasured = find_unmeasured_outputs(probe.output, settings.error_fn)
@@ -208,7 +208,7 @@ def analyse(
     layers, skipped = select_layers(
         traced,
         samples,
-        task,
+        schema,
         processes,
         must_reach_logits=bool(unmeasured),
         skip_rare_experts=skip_rare_experts,
@@ -218,7 +218,7 @@ def analyse(
 
     student = make_student(active_transaction, traced, layers, skipped, memory, scope)
     calibration = Calibration(
-        run, task, samples, traced.schedule, memory, processes, settings.seed, settings.progress
+        run, schema, samples, traced.schedule, memory, processes, settings.seed, settings.progress
     )
     return student, calibration, Validation(teacher, calibration, settings.error_fn, unmeasured)
 
@@ -241,8 +241,8 @@ def _open_step(
 def _rebalance(student: Student, teacher: Teacher) -> Teacher:
     """Rescale the student's neurons to their least cost, and return the teacher in that scale."""
     student.rebalance(student.layers)
-    balanced = teacher.rebalanced(student.decayed)
-    if student.edit.half:
+    balanced = teacher.with_current_weights(student.decayed)
+    if student.transaction.half:
         # A second copy of a large model's weights would be too expensive, so only the cost is kept.
         teacher.layer_weights.restore()
         return replace(balanced, layer_weights=teacher.layer_weights)
@@ -258,7 +258,7 @@ def _recover_and_score(best: Candidate, context: Context, effort: float = 1.0) -
     student, calibration = context.student, context.calibration
     if context.latency_fn and best.speedup is None:
         clock = make_clock(student, calibration.processes, context.latency_fn)
-        best = replace(best, speedup=1 / clock.share(best.widths(student)))
+        best = replace(best, speedup=1 / clock.time_share(best.widths(student)))
     if best.score is not None:
         return best
     if context.recoverer is not None:
@@ -266,7 +266,7 @@ def _recover_and_score(best: Candidate, context: Context, effort: float = 1.0) -
     return context.scorer.score(best)
 
 
-def _commit_and_report(best: Candidate, context: Context) -> Result:
+def _commit_and_report(best: Candidate, context: Context) -> StepResult:
     """Load `best` into the model, check that it still works, and return the step's result."""
     student = context.student
     best.commit()
@@ -275,12 +275,14 @@ def _commit_and_report(best: Candidate, context: Context) -> Result:
         check_generation(student.run, context.teacher, student.example)
     factors = {student.model.get_submodule(x.name): x.site.module for x in best.ranks}
     report = summarise(best, context)
-    return Result(report, student.layers, student.sizes, best.sweep.supports, factors, best.state)
+    return StepResult(
+        report, student.layers, student.sizes, best.sweep.supports, factors, best.state
+    )
 
 
 def _finalize_for_user(model: nn.Module, scope: Scope) -> None:
     """Put the slim model in its final form and, with `stock`, update its configuration."""
-    settle(model)
+    finalise_modules(model)
     if scope.stock and not describe(model):
         raise ModelError(
             "No configuration describes these cuts together, although each kind of cut can be "

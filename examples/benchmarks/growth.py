@@ -26,7 +26,7 @@ import tp_mtlasso as mtl
 PARTS = {
     "tracing": "tp_mtlasso.pipeline.analyse",
     "weighing": "tp_mtlasso.calibration.calibration.measure_influence",
-    "forward": "tp_mtlasso.calibration.passes.Passes.calls",
+    "forward": "tp_mtlasso.calibration.passes.Passes.pair_calls",
     "moments": "tp_mtlasso.numerics.regression.moments.Accumulator.add",
     "choosing": "tp_mtlasso.numerics.regression.selection.Selector.choose",
     "refitting": "tp_mtlasso.compression.reconstruction.sweep.refit",

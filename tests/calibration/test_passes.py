@@ -91,7 +91,7 @@ def test_any_room_gives_the_same_model_and_cached_outputs_spare_the_dense_pass(s
             return waiting.grant_claims(uses, sizes, held, room)
 
         monkeypatch.setattr(passes, "grant_claims", granting)
-        with mock.patch.object(streams, "checked_run", wraps=streams.checked_run) as run:
+        with mock.patch.object(streams, "run_and_check", wraps=streams.run_and_check) as run:
             return prune(dense, x, pruning_ratio=0.5)[0], run.call_count
 
     roomy, fewest = pruned(math.inf)
@@ -157,7 +157,7 @@ def test_neither_parts_nor_the_order_of_axes_change_the_influence(time_first, ou
     other.load_state_dict(plain.state_dict())
     whole, _ = prune(plain, x, pruning_ratio=0.5)
     monkeypatch.setattr(
-        plan.MemoryPlan, "backward_parts", lambda self, batch: self.samples.parts(batch, 500)
+        plan.MemoryPlan, "backward_parts", lambda self, batch: self.samples.split_batch(batch, 500)
     )
     parted, _ = prune(other, x, pruning_ratio=0.5)
     torch.testing.assert_close(parted(x), whole(x), atol=1e-4, rtol=0)

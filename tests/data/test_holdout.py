@@ -13,10 +13,10 @@ import tp_mtlasso as mtl
 from tests.networks import digits, prune, trained_mlp
 from tests.stock import noise
 from tp_mtlasso.data.holdout import hold_out, split_samples
-from tp_mtlasso.data.pieces import pieces_of
+from tp_mtlasso.data.pieces import split_into_pieces
 from tp_mtlasso.data.processes import Processes
-from tp_mtlasso.data.samples import arrange
-from tp_mtlasso.model.calling import Runner, evaluating
+from tp_mtlasso.data.samples import arrange_samples
+from tp_mtlasso.model.calling import Runner, inference_state
 from tp_mtlasso.model.padding import Padding
 
 SCENES, COPIES = 24, 20
@@ -24,7 +24,7 @@ SCENES, COPIES = 24, 20
 
 def split(x):
     """Return the numbers of the fitted rows, and those of the held-out rows."""
-    pieces = pieces_of([x], Padding(), set(), 0)
+    pieces = split_into_pieces([x], Padding(), set(), 0)
     sides = hold_out(pieces, 0.25, Padding(), Processes())[:2]
     return [[piece.row for piece in side] for side in sides]
 
@@ -108,7 +108,7 @@ def test_near_copies_go_to_one_side_and_count_once(kind):
 @pytest.mark.parametrize("kind", ORDINARY)
 def test_ordinary_data_is_split_by_its_digests_alone(kind):
     x = ORDINARY[kind]()
-    rows = [piece.row for piece in pieces_of([x], Padding(), set(), 0)]
+    rows = [piece.row for piece in split_into_pieces([x], Padding(), set(), 0)]
     count = math.ceil(len(x) / 4)
     assert split(x) == [rows[count:], rows[:count]]
 
@@ -117,7 +117,7 @@ def test_ordinary_data_is_split_by_its_digests_alone(kind):
 def test_a_few_tight_clusters_are_split_by_their_digests_alone(clusters, outliers):
     x = jitter(5 * noise(clusters, 16), 0.3, copies=125)
     x = torch.cat([x, 5 * noise(outliers, 16, seed=2)])
-    rows = [piece.row for piece in pieces_of([x], Padding(), set(), 0)]
+    rows = [piece.row for piece in split_into_pieces([x], Padding(), set(), 0)]
     count = math.ceil(len(x) / 4)
     assert split(x) == [rows[count:], rows[:count]]
 
@@ -126,7 +126,7 @@ def test_a_few_tight_clusters_are_split_by_their_digests_alone(clusters, outlier
 def test_a_large_cluster_among_varied_samples_is_always_fitted(seed):
     x = torch.cat([jitter(noise(1, 16, seed=2), 1e-3, copies=100), noise(400, 16)])
     fit, held_out, all_copies = hold_out(
-        pieces_of([x], Padding(), set(), seed), 0.75, Padding(), Processes()
+        split_into_pieces([x], Padding(), set(), seed), 0.75, Padding(), Processes()
     )
     assert {piece.row for piece in fit} >= set(range(100))
     assert len(held_out) == 300 and not all_copies
@@ -150,9 +150,9 @@ def test_one_long_recording_is_split_into_stretches():
 
 def test_the_split_of_near_copies_ignores_order_and_batching():
     x = drift()
-    with evaluating(model := nn.Tanh()):
+    with inference_state(model := nn.Tanh()):
         whole, shuffled = (
-            arrange(Runner(model), list(batches), 0.25, 0, Processes())
+            arrange_samples(Runner(model), list(batches), 0.25, 0, Processes())
             for batches in ([x], x[torch.randperm(len(x))].split(7))
         )
     assert torch.cat(whole.fit + whole.validation).equal(
@@ -170,8 +170,10 @@ def test_a_text_is_a_copy_however_it_is_padded():
         return {"input_ids": ids, "attention_mask": (ids > 0).long()}
 
     texts = torch.randint(1, 999, (40, 3))
-    with evaluating(model := Bag()):
-        samples = arrange(Runner(model), [pad(texts[:30], 5)], [pad(texts[20:], 9)], 0, Processes())
+    with inference_state(model := Bag()):
+        samples = arrange_samples(
+            Runner(model), [pad(texts[:30], 5)], [pad(texts[20:], 9)], 0, Processes()
+        )
     (batch,) = samples.validation
     assert sorted(batch["input_ids"][:, :3].tolist()) == sorted(texts[30:].tolist())
 
@@ -227,7 +229,9 @@ def test_ranks_that_share_the_copies_hold_out_what_one_process_does(size):
             return gathered
 
     def digests(rows, processes):
-        sides = hold_out(pieces_of([rows], Padding(), set(), 0), 0.25, Padding(), processes)[:2]
+        sides = hold_out(
+            split_into_pieces([rows], Padding(), set(), 0), 0.25, Padding(), processes
+        )[:2]
         return [[piece.digest for piece in side] for side in sides]
 
     with ThreadPoolExecutor(2) as pool:

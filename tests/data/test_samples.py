@@ -6,16 +6,16 @@ from tests.stock import noise
 from tp_mtlasso import DataError
 from tp_mtlasso.data import batching
 from tp_mtlasso.data.processes import Processes
-from tp_mtlasso.data.samples import arrange
-from tp_mtlasso.model.calling import Runner, evaluating
+from tp_mtlasso.data.samples import arrange_samples
+from tp_mtlasso.model.calling import Runner, inference_state
 
 X = noise(40, 3)
 
 
 def arranged(batches, validation=0.25, seed=0, forward=torch.tanh):
-    with evaluating(model := nn.Identity()):
+    with inference_state(model := nn.Identity()):
         run = Runner(model, lambda _, batch: forward(batch))
-        return arrange(run, list(batches), validation, seed, Processes())
+        return arrange_samples(run, list(batches), validation, seed, Processes())
 
 
 def rows(batches):
@@ -87,9 +87,9 @@ def test_batches_with_other_plain_arguments_are_not_joined():
 @pytest.mark.parametrize(("flatten", "channels_last"), [("reshape", True), ("view", False)])
 def test_images_go_channels_last_only_if_the_model_takes_that(flatten, channels_last):
     images = noise(8, 3, 4, 4)
-    with evaluating(model := nn.Conv2d(3, 2, 1)):
+    with inference_state(model := nn.Conv2d(3, 2, 1)):
         run = Runner(model, lambda conv, x: getattr(conv(x), flatten)(len(x), -1))
-        samples = arrange(run, [images], 0.0, 0, Processes())
+        samples = arrange_samples(run, [images], 0.0, 0, Processes())
     assert rows(samples.fit) == rows([images])
     assert all(batch.is_contiguous() != channels_last for batch in samples.fit)
 
@@ -106,7 +106,7 @@ def test_a_route_that_refuses_channels_last_gets_the_batch_as_it_came():
     def forward(conv, x):
         return conv(x).view(len(x), -1) if len(x) > 3 else conv(x).flatten(1)
 
-    with evaluating(model := nn.Conv2d(3, 2, 1)):
-        (batch,) = arrange(run := Runner(model, forward), [images], 0.0, 0, Processes()).fit
+    with inference_state(model := nn.Conv2d(3, 2, 1)):
+        (batch,) = arrange_samples(run := Runner(model, forward), [images], 0.0, 0, Processes()).fit
         assert not batch.is_contiguous()
         torch.testing.assert_close(run(batch), model(batch).flatten(1))

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from tp_mtlasso.data.shortening import following, shortened
+from tp_mtlasso.data.shortening import recording_calls, shorten_sequences
 from tp_mtlasso.model.calling import Runner
 from tp_mtlasso.model.padding import Padding
 
@@ -24,9 +24,9 @@ class Reader(nn.Module):
 
 
 def short_probe(model, probe):
-    with following(model) as route:
+    with recording_calls(model) as route:
         Runner(model)(probe)
-    return shortened(Runner(model), probe, route, Padding.of(Runner(model), [probe]))
+    return shorten_sequences(Runner(model), probe, route, Padding.of(Runner(model), [probe]))
 
 
 @pytest.mark.parametrize("real", [slice(60), slice(-60, None)])

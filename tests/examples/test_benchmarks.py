@@ -8,8 +8,6 @@ from transformers import BertConfig, BertModel
 from examples.benchmarks import cases, growth, headline, memory, methods, selection
 from tests.networks import digits, error, trained_mlp, widths
 
-pytestmark = pytest.mark.filterwarnings("ignore::tp_mtlasso.MTLassoWarning")
-
 
 def test_the_ablation_compares_different_choices_at_equal_widths():
     dense, (x, unseen) = trained_mlp(), digits()

@@ -5,10 +5,10 @@ import torch
 from torch import nn
 
 from tests.stock import noise
-from tp_mtlasso.model.calling import Runner, evaluating
+from tp_mtlasso.model.calling import Runner, inference_state
 from tp_mtlasso.model.comparison.distance import OutputError
 from tp_mtlasso.model.padding import Padding
-from tp_mtlasso.model.tasks.schema import Task
+from tp_mtlasso.model.tasks.schema import OutputSchema
 
 X = noise(6, 8, 4)
 RIGHT = torch.arange(8) < torch.tensor([3, 5, 7, 4, 6, 2])[:, None]  # no sample is whole
@@ -35,9 +35,9 @@ class Mixer(nn.Module):
 
 
 def error_with(model, batch, spoil):
-    with evaluating(model):
+    with inference_state(model):
         run = Runner(model)
-        measured = OutputError(Task.of(run, batch, Padding.of(run, [batch]), None))
+        measured = OutputError(OutputSchema.of(run, batch, Padding.of(run, [batch]), None))
         measured.add(spoil(dense := run(batch)), dense, batch)
     return measured.distance().error
 
@@ -66,7 +66,7 @@ def test_the_memorys_padding_says_nothing_of_the_targets():
     model = nn.TransformerDecoderLayer(4, 2, 8, batch_first=True)
     batch = {"tgt": X, "memory": X.flip(0), "memory_key_padding_mask": ~RIGHT}
     assert error_with(model, batch, lambda y: y * RIGHT[..., None]) > 0.5
-    with evaluating(model):
+    with inference_state(model):
         padding = Padding.of(Runner(model), [batch])
     assert padding.at_module(batch, "linear1", RIGHT.shape) is None
 
@@ -75,7 +75,7 @@ def test_a_layer_gets_the_mask_of_its_own_sequence():
     model = nn.Transformer(4, 2, 1, 1, 8, batch_first=True)
     masks = {"src_key_padding_mask": ~RIGHT, "tgt_key_padding_mask": ~RIGHT.flip(0)}
     batch = {"src": X, "tgt": X.flip(1), **masks}
-    with evaluating(model):
+    with inference_state(model):
         padding = Padding.of(Runner(model), [batch])
     assert padding.at_module(batch, "encoder.layers.0.linear1", RIGHT.shape).equal(RIGHT)
     assert padding.at_module(batch, "decoder.layers.0.linear1", RIGHT.shape).equal(RIGHT.flip(0))

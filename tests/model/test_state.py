@@ -6,7 +6,7 @@ from torch import nn
 
 from tests.stock import mlp, noise
 from tests.trust.witness import everything_about, random_states
-from tp_mtlasso.model.calling import Runner, evaluating
+from tp_mtlasso.model.calling import Runner, inference_state
 from tp_mtlasso.model.state import Values, assign, tentatively
 from tp_mtlasso.model.transaction import transaction
 
@@ -33,7 +33,7 @@ class Merging(nn.Linear):
         return super().train(mode)
 
 
-@pytest.mark.parametrize("context", [evaluating, transaction])
+@pytest.mark.parametrize("context", [inference_state, transaction])
 def test_what_a_model_writes_to_itself_is_undone(context):
     model = nn.Sequential(nn.Embedding(5, 4, max_norm=0.1), Observer(), Merging(4, 2))
     model[2].merged = False

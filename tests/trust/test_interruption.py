@@ -16,8 +16,6 @@ from tests.stock import noise
 from tests.trust.networks import convnet
 from tests.trust.witness import are_equal, everything_about, random_states
 
-pytestmark = pytest.mark.filterwarnings("ignore::tp_mtlasso.MTLassoWarning")
-
 X = noise(24, 2, 3, 3)
 PACKAGE = str(Path(mtl.__file__).parent)
 

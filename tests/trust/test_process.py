@@ -21,8 +21,6 @@ from tests.networks import mlp, prune, same_state
 from tests.stock import noise, residual
 from tp_mtlasso.utils.process import full_precision
 
-pytestmark = pytest.mark.filterwarnings("ignore::tp_mtlasso.MTLassoWarning")
-
 X = noise(256, 4)
 GAIN = contextvars.ContextVar("gain", default=1.0)
 

@@ -49,7 +49,7 @@ def test_the_graph_names_links_and_records():
 def test_autograd_tells_shapes_and_arguments():
     grad_fn = torch.ones(2, 5, requires_grad=True).split([2, 3], 1)[0].grad_fn
     assert compat.output_shapes(grad_fn) == [(2, 2), (2, 3)]
-    assert compat.saved(grad_fn, "dim") == 1
+    assert compat.saved_argument(grad_fn, "dim") == 1
 
 
 def test_operators_tell_of_their_arguments():
@@ -80,7 +80,7 @@ def test_layers_tell_of_their_padding_weights_and_buffers():
 def test_both_ways_of_compiling_are_seen():
     model = nn.Linear(2, 2)
     wrapped = torch.compile(model, backend="eager")
-    assert compat.uncompiled(wrapped) is model
+    assert compat.unwrap_compiled(wrapped) is model
     assert compat.is_compiled(wrapped) and not compat.is_compiled(model)
     model.compile(backend="eager")
     assert compat.is_compiled(model)

@@ -11,14 +11,14 @@ from transformers import LlamaConfig, LlamaForCausalLM, T5Config, T5EncoderModel
 import tp_mtlasso as mtl
 from tests.networks import digits, error, same_state, trained_mlp
 from tp_mtlasso.model.transaction import transaction
-from tp_mtlasso.utils.tuning import Tuning
+from tp_mtlasso.utils.tuning import UtilityTuning
 
 IDS = torch.randint(64, (48, 24), generator=torch.Generator().manual_seed(0))
 
 
 @pytest.fixture(autouse=True)
 def every_model_is_large(monkeypatch):
-    tuning = Tuning(min_half_precision_bytes=0, half_scratch_elements=500)
+    tuning = UtilityTuning(min_half_precision_bytes=0, half_scratch_elements=500)
     monkeypatch.setattr("tp_mtlasso.utils.half.TUNING", tuning)
 
 

@@ -5,13 +5,13 @@ import torch
 
 from tp_mtlasso.utils import linalg
 
-SIZES = [5, linalg.STRIP + 1, 3 * linalg.STRIP, 3 * linalg.STRIP + 7]
+SIZES = [5, linalg.STRIP_ROWS + 1, 3 * linalg.STRIP_ROWS, 3 * linalg.STRIP_ROWS + 7]
 
 
 @pytest.mark.parametrize("size", SIZES)
 @pytest.mark.parametrize("groups", [(), (2,)])
 def test_the_gram_matrix_is_the_full_product(size, groups):
-    matrix = torch.randn(*groups, 2 * linalg.STRIP, size).double()
+    matrix = torch.randn(*groups, 2 * linalg.STRIP_ROWS, size).double()
     torch.testing.assert_close(linalg.gram(matrix), matrix.mT @ matrix)
 
 

@@ -18,7 +18,7 @@ from tp_mtlasso.compression.report import plots
 from tp_mtlasso.compression.report.report import PruningReport
 from tp_mtlasso.compression.search.targets import TARGETS
 from tp_mtlasso.config import SETTINGS, Settings
-from tp_mtlasso.data.pieces import unstacked
+from tp_mtlasso.data.pieces import expand_stacks
 from tp_mtlasso.data.reading import Data
 from tp_mtlasso.errors import ArgumentError
 from tp_mtlasso.model.checks import check_model
@@ -224,10 +224,10 @@ class _Experiment:
         model, layer_keywords = copy.deepcopy((self._model, layer_keywords))
         data = self._data
         validation = (
-            unstacked(data.validation) if isinstance(data.validation, list) else data.validation
+            expand_stacks(data.validation) if isinstance(data.validation, list) else data.validation
         )
         data_keywords = {
-            "calibration": unstacked(data.batches),
+            "calibration": expand_stacks(data.batches),
             "validation": validation,
             "batch_fn": None,
         }

@@ -7,17 +7,17 @@ from typing import Any
 from torch import nn
 
 from tp_mtlasso.compression.report.verdict import Verdict
-from tp_mtlasso.data.pieces import count_of
+from tp_mtlasso.data.pieces import count_samples
 from tp_mtlasso.data.signature import Signature
 from tp_mtlasso.errors import DataError, FileError
 from tp_mtlasso.io.onnx.difference import Difference
 from tp_mtlasso.io.onnx.runtime import Runtime
-from tp_mtlasso.model.calling import Runner, evaluating
+from tp_mtlasso.model.calling import Runner, inference_state
 from tp_mtlasso.model.comparison.agreement import Agreement
 from tp_mtlasso.model.comparison.distance import OutputError
 from tp_mtlasso.model.outputs.tensors import main_outputs, side_outputs
 from tp_mtlasso.model.padding import Padding
-from tp_mtlasso.model.tasks.schema import Task
+from tp_mtlasso.model.tasks.schema import OutputSchema
 
 ONNX_FILE = "model.onnx"
 INT8_FILE = "model.int8.onnx"
@@ -58,11 +58,13 @@ def check_approximation(
 def _judge_file(path: Path, model: nn.Module, batches: list[Any]) -> Verdict:
     """Run an ONNX file and `model` on `batches`, and return the verdict on their agreement."""
     runtime, signature = Runtime(path), Signature(model)
-    with evaluating(model):
-        task = Task.of(signature.run, batches[0], Padding.of(signature.run, batches), None)
+    with inference_state(model):
+        schema = OutputSchema.of(
+            signature.run, batches[0], Padding.of(signature.run, batches), None
+        )
         first_output = next(iter(main_outputs(signature(batches[0]))))
-        error = OutputError(task, pick=lambda output: main_outputs(output) | side_outputs(output))
-        agreement = Agreement(task, first_output)
+        error = OutputError(schema, pick=lambda output: main_outputs(output) | side_outputs(output))
+        agreement = Agreement(schema, first_output)
         for batch in batches:
             expected = signature(batch)
             actual = runtime.run(signature.inputs(batch), expected)
@@ -70,10 +72,10 @@ def _judge_file(path: Path, model: nn.Module, batches: list[Any]) -> Verdict:
             agreement.add(actual, expected, batch)
     distance = error.distance()
     return Verdict.of(
-        task.head(first_output).kind,
+        schema.describe(first_output).task_name,
         agreement.measures(distance, lambda part: [part]),
         distance.signal_error,
-        sum(map(count_of, batches)),
+        sum(map(count_samples, batches)),
         held_out=True,
         untried=(),
     )
@@ -89,7 +91,7 @@ def find_onnx_files(folder: Path) -> list[Path]:
 def measure_explained_variance(model: nn.Module, dense: nn.Module, batches: list[Any]) -> float:
     """Return the share of the variance of `dense`'s outputs that `model` reproduces, its R²."""
     run_dense = Runner(dense)
-    with evaluating(model), evaluating(dense):
+    with inference_state(model), inference_state(dense):
         difference = Difference(run_dense, batches[0])
         for batch in batches:
             difference.add(Runner(model)(batch), run_dense(batch), batch)

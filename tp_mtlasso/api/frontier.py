@@ -11,7 +11,7 @@ from tp_mtlasso.compression.report.plots import plot_frontier
 from tp_mtlasso.compression.report.report import PruningReport
 from tp_mtlasso.errors import ArgumentError, InfeasibleError
 from tp_mtlasso.model.state import named_state
-from tp_mtlasso.pipeline import Result
+from tp_mtlasso.pipeline import StepResult
 from tp_mtlasso.utils.arguments import check_integer
 from tp_mtlasso.utils.files import PathLike
 from tp_mtlasso.utils.fingerprint import fingerprint
@@ -55,7 +55,7 @@ class Frontier:
     """
 
     def __init__(
-        self, model: nn.Module, results: Sequence[Result], apply: Callable[[Result], None]
+        self, model: nn.Module, results: Sequence[StepResult], apply: Callable[[StepResult], None]
     ) -> None:
         if not results:
             raise InfeasibleError(

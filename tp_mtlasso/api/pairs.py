@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from tp_mtlasso.compression.report.report import PruningReport
 from tp_mtlasso.compression.report.warnings import NOTHING_TO_PRUNE
-from tp_mtlasso.data.pieces import count_of
+from tp_mtlasso.data.pieces import count_samples
 from tp_mtlasso.errors import ArgumentError, ModelError
 from tp_mtlasso.model.calling import Runner, device_of, result_or_error
-from tp_mtlasso.model.checks import check_model, checked_run
+from tp_mtlasso.model.checks import check_model, run_and_check
 from tp_mtlasso.model.cost import decayed_set, weight_decay_cost
 from tp_mtlasso.model.outputs.tensors import main_outputs
 from tp_mtlasso.structure.balance.layers import balance
@@ -37,7 +37,7 @@ def check_pair(model: nn.Module, dense: nn.Module) -> None:
 
 def check_outputs(slim: Runner, dense: Runner, example: Any) -> None:
     """Raise `ModelError` unless `slim` runs on `example` and gives `dense`'s output shapes."""
-    expected = checked_run(dense, example)
+    expected = run_and_check(dense, example)
     if isinstance(actual := result_or_error(lambda: slim(example)), Exception):
         raise ModelError(
             f"The model no longer runs after the cut ({type(actual).__name__}: {actual}). "
@@ -73,7 +73,7 @@ def add_dense_figures(
         probe: A few samples for the experiments that find the model's hidden layers.
     """
     structure = find_structure(dense, example, probe, scope)
-    macs = Sizes.of(structure.trace, [], count_of(example)).macs
+    macs = Sizes.of(structure.trace, [], count_samples(example)).macs
     balance(structure.layers, decayed_set(dense.model, scope.decayed), frozen)
     return replace(
         report,

@@ -38,19 +38,19 @@ from tp_mtlasso.api.torch_pruning.replay import build_stock_graph
 from tp_mtlasso.compression.reconstruction.scoring import Evaluate, LatencyFn
 from tp_mtlasso.compression.recovery.augmentation import Augment
 from tp_mtlasso.compression.report.report import PruningReport
-from tp_mtlasso.compression.report.warnings import warn_of
-from tp_mtlasso.compression.search.targets import GivenNeurons, Target, target_among
+from tp_mtlasso.compression.report.warnings import issue_warnings
+from tp_mtlasso.compression.search.targets import GivenNeurons, Target, choose_target
 from tp_mtlasso.compression.search.widths import Limits
 from tp_mtlasso.config import SETTINGS, Keywords, Settings
 from tp_mtlasso.errors import ArgumentError, DataError, MTLassoWarning
 from tp_mtlasso.model.calling import Runner
 from tp_mtlasso.model.checks import check_model
 from tp_mtlasso.model.libraries.torchvision import before_postprocessing, is_detector
-from tp_mtlasso.model.packing import settle, unpack
+from tp_mtlasso.model.packing import finalise_modules, unpack
 from tp_mtlasso.model.state import Snapshot, atomically, tentatively
 from tp_mtlasso.model.teacher import Teacher
 from tp_mtlasso.model.transaction import transaction
-from tp_mtlasso.pipeline import Result, analyse, apply, explore, prune
+from tp_mtlasso.pipeline import StepResult, analyse, apply, explore, prune
 from tp_mtlasso.structure.balance.regularizer import Regularizer
 from tp_mtlasso.structure.counts import Sizes
 from tp_mtlasso.structure.graph.adapters import adapter_of, find_adapter, pruning_functions
@@ -267,7 +267,7 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
             higher_is_better=higher_is_better,
             latency_fn=latency_fn,
         )
-        self._target = target_among(
+        self._target = choose_target(
             exact,
             tolerance=tolerance,
             pruning_ratio=pruning_ratio,
@@ -536,7 +536,7 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
             cutter = Cutter(self.model, student.layers)
             for name, outward, channels in pruning_history:
                 cutter.cut((name, not outward), channels)
-        settle(self.model)
+        finalise_modules(self.model)
         self._history += pruning_history
 
     @property
@@ -565,7 +565,7 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
         schedule = self.iterative_pruning_ratio_scheduler(ratio, self.iterative_steps)
         return float(schedule[self.current_step if step < 0 else step])
 
-    def _run_pipeline(self, target: Target) -> Result:
+    def _run_pipeline(self, target: Target) -> StepResult:
         """Prune the model in place to the part of `target` that is due at the next step.
 
         The pruner's history, step count and report are not updated.
@@ -586,13 +586,13 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
             self._accept_result(result)
         return result.report
 
-    def _apply_candidate(self, result: Result) -> None:
+    def _apply_candidate(self, result: StepResult) -> None:
         """Turn the model into a slim one from `frontier`, and record that as a step, atomically."""
         with atomically(self.model):
             apply(self.model, result, self._scope)
             self._accept_result(result)
 
-    def _accept_result(self, result: Result) -> None:
+    def _accept_result(self, result: StepResult) -> None:
         """Issue a finished step's warnings, then update the pruner's records and `report`."""
         # Warn before recording anything, since a warnings filter may turn a warning into an error.
         self._issue_warnings(result.report)
@@ -614,7 +614,7 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
 
     def _issue_warnings(self, report: PruningReport) -> None:
         """Issue the report's warnings, attributed to the user's call of `step` or `apply`."""
-        warn_of(report, stacklevel=5)
+        issue_warnings(report, stacklevel=5)
 
     def _record_step(self, sizes: Sizes, supports: Supports) -> None:
         """Count a step, append its cuts to the history and update `num_heads`.

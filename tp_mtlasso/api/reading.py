@@ -8,7 +8,7 @@ from torch import nn
 from tp_mtlasso.calibration.memory.limit import host_limit
 from tp_mtlasso.config import Settings
 from tp_mtlasso.data.example import guess_example, read_example
-from tp_mtlasso.data.reading import Data, own_randomness, read_batches
+from tp_mtlasso.data.reading import Data, private_random_state, read_batches
 from tp_mtlasso.data.signature import Signature
 from tp_mtlasso.model.calling import device_of
 from tp_mtlasso.utils.units import parse_limit
@@ -24,7 +24,7 @@ def read_data(
     signature = Signature(model, settings.forward_fn)
     batch_fn, seed = settings.batch_fn, settings.seed
     if guess and example is None:
-        with own_randomness(f"example {seed}", calibration, batch_fn):
+        with private_random_state(f"example {seed}", calibration, batch_fn):
             example, calibration = guess_example(calibration, signature, batch_fn)
             return read_data(model, example, calibration, settings)
     example = read_example(example)

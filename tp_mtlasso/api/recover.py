@@ -17,7 +17,7 @@ from tp_mtlasso.compression.reconstruction.sweep import SweepResult
 from tp_mtlasso.compression.recovery.augmentation import Augment
 from tp_mtlasso.compression.report.report import PruningReport
 from tp_mtlasso.compression.report.summary import summarise
-from tp_mtlasso.compression.report.warnings import warn_of
+from tp_mtlasso.compression.report.warnings import issue_warnings
 from tp_mtlasso.config import SETTINGS, Keywords, Settings
 from tp_mtlasso.model.calling import Runner
 from tp_mtlasso.model.state import Snapshot, tentatively
@@ -107,5 +107,5 @@ def recover(
         report = add_dense_figures(
             report, run, dense_transaction.frozen, scope, data.example, probe
         )
-        warn_of(report, stacklevel=2)
+        issue_warnings(report, stacklevel=2)
     return report

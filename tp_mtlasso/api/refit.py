@@ -20,7 +20,7 @@ from tp_mtlasso.compression.reconstruction.sweep import Plan
 from tp_mtlasso.compression.report.layers import LayerReport
 from tp_mtlasso.compression.report.report import PruningReport
 from tp_mtlasso.compression.report.summary import summarise
-from tp_mtlasso.compression.report.warnings import warn_of
+from tp_mtlasso.compression.report.warnings import issue_warnings
 from tp_mtlasso.config import SETTINGS, Keywords, Settings
 from tp_mtlasso.errors import ArgumentError
 from tp_mtlasso.model.calling import Runner
@@ -104,8 +104,8 @@ def refit(
 
         losing_inputs = {model.get_submodule(name) for name in cuts.losing_inputs}
         losing_inputs &= student.trace.module2node.keys()
-        context.calibration.memory.check(context.sweep.sites(losing_inputs))
-        best = context.reconstructor.candidate(Plan(losing_inputs=losing_inputs))
+        context.calibration.memory.check(context.sweep.sites_to_refit(losing_inputs))
+        best = context.reconstructor.build_candidate(Plan(losing_inputs=losing_inputs))
         best.commit()
 
         report = summarise(best, context)
@@ -114,7 +114,7 @@ def refit(
         report = add_dense_figures(
             report, run, dense_transaction.frozen, dense_scope, data.example, probe
         )
-        warn_of(report, stacklevel=2)
+        issue_warnings(report, stacklevel=2)
     return report
 
 

@@ -17,7 +17,7 @@ from tp_mtlasso.data.processes import Processes
 from tp_mtlasso.data.samples import Samples
 from tp_mtlasso.model.calling import Runner
 from tp_mtlasso.model.replacement.stand_ins import Bypasses
-from tp_mtlasso.model.tasks.schema import Task
+from tp_mtlasso.model.tasks.schema import OutputSchema
 
 T = TypeVar("T")
 
@@ -30,7 +30,7 @@ class Calibration:
 
     Attributes:
         run: The callable that runs the model on a batch.
-        task: What the model's outputs are, and how they are compared.
+        schema: What the model's outputs are, and how they are compared.
         samples: The fitted and the held-out batches.
         schedule: The sites, in the order in which a forward pass reaches them.
         memory: How the memory limit is shared out.
@@ -44,7 +44,7 @@ class Calibration:
     """
 
     run: Runner
-    task: Task
+    schema: OutputSchema
     samples: Samples
     schedule: Schedule
     memory: MemoryPlan
@@ -61,11 +61,11 @@ class Calibration:
 
         The influence is measured on first use, with backward passes over the samples.
         """
-        batches = self.progress(self.samples.fit + self.samples.validation, "Weighing")
+        batches = self.track_progress(self.samples.fit + self.samples.validation, "Weighing")
         sites = self.schedule.sites(self.schedule.stops)
         influence = measure_influence(
             self.run,
-            self.task,
+            self.schema,
             sites,
             batches,
             self.seed,
@@ -82,7 +82,7 @@ class Calibration:
             )
         return replace(self, influence=influence)
 
-    def progress(self, items: Collection[T], stage: str) -> Iterator[T]:
+    def track_progress(self, items: Collection[T], stage: str) -> Iterator[T]:
         """Yield `items`, and show the progress through them under the name `stage`.
 
         A terminal or a notebook gets a bar once the work has taken two seconds. Elsewhere nothing

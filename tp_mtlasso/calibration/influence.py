@@ -16,15 +16,20 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from tp_mtlasso.data.pieces import count_of
+from tp_mtlasso.data.pieces import count_samples
 from tp_mtlasso.data.processes import Processes
 from tp_mtlasso.model.calling import Runner
-from tp_mtlasso.model.checks import checked_run
+from tp_mtlasso.model.checks import run_and_check
 from tp_mtlasso.model.comparison.distance import SIGNAL_SLACK
-from tp_mtlasso.model.outputs.description import Head
-from tp_mtlasso.model.outputs.tensors import cache_sized, centre_rows, main_outputs, unmasked
+from tp_mtlasso.model.outputs.description import OutputInfo
+from tp_mtlasso.model.outputs.tensors import (
+    cache_sized,
+    centre_rows,
+    main_outputs,
+    zero_masked_entries,
+)
 from tp_mtlasso.model.state import tentatively
-from tp_mtlasso.model.tasks.schema import Task
+from tp_mtlasso.model.tasks.schema import OutputSchema
 from tp_mtlasso.model.transaction import allow_recurrent_backward
 from tp_mtlasso.structure.graph.sites import Site
 from tp_mtlasso.utils.trees import tensors
@@ -58,7 +63,7 @@ class Influence:
     typical: dict[torch.Size, Tensor] = field(default_factory=dict)
 
     @classmethod
-    def shared(cls, influences: Sequence[Influence]) -> Influence:
+    def average(cls, influences: Sequence[Influence]) -> Influence:
         """Average the position weights of layers that share an input, and drop the channels'."""
         positions = _average_by_key([influence.positions for influence in influences])
         return cls(None, positions, _average_by_key([each.typical for each in influences]))
@@ -88,7 +93,7 @@ def _average_by_key(mappings: list[dict[Key, Tensor]]) -> dict[Key, Tensor]:
 
 def _average_samples(batches: Iterable[Tensor], processes: Processes) -> dict[torch.Size, Tensor]:
     """Return the mean weights of a sample of each shape, over the batches of all processes."""
-    parts = processes.chain([(w.sum(1, keepdim=True), w.shape[1]) for w in batches])
+    parts = processes.gather_lists([(w.sum(1, keepdim=True), w.shape[1]) for w in batches])
     sums: dict[torch.Size, tuple[Tensor | float, int]] = {}
     for weights, samples in parts:
         total, count = sums.get(weights.shape, (0.0, 0))
@@ -178,7 +183,7 @@ class _GradientTally:
 
 def measure_influence(
     run: Runner,
-    schema: Task,
+    schema: OutputSchema,
     sites: Sequence[Site],
     batches: Iterable[Any],
     seed: int,
@@ -207,7 +212,7 @@ def measure_influence(
     tallies, done = [_GradientTally(site, mixed_units=schema.mixes_units) for site in sites], 0.0
     sizes: dict[str, Tensor] = {}
     for number, batch in enumerate(batches):
-        if not sizes and len(schema.heads) > 1:
+        if not sizes and len(schema.outputs) > 1:
             # The sizes come from a whole batch, so they do not depend on how it is split.
             sizes = _measure_output_sizes(run, schema, batch if first is None else first)
         parts = parts_of(batch)
@@ -219,13 +224,16 @@ def measure_influence(
     return {tally.site.name: tally.influence(processes) for tally in tallies}
 
 
-def _output_rows(run: Runner, schema: Task, batch: Any) -> dict[str, Tensor]:
+def _output_rows(run: Runner, schema: OutputSchema, batch: Any) -> dict[str, Tensor]:
     """Run the model, and return each main output as rows × columns, with masks zeroed."""
-    outputs = main_outputs(checked_run(run, batch))
-    return {name: unmasked(schema.rows(name, y, batch).values) for name, y in outputs.items()}
+    outputs = main_outputs(run_and_check(run, batch))
+    return {
+        name: zero_masked_entries(schema.to_rows(name, y, batch).values)
+        for name, y in outputs.items()
+    }
 
 
-def _measure_output_sizes(run: Runner, schema: Task, batch: Any) -> dict[str, Tensor]:
+def _measure_output_sizes(run: Runner, schema: OutputSchema, batch: Any) -> dict[str, Tensor]:
     """Return, for each output, the norm per sample that a tolerance on it is relative to."""
     with tentatively(run.model):
         outputs = _output_rows(run, schema, batch)
@@ -233,13 +241,13 @@ def _measure_output_sizes(run: Runner, schema: Task, batch: Any) -> dict[str, Te
     for name, y in outputs.items():
         signal = SIGNAL_SLACK * (y - y.mean(0)).norm()
         size = y.norm().minimum(signal) if signal > 0 else y.norm()
-        sizes[name] = size.clamp(min=1e-30) / count_of(batch) ** 0.5
+        sizes[name] = size.clamp(min=1e-30) / count_samples(batch) ** 0.5
     return sizes
 
 
 def _backpropagate(
     run: Runner,
-    schema: Task,
+    schema: OutputSchema,
     tallies: list[_GradientTally],
     number: int,
     batch: Any,
@@ -251,7 +259,7 @@ def _backpropagate(
     Returns:
         The part's share of all the data that is needed, or NaN if the backward pass fails.
     """
-    anchor, samples = torch.zeros((), requires_grad=True, device="cpu"), count_of(batch)
+    anchor, samples = torch.zeros((), requires_grad=True, device="cpu"), count_samples(batch)
     with tentatively(run.model), torch.enable_grad():
         allow_recurrent_backward(run.model)
         for tally in tallies:
@@ -260,7 +268,7 @@ def _backpropagate(
         if scores := {name: tensor for name, tensor in outputs.items() if tensor.requires_grad}:
             sums = []
             for name, score in scores.items():
-                direction = _random_direction(score.detach(), schema.head(name), seed)
+                direction = _random_direction(score.detach(), schema.describe(name), seed)
                 if len(scores) > 1:  # Each output's error is relative to its own size.
                     direction /= sizes.get(name, 1)
                 sums.append(_scalar_with_gradient(score, direction))
@@ -286,7 +294,7 @@ def _scalar_with_gradient(score: Tensor, direction: Tensor) -> Tensor:
     return view.sum()
 
 
-def _random_direction(score: Tensor, info: Head, seed: int) -> Tensor:
+def _random_direction(score: Tensor, info: OutputInfo, seed: int) -> Tensor:
     """Return pseudo-random signs shaped like `score`, an output as rows × columns.
 
     They are a function of the values and the seed, so a sample gets the same signs in any batch.

@@ -27,18 +27,24 @@ _NEGLIGIBLE_VARIANCE = 1e-4
 
 
 @dataclass(frozen=True)
-class Spread:
+class NormInputStatistics:
     """The per-channel mean and variance of a BatchNorm's input, after it is standardised."""
 
     mean: Tensor
     variance: Tensor
 
-    def of(self, channels: Tensor | None) -> Spread:
+    def select(self, channels: Tensor | None) -> NormInputStatistics:
         """Return the statistics of the given channels only, or of all if `channels` is None."""
-        return self if channels is None else Spread(self.mean[channels], self.variance[channels])
+        return (
+            self
+            if channels is None
+            else NormInputStatistics(self.mean[channels], self.variance[channels])
+        )
 
 
-def measure_spreads(run: Runner, batches: Iterable[Any], processes: Processes) -> dict[str, Spread]:
+def measure_norm_inputs(
+    run: Runner, batches: Iterable[Any], processes: Processes
+) -> dict[str, NormInputStatistics]:
     """Run the model on `batches`, and return the statistics of each BatchNorm's input, by name.
 
     Only affine BatchNorms with running statistics are measured. The statistics cover the batches of
@@ -70,14 +76,17 @@ def measure_spreads(run: Runner, batches: Iterable[Any], processes: Processes) -
     statistics = {}
     for name in (name for name in norms if any(name in part for part in parts)):
         count, first, second = torch.stack([part[name] for part in parts if name in part]).sum(0)
-        statistics[name] = Spread(
+        statistics[name] = NormInputStatistics(
             first / count, (second / count - (first / count) ** 2).clamp(min=0)
         )
     return statistics
 
 
 def restandardise(
-    norm: nn.Module, current: Spread, wanted: Spread, frozen: Collection[Tensor]
+    norm: nn.Module,
+    current: NormInputStatistics,
+    wanted: NormInputStatistics,
+    frozen: Collection[Tensor],
 ) -> None:
     """Reparametrise a BatchNorm so that its standardised input has the `wanted` mean and variance.
 

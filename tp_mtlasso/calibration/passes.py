@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 
 from tp_mtlasso.calibration.calibration import Calibration
-from tp_mtlasso.calibration.memory.waiting import Claims, Use, grant_claims
+from tp_mtlasso.calibration.memory.waiting import Claims, MemoryUse, grant_claims
 from tp_mtlasso.calibration.sampling import Sampling, SiteOutput
 from tp_mtlasso.calibration.sequential.streams import SiteCall, Stream
 from tp_mtlasso.calibration.teacher_outputs import TeacherOutputs
@@ -38,18 +38,18 @@ class Passes:
         return [self.student] if self.teacher is None else [self.student, self.teacher.stream]
 
     @contextmanager
-    def at(self, sampling: Sampling) -> Iterator[None]:
-        """Prepare to read one layer with `calls` in the `with` block, and allot memory for that.
+    def reading(self, sampling: Sampling) -> Iterator[None]:
+        """Prepare to read one layer with `pair_calls` in the `with` block, and allot its memory.
 
         The model must not be changed inside the block.
         """
         with ExitStack() as stack:
             for stream in self.streams:
-                stack.enter_context(stream.shared.settled())
+                stack.enter_context(stream.shared.sharing_one_copy())
             self._share_memory(sampling)
             yield
 
-    def calls(
+    def pair_calls(
         self, sampling: Sampling, number: int, *, teacher_only: bool
     ) -> list[tuple[SiteCall, SiteOutput]]:
         """Advance both models to one layer on batch `number`, and pair their calls of that layer.
@@ -62,11 +62,13 @@ class Passes:
         site = sampling.site
         dense = []
         if self.teacher is not None and not site.routed:
-            wait = (Use.DENSE, number) in self._claims
-            room = self._claims.get((Use.OUTPUTS, number), 0)
-            dense = self.teacher.at(sampling, number, wait=wait, room=room / _ALLOCATOR_OVERHEAD)
-        slim_calls = self.student.calls(site, number, self.calibration.samples[number])
-        if (Use.SLIM, number) not in self._claims:
+            wait = (MemoryUse.DENSE, number) in self._claims
+            room = self._claims.get((MemoryUse.OUTPUTS, number), 0)
+            dense = self.teacher.outputs_at(
+                sampling, number, wait=wait, room=room / _ALLOCATOR_OVERHEAD
+            )
+        slim_calls = self.student.advance_to(site, number, self.calibration.samples[number])
+        if (MemoryUse.SLIM, number) not in self._claims:
             self.student.drop(number)
         if [output.layout for output in dense] == [sampling.layout(s) for s in slim_calls]:
             return list(zip(slim_calls, dense, strict=True))
@@ -76,17 +78,19 @@ class Passes:
         completed = [
             s if s.y is not None else replace(s, y=site.module.forward(s.x)) for s in slim_calls
         ]
-        return [(s, sampling.output(number, s)) for s in completed]
+        return [(s, sampling.sample_output(number, s)) for s in completed]
 
     def _share_memory(self, sampling: Sampling) -> None:
         """Reserve memory for a layer's regression, and drop passes and caches that do not fit."""
         memory, shape = self.calibration.memory, sampling.shape
         self._busy_bytes = shape.working_bytes() + memory.gathering_bytes(sampling.site, shape)
         self._claims = self._claims_that_fit(sampling)
-        holding = {use: {number for kind, number in self._claims if kind is use} for use in Use}
-        self.student.keep_only(holding[Use.SLIM])
+        holding = {
+            use: {number for kind, number in self._claims if kind is use} for use in MemoryUse
+        }
+        self.student.keep_only(holding[MemoryUse.SLIM])
         if self.teacher is not None:
-            self.teacher.keep_only(holding[Use.DENSE], holding[Use.OUTPUTS])
+            self.teacher.keep_only(holding[MemoryUse.DENSE], holding[MemoryUse.OUTPUTS])
 
     def _claims_that_fit(self, sampling: Sampling) -> Claims:
         """Return the bytes that each batch may keep in paused passes and caches after this layer.
@@ -106,8 +110,8 @@ class Passes:
         sizes = {n: bytes_per_element * volume_of(calibration.samples[n]) for n in sampling.shares}
         # Cached outputs outlast the site that made room for them.
         for number, size in self.teacher.cached_bytes.items() if self.teacher else ():
-            current[Use.OUTPUTS, number] = max(
-                _ALLOCATOR_OVERHEAD * size, current.get((Use.OUTPUTS, number), 0)
+            current[MemoryUse.OUTPUTS, number] = max(
+                _ALLOCATOR_OVERHEAD * size, current.get((MemoryUse.OUTPUTS, number), 0)
             )
-        uses = Use if self.teacher else [Use.SLIM]
+        uses = MemoryUse if self.teacher else [MemoryUse.SLIM]
         return grant_claims(uses, sizes, current, memory.for_sweeps - self._busy_bytes)

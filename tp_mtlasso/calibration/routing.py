@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from tp_mtlasso.data.processes import Processes
 from tp_mtlasso.data.samples import Samples
 from tp_mtlasso.model.calling import Runner
-from tp_mtlasso.model.checks import checked_run
+from tp_mtlasso.model.checks import run_and_check
 from tp_mtlasso.model.state import tentatively
 from tp_mtlasso.structure.graph.adapters import adapter_of
 from tp_mtlasso.structure.graph.layer import HiddenLayer
@@ -20,7 +20,7 @@ _MIN_TOKENS = 32
 _MIN_TOKENS_PER_NEURON = 0.25
 
 
-def seldom_routed(
+def find_rarely_used_experts(
     run: Runner, structure: Structure, samples: Samples, processes: Processes
 ) -> dict[str, str]:
     """Return the experts' hidden layers that too few tokens reach, as a skip reason for each name.
@@ -38,7 +38,7 @@ def seldom_routed(
         for layer in layers:
             layer.consumers[0].module.register_forward_hook(partial(count_tokens, layer))
         for batch in samples.fit if layers else ():
-            checked_run(run, batch)
+            run_and_check(run, batch)
     rows = processes.sum(rows)
     return {
         layer.name: f"only {rows[layer.name]} tokens were routed to it, too few to fit it on"

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from tp_mtlasso.calibration.sampling import SiteOutput
 from tp_mtlasso.calibration.sequential.streams import SiteCall
-from tp_mtlasso.numerics.regression.moments import Rows
+from tp_mtlasso.numerics.regression.moments import RegressionRows
 from tp_mtlasso.structure.graph.sites import Site
 
 # Where a BatchNorm's gain is below this share of its root mean square over the channels, errors
@@ -13,9 +13,9 @@ from tp_mtlasso.structure.graph.sites import Site
 _GAIN_DAMPING = 0.1
 
 
-def rows_of(
-    slim: SiteCall, dense: SiteOutput, influence: Tensor | None, *, less_bias: bool
-) -> Rows:
+def make_regression_rows(
+    slim: SiteCall, dense: SiteOutput, influence: Tensor | None, *, subtract_bias: bool
+) -> RegressionRows:
     """Return regression rows with the slim layer's inputs as features and dense outputs as targets.
 
     For a residual layer, the targets also make up for the error in the skip connection. If a ReLU
@@ -42,21 +42,21 @@ def rows_of(
     slack = None
     if site.rectified and site.residual == isinstance(skip, Tensor):
         slack = split_groups(
-            (site.normalised(targets) + skip).clamp_(max=0).mul_(-_inverse_gain(site))
+            (site.apply_norm(targets) + skip).clamp_(max=0).mul_(-_inverse_gain(site))
         )
-    if less_bias and (bias := site.adapter.bias(site.module)) is not None:
+    if subtract_bias and (bias := site.adapter.bias(site.module)) is not None:
         targets -= bias
-    return Rows(features, split_groups(targets), weights.to(features), slack)
+    return RegressionRows(features, split_groups(targets), weights.to(features), slack)
 
 
-def channel_rows(call: SiteCall, inputs: SiteOutput, influence: Tensor | None) -> Rows:
+def channel_rows(call: SiteCall, inputs: SiteOutput, influence: Tensor | None) -> RegressionRows:
     """Return regression rows whose features are a layer's input channels at the sampled positions.
 
     Only the features' moments are needed, so the first channel serves as a dummy target.
     """
     groups = call.site.adapter.groups(call.site.module)
     features = inputs.outputs.view(len(inputs.rows), groups, -1).transpose(0, 1)
-    return Rows(features, features[..., :1], _row_weights(inputs, influence).to(features))
+    return RegressionRows(features, features[..., :1], _row_weights(inputs, influence).to(features))
 
 
 def _row_weights(output: SiteOutput, influence: Tensor | None) -> Tensor:

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from tp_mtlasso.calibration.calibration import Calibration
-from tp_mtlasso.calibration.memory.shapes import Shape
+from tp_mtlasso.calibration.memory.shapes import RegressionShape
 from tp_mtlasso.calibration.memory.tuning import TUNING as MEMORY_TUNING
 from tp_mtlasso.calibration.sequential.streams import SiteCall
-from tp_mtlasso.data.pieces import count_of, volume_of
-from tp_mtlasso.data.samples import leading
+from tp_mtlasso.data.pieces import count_samples, volume_of
+from tp_mtlasso.data.samples import take_first_batches
 from tp_mtlasso.structure.graph.sites import Site
 
 # A layer reads no more batches once it has seen this many positions for each row that it needs.
@@ -86,9 +86,11 @@ class Sampling:
     pointwise: bool = False
 
     @cached_property
-    def shape(self) -> Shape:
+    def shape(self) -> RegressionShape:
         """The dimensions of the layer's regression."""
-        shape = self.calibration.memory.shape(self.site, exact=self.exact, restoring=self.restoring)
+        shape = self.calibration.memory.regression_shape(
+            self.site, exact=self.exact, restoring=self.restoring
+        )
         channels = self.site.adapter.get_in_channels(self.site.module) // shape.groups
         return replace(shape, features=channels) if self.pointwise else shape
 
@@ -104,17 +106,19 @@ class Sampling:
         fit, held_out = (local / max(total, 1) for local, total in pairs)
         if self.rough:
             shape = self.shape
-            quota = _ROUGH_TEXT_QUOTA if self.calibration.task.scores_tokens else _ROUGH_QUOTA
+            quota = _ROUGH_TEXT_QUOTA if self.calibration.schema.scores_tokens else _ROUGH_QUOTA
             rows = min(max(quota.rows_per_feature * shape.features, quota.rows), shape.rows)
-            enough = math.ceil(rows / max(shape.positions, 1) * sum(map(count_of, samples.fit)))
+            enough = math.ceil(
+                rows / max(shape.positions, 1) * sum(map(count_samples, samples.fit))
+            )
             return self._shares_for_rows(
-                leading(samples.fit, max(enough, quota.samples)), 0, fit * rows
+                take_first_batches(samples.fit, max(enough, quota.samples)), 0, fit * rows
             )
         shares = self._shares_for_rows(samples.fit, 0, fit * self.shape.rows)
         held_out_rows = held_out * MEMORY_TUNING.max_held_out_rows
         return shares | self._shares_for_rows(samples.validation, len(samples.fit), held_out_rows)
 
-    def output(self, number: int, call: SiteCall, kept: Tensor | None = None) -> SiteOutput:
+    def sample_output(self, number: int, call: SiteCall, kept: Tensor | None = None) -> SiteOutput:
         """Sample positions from one call of the layer on batch `number`, and return its targets.
 
         The targets are the layer's outputs, or its inputs if this sampling is restoring or
@@ -163,7 +167,7 @@ class Sampling:
             The flat indices of the sampled positions, and how many positions each one stands for.
         """
         calibration, count = self.calibration, positions.numel()
-        real = calibration.task.padding.at_module(
+        real = calibration.schema.padding.at_module(
             calibration.samples[number], self.site.name, positions
         )
         rows = (

@@ -12,17 +12,17 @@ from torch import Tensor
 from tp_mtlasso.calibration.calibration import Calibration
 from tp_mtlasso.calibration.influence import Influence
 from tp_mtlasso.calibration.passes import Passes
-from tp_mtlasso.calibration.rows import channel_rows, rows_of
+from tp_mtlasso.calibration.rows import channel_rows, make_regression_rows
 from tp_mtlasso.calibration.sampling import Sampling
 from tp_mtlasso.calibration.sequential.streams import Stream
 from tp_mtlasso.calibration.teacher_outputs import TeacherOutputs
-from tp_mtlasso.data.pieces import count_of
+from tp_mtlasso.data.pieces import count_samples
 from tp_mtlasso.errors import DataError, ModelError
 from tp_mtlasso.model.checks import is_finite
 from tp_mtlasso.model.teacher import Teacher
 from tp_mtlasso.numerics.regression.forms import GramForm, take_rows
 from tp_mtlasso.numerics.regression.least_squares import Regression
-from tp_mtlasso.numerics.regression.moments import Accumulator, Moments, Rows
+from tp_mtlasso.numerics.regression.moments import Accumulator, Moments, RegressionRows
 from tp_mtlasso.structure.graph.sites import Site
 
 # This is the variance of the artificial input of an expert that no token reaches.
@@ -49,9 +49,9 @@ def collecting(
         teacher: The dense model, which gives the targets. If it is None, each layer's targets are
             its own outputs.
         exact: Whether to use every position, without sampling, and in double precision.
-        restoring: The sites for which `Collector.restoration` will be called.
+        restoring: The sites for which `Collector.collect_restoration` will be called.
         rough: The sites that get few rows, because they only need an estimate.
-        pointwise: The sites for which `Collector.pointwise` will be called.
+        pointwise: The sites for which `Collector.collect_pointwise` will be called.
         targets: For each site, another site whose outputs in the teacher it is fitted to. By
             default, each is fitted to its own counterpart.
     """
@@ -85,7 +85,7 @@ class _RowRequest:
 
     sampling: Sampling
     influence: Influence
-    less_bias: bool = False
+    subtract_bias: bool = False
     teacher_only: bool = False
     columns: Tensor | None = None
 
@@ -101,8 +101,8 @@ class Collector:
     passes: Passes
     samplings: Mapping[Site, Sampling]
 
-    def regression(
-        self, site: Site, columns: Tensor | None = None, *, has_intercept: bool, less_bias: bool
+    def collect_regression(
+        self, site: Site, columns: Tensor | None = None, *, has_intercept: bool, subtract_bias: bool
     ) -> Regression:
         """Run the data up to the layer `site`, and return the regression that refits its weights.
 
@@ -113,15 +113,15 @@ class Collector:
                 targets.
         """
         request = _RowRequest(
-            self.samplings[site], self._influence(site), less_bias, columns=columns
+            self.samplings[site], self._influence(site), subtract_bias, columns=columns
         )
         moments, held_out, rectified = self._gather_moments(request)
         prior = site.adapter.matrix(site.module)
         prior = (prior if columns is None else take_rows(prior, columns)).to(moments.feature_mean)
-        importance = self.importance(site).double().view(len(prior), 1, -1)
+        importance = self.output_weights(site).double().view(len(prior), 1, -1)
         return Regression(moments, prior, has_intercept, importance, held_out, rectified)
 
-    def pointwise(self, site: Site) -> Regression:
+    def collect_pointwise(self, site: Site) -> Regression:
         """Return a cheap version of a convolution's regression that assumes uncorrelated taps.
 
         The convolution, with its dense weights, is treated as a pointwise layer that has one copy
@@ -138,17 +138,17 @@ class Collector:
         moments = replace(
             moments, centred=GramForm(gram, gram @ prior), target_mean=moments.feature_mean @ prior
         )
-        importance = self.importance(site).double().view(groups, 1, -1).repeat(1, 1, taps)
+        importance = self.output_weights(site).double().view(groups, 1, -1).repeat(1, 1, taps)
         return Regression(moments, prior, False, importance, taps=taps)
 
-    def restoration(self, sites: Sequence[Site], *, has_intercept: bool) -> Regression:
+    def collect_restoration(self, sites: Sequence[Site], *, has_intercept: bool) -> Regression:
         """Return the regression that predicts the dense input of `sites` from their slim input.
 
         All of `sites` must read the same tensor, as attention's query, key and value layers do.
         """
         sampling = self.samplings[sites[0]]
         assert sampling.restoring
-        influence = Influence.shared([self._influence(site) for site in sites])
+        influence = Influence.average([self._influence(site) for site in sites])
         moments, held_out, _ = self._gather_moments(_RowRequest(sampling, influence))
         like = moments.feature_mean
         prior = torch.eye(sampling.shape.features, dtype=like.dtype, device=like.device)[None]
@@ -156,16 +156,16 @@ class Collector:
         importance = torch.stack(parts).double().sum(0)[:, None]
         return Regression(moments, prior, has_intercept, importance, held_out)
 
-    def all_rows(self, site: Site) -> tuple[list[Rows], list[Rows]]:
+    def all_rows(self, site: Site) -> tuple[list[RegressionRows], list[RegressionRows]]:
         """Return the layer's fitted and held-out rows, for a fit that needs more than moments.
 
         Each list has one entry for each call of the layer on a batch, from all processes.
         """
         request = _RowRequest(self.samplings[site], self._influence(site), teacher_only=True)
-        parts = self.calibration.processes.chain(list(self._iterate_rows(request)))
+        parts = self.calibration.processes.gather_lists(list(self._iterate_rows(request)))
         return [p for fitted, p in parts if fitted], [p for fitted, p in parts if not fitted]
 
-    def importance(self, site: Site) -> Tensor:
+    def output_weights(self, site: Site) -> Tensor:
         """Return the weight of each output channel of the layer in its regression's loss.
 
         That is the channel's measured influence on the model's output. If there is none, it is the
@@ -176,14 +176,16 @@ class Collector:
 
     def _normalised_importance(self, site: Site) -> Tensor:
         """Return the importance of each output channel of the layer, normalised to sum to one."""
-        importance = self.importance(site)
+        importance = self.output_weights(site)
         return (importance / importance.sum()).to(site.gain())
 
     def _influence(self, site: Site) -> Influence:
         """Return the measured influence of the layer's outputs, which may be empty."""
         return self.calibration.influence.get(site.name, Influence())
 
-    def _gather_moments(self, request: _RowRequest) -> tuple[Moments, Rows | None, list[Rows]]:
+    def _gather_moments(
+        self, request: _RowRequest
+    ) -> tuple[Moments, RegressionRows | None, list[RegressionRows]]:
         """Run the batches up to the requested layer, and accumulate the moments of its regression.
 
         Returns:
@@ -205,7 +207,7 @@ class Collector:
             accumulator.add(part)
             if keeping and part.slack is not None:
                 rectified.append(part)
-        held_out, rectified = map(processes.chain, (held_out, rectified))
+        held_out, rectified = map(processes.gather_lists, (held_out, rectified))
         if (moments := accumulator.moments(processes)) is None and request.sampling.site.routed:
             moments = _moments_for_unused_expert(request)
         if moments is None:
@@ -218,29 +220,29 @@ class Collector:
                 f"The activations at {name!r} hold NaN or infinity, or are too large to square. "
                 "Check that the data is prepared as it was in training."
             )
-        held_out_rows = Rows.joined(held_out) if held_out else None
+        held_out_rows = RegressionRows.concatenate(held_out) if held_out else None
         del accumulator, held_out  # This lets the rows' memory be returned to the system.
         self.calibration.memory.heap.make_room(request.sampling.shape.working_bytes())
         return moments, held_out_rows, rectified
 
-    def _iterate_rows(self, request: _RowRequest) -> Iterator[tuple[bool, Rows]]:
+    def _iterate_rows(self, request: _RowRequest) -> Iterator[tuple[bool, RegressionRows]]:
         """Yield the requested layer's rows a batch at a time, as pairs (is fitted, rows).
 
         The flag is False for held-out rows.
         """
         sampling = request.sampling
-        with self.passes.at(sampling):
+        with self.passes.reading(sampling):
             for number in sampling.shares:
                 for part in self._rows_of_batch(request, number):
                     fitted = number < len(self.calibration.samples.fit)
                     yield fitted, part.double() if sampling.exact else part
         self.calibration.memory.heap.make_room(sampling.shape.working_bytes())
 
-    def _rows_of_batch(self, request: _RowRequest, number: int) -> list[Rows]:
+    def _rows_of_batch(self, request: _RowRequest, number: int) -> list[RegressionRows]:
         """Return the regression rows from batch `number`, one entry for each call of the layer."""
-        samples = count_of(self.calibration.samples[number])
+        samples = count_samples(self.calibration.samples[number])
         parts = []
-        for slim, dense in self.passes.calls(
+        for slim, dense in self.passes.pair_calls(
             request.sampling, number, teacher_only=request.teacher_only
         ):
             if len(dense.rows):
@@ -248,7 +250,9 @@ class Collector:
                 if request.sampling.pointwise:
                     part = channel_rows(slim, dense, influence)
                 else:
-                    part = rows_of(slim, dense, influence, less_bias=request.less_bias)
+                    part = make_regression_rows(
+                        slim, dense, influence, subtract_bias=request.subtract_bias
+                    )
                 parts.append(part if request.columns is None else part.on_features(request.columns))
         return parts
 
@@ -262,7 +266,7 @@ def _moments_for_unused_expert(request: _RowRequest) -> Moments:
     weights, bias = site.matrix(), site.adapter.bias(site.module)
     gram = torch.diag_embed(torch.full_like(weights[..., 0], _UNUSED_EXPERT_VARIANCE))
     mean = torch.zeros_like(weights[:, :1])
-    if bias is not None and not request.less_bias:
+    if bias is not None and not request.subtract_bias:
         mean += bias.view_as(mean)
     return Moments(
         GramForm(gram, _UNUSED_EXPERT_VARIANCE * weights), torch.zeros_like(gram[:, :1]), mean, 1

@@ -37,7 +37,9 @@ class TeacherOutputs:
             number: sum(map(_total_bytes, cache.values())) for number, cache in self._caches.items()
         }
 
-    def at(self, sampling: Sampling, number: int, *, wait: bool, room: float) -> list[SiteOutput]:
+    def outputs_at(
+        self, sampling: Sampling, number: int, *, wait: bool, room: float
+    ) -> list[SiteOutput]:
         """Return the teacher's sampled outputs for each call of one layer on batch `number`.
 
         With `wait`, the teacher's pass stays paused at the layer. Otherwise it caches up to `room`
@@ -60,11 +62,11 @@ class TeacherOutputs:
 
     def _compute_outputs(self, sampling: Sampling, number: int) -> list[SiteOutput]:
         """Advance the teacher's pass on one batch to a layer, and return its sampled outputs."""
-        calls = self.stream.calls(
+        calls = self.stream.advance_to(
             self._sites[sampling], number, sampling.calibration.samples[number]
         )
         kept = self._teacher.kept_outputs.get(sampling.site.name)
-        return [sampling.output(number, call, kept) for call in calls]
+        return [sampling.sample_output(number, call, kept) for call in calls]
 
     def _compute_ahead(self, sampling: Sampling, number: int, room: float) -> _Cache:
         """Run the teacher beyond the layer of `sampling`, and return up to `room` bytes of outputs.

@@ -6,8 +6,8 @@ from functools import partial
 from typing import Any
 
 from tp_mtlasso.calibration.calibration import Calibration
-from tp_mtlasso.data.pieces import count_of
-from tp_mtlasso.data.samples import leading
+from tp_mtlasso.data.pieces import count_samples
+from tp_mtlasso.data.samples import take_first_batches
 from tp_mtlasso.errors import ModelError
 from tp_mtlasso.model.calling import result_or_error
 from tp_mtlasso.model.comparison.agreement import Agreement
@@ -41,20 +41,20 @@ class Validation:
         unmeasured: list[str],
     ) -> None:
         self.samples = calibration.samples
-        self.unmeasured = unmeasured
+        self.unmeasured_outputs = unmeasured
         self._run, self._teacher, self._error_fn = calibration.run, teacher, error_fn
         self._processes, self._free_bytes = calibration.processes, calibration.memory.for_outputs
-        self.needs_spread = False
+        self.needs_variance = False
         self.doubts: tuple[str, ...] = ()
-        self._schema = calibration.task
+        self._schema = calibration.schema
         # The key is a batch's id. The batch is kept beside its output, so the id stays in use.
         self._cache: dict[int, tuple[Any, Any]] = {}
 
-    def distance(self, batches: Iterable[Any], pick: Pick = main_outputs) -> Distance:
+    def measure_distance(self, batches: Iterable[Any], pick: Pick = main_outputs) -> Distance:
         """Return the student's errors on `batches`, in the outputs that `pick` selects."""
         error = OutputError(self._schema, self._error_fn, pick, last_digits=_LAST_DIGITS)
         for slim, dense, batch in self._run_both(batches):
-            error.add(slim, dense, batch, by_slices=self.needs_spread)
+            error.add(slim, dense, batch, by_slices=self.needs_variance)
         return error.distance(self._processes.gather)
 
     def assess(self, distance: Distance) -> tuple[tuple[Measure, ...], Distance]:
@@ -74,16 +74,16 @@ class Validation:
 
         If no samples are held out, the second is `distance` itself.
         """
-        samples, agreement = self.samples, Agreement(self._schema, distance.worst)
+        samples, agreement = self.samples, Agreement(self._schema, distance.worst_output)
         for outputs in self._run_both(samples.measured):
             agreement.add(*outputs)
         if not samples.validated:
             return agreement.measures(distance, self._processes.gather), distance
         error = OutputError(self._schema, self._error_fn, last_digits=_LAST_DIGITS)
-        count = sum(map(count_of, samples.validation))
+        count = sum(map(count_samples, samples.validation))
         if self._schema.scores_tokens:  # Every token counts, and a rough comparison is enough.
             count = math.ceil(count / 2)
-        for outputs in self._run_both(leading(samples.fit, count)):
+        for outputs in self._run_both(take_first_batches(samples.fit, count)):
             error.add(*outputs)
             agreement.add(*outputs, fitted=True)
         gather = self._processes.gather

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tp_mtlasso.data.pieces import Piece, by_kind, joined, pick_distinct, volume_of
+from tp_mtlasso.data.pieces import Piece, group_by_kind, join_pieces, pick_distinct, volume_of
 from tp_mtlasso.data.tuning import TUNING
 from tp_mtlasso.model.calling import Runner, device_of, result_or_error, rounding_tolerance
-from tp_mtlasso.model.checks import checked_run
-from tp_mtlasso.model.outputs.tensors import unmasked
+from tp_mtlasso.model.checks import run_and_check
+from tp_mtlasso.model.outputs.tensors import zero_masked_entries
 from tp_mtlasso.model.state import tentatively
 from tp_mtlasso.utils.trees import tensors, with_tensors
 
@@ -34,17 +34,17 @@ class Batching:
     probe_samples: int = 1
     channels_last: bool = False
 
-    def batches(self, pieces: list[Piece]) -> list[Any]:
+    def make_batches(self, pieces: list[Piece]) -> list[Any]:
         """Join `pieces` into batches of about `volume` input values, keeping kinds separate."""
         batches = []
-        for same_kind in by_kind(pieces):
+        for same_kind in group_by_kind(pieces):
             # The batches get equal sizes. A batch of one sample is avoided where possible, since
             # some models `squeeze()` its first axis away.
             count = math.ceil(len(same_kind) * volume_of(same_kind[0].batch) / self.volume)
             count = max(min(count, len(same_kind) // 2), 1)
             edges = [len(same_kind) * i // count for i in range(count + 1)]
             layout = _to_channels_last if self.channels_last else _keep_layout
-            batches += [layout(joined(same_kind[start:end])) for start, end in pairwise(edges)]
+            batches += [layout(join_pieces(same_kind[start:end])) for start, end in pairwise(edges)]
         return batches
 
 
@@ -57,7 +57,7 @@ def find_batching(run: Runner, pieces: list[Piece]) -> Batching | None:
     """
     distinct = pick_distinct(pieces, 3)
     three = [distinct[i % len(distinct)] for i in range(3)]
-    result = result_or_error(lambda: _run_and_measure(run, joined(three)))
+    result = result_or_error(lambda: _run_and_measure(run, join_pieces(three)))
     if isinstance(result, Exception):
         return None
     outputs, sizes = result
@@ -65,10 +65,12 @@ def find_batching(run: Runner, pieces: list[Piece]) -> Batching | None:
 
     def reproduces(picks: list[int], layout: Callable[[Any], Any] = _keep_layout) -> bool:
         """Return whether a batch of the samples `picks` gets the outputs that they got before."""
-        batch = layout(joined([three[i] for i in picks]))
+        batch = layout(join_pieces([three[i] for i in picks]))
         return (
             result_or_error(
-                lambda: _matches_picked_rows(outputs, picks, tensors(run.once(batch)), rtol)
+                lambda: _matches_picked_rows(
+                    outputs, picks, tensors(run.run_without_retry(batch)), rtol
+                )
             )
             is True
         )
@@ -81,7 +83,7 @@ def find_batching(run: Runner, pieces: list[Piece]) -> Batching | None:
     )
     volume = max(
         activation_limit
-        * volume_of(joined(three))
+        * volume_of(join_pieces(three))
         // max(*sizes, sum(sizes) // TUNING.activations_per_batch),
         1,
     )
@@ -107,7 +109,7 @@ def _run_and_measure(run: Runner, batch: Any) -> tuple[list[Tensor], list[int]]:
             module.register_forward_hook(
                 lambda _, __, y: sizes.extend(map(torch.numel, tensors(y)))
             )
-        output = checked_run(run, batch)
+        output = run_and_check(run, batch)
     return tensors(output), sizes
 
 
@@ -130,7 +132,7 @@ def _are_close(actual: Tensor, expected: Tensor, rtol: float) -> bool:
 
     This overwrites `expected`, since a language model's logits are too large to copy again.
     """
-    actual, expected = unmasked(actual), unmasked(expected)
+    actual, expected = zero_masked_entries(actual), zero_masked_entries(expected)
     return actual.shape == expected.shape and bool(
         rtol * expected.norm() >= expected.sub_(actual).norm()
     )
@@ -140,7 +142,7 @@ def _takes_images(model: nn.Module, pieces: list[Piece]) -> bool:
     """Return whether the pieces are images of one shape for a `Conv2d` of a model on the CPU."""
     shape = tensors(pieces[0].batch)[0].shape
     channels = {module.in_channels for module in model.modules() if isinstance(module, nn.Conv2d)}
-    one_kind = device_of(model).type == "cpu" and len(by_kind(pieces)) == 1
+    one_kind = device_of(model).type == "cpu" and len(group_by_kind(pieces)) == 1
     return one_kind and len(shape) == 4 and shape[1] in channels
 
 

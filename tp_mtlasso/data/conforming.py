@@ -12,7 +12,7 @@ from tp_mtlasso.errors import DataError
 from tp_mtlasso.model.calling import named_arguments
 from tp_mtlasso.model.checks import is_finite
 from tp_mtlasso.model.padding import could_mask
-from tp_mtlasso.utils.half import widened
+from tp_mtlasso.utils.half import to_float32
 from tp_mtlasso.utils.trees import (
     map_tensors,
     named_tensors,
@@ -109,7 +109,7 @@ def _select_by_keyword(
             mask = torch.as_tensor(
                 _numbers_to_tensor(item[name], torch.empty(0, device="cpu"), where), device="cpu"
             )
-            example = {**example, name: widened(mask.reshape(1, -1))}
+            example = {**example, name: to_float32(mask.reshape(1, -1))}
     inputs = {
         key: _numbers_to_tensor(item.get(key, like), like, where) for key, like in example.items()
     }

@@ -10,14 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from tp_mtlasso.data.parsing import BatchFn, Parser, is_indexed
-from tp_mtlasso.data.pieces import count_of
+from tp_mtlasso.data.pieces import count_samples
 from tp_mtlasso.data.signature import Signature
 from tp_mtlasso.errors import DataError
 from tp_mtlasso.model.calling import Runner, device_of
-from tp_mtlasso.model.checks import checked_run
+from tp_mtlasso.model.checks import run_and_check
 from tp_mtlasso.model.state import tentatively
 from tp_mtlasso.model.transaction import transaction
-from tp_mtlasso.utils.half import widened
+from tp_mtlasso.utils.half import to_float32
 from tp_mtlasso.utils.trees import map_tensors, tensors
 
 _EXAMPLE_SAMPLES = (
@@ -34,7 +34,7 @@ def read_example(example_inputs: Any) -> Any:
         DataError: The example holds no tensor, or one on the meta device.
     """
     with torch.inference_mode(False):
-        example = map_tensors(lambda tensor: widened(tensor.detach().clone()), example_inputs)
+        example = map_tensors(lambda tensor: to_float32(tensor.detach().clone()), example_inputs)
     if not tensors(example):
         raise DataError(
             "`example_inputs` holds no tensor. Pass what the model is called with: a tensor, a "
@@ -71,7 +71,7 @@ def guess_example(data: Any, signature: Signature, batch_fn: BatchFn | None) -> 
     example = _take_first_samples(
         map_tensors(lambda t: t[None] if is_single_sample else t, item), model
     )
-    trial = partial(checked_run, Runner(model, signature.forward_fn), example)
+    trial = partial(run_and_check, Runner(model, signature.forward_fn), example)
     try:
         with tentatively(model), transaction(model, trial):
             trial()
@@ -116,9 +116,9 @@ def _take_first_samples(batch: Any, model: nn.Module) -> Any:
             "`calibration` is empty, or its first batch holds no tensor that the model takes. Pass "
             "inputs like those that the model will see, and `example_inputs` if needed."
         )
-    count = count_of(batch)
+    count = count_samples(batch)
     like = next(
-        (widened(p.new_empty(0)) for p in model.parameters() if p.is_floating_point()), None
+        (to_float32(p.new_empty(0)) for p in model.parameters() if p.is_floating_point()), None
     )
 
     def trim_and_move(tensor: Tensor) -> Tensor:

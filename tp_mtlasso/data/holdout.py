@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from tp_mtlasso.data.copies.groups import Copies
-from tp_mtlasso.data.pieces import Piece, find_shared_positions, pieces_of
+from tp_mtlasso.data.pieces import Piece, find_shared_positions, split_into_pieces
 from tp_mtlasso.data.processes import Processes
 from tp_mtlasso.data.tuning import TUNING
 from tp_mtlasso.errors import DataError
@@ -70,7 +70,7 @@ def drop_copies(
     held_out: list[Piece], fit: list[Piece], padding: Padding, processes: Processes
 ) -> list[Piece]:
     """Return `held_out` without the copies and near-copies of fitted pieces or of each other."""
-    fitted = set(processes.chain([piece.digest for piece in fit]))
+    fitted = set(processes.gather_lists([piece.digest for piece in fit]))
     counted = Copies.of(fit + held_out, padding, processes).find_independent(fitted)
     return _keep_one_per_digest(held_out, counted, processes)
 
@@ -85,7 +85,7 @@ def split_samples(samples: list[Any], share: float, seed: int) -> tuple[list[Any
         DataError: All samples are copies or near-copies of one.
     """
     padding, shared = Padding(nn.Identity()), find_shared_positions(samples)
-    pieces = pieces_of(samples, padding, shared, seed)
+    pieces = split_into_pieces(samples, padding, shared, seed)
     try:
         fit = hold_out(pieces, share, padding, Processes()).fit
     except DataError as error:

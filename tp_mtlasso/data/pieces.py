@@ -19,7 +19,7 @@ from tp_mtlasso.utils.trees import map_tensors, tensors, with_tensors
 PIECE_BYTES = 300  # This covers one `Piece`, its digest, and its entries in lists and sets.
 
 
-def count_of(batch: Any) -> int:
+def count_samples(batch: Any) -> int:
     """Return the number of samples in `batch`, which is the length of its first tensor."""
     first = tensors(batch)[0]
     return len(first) if first.dim() else 1
@@ -48,7 +48,7 @@ class Stack:
         return (with_tensors(self.batch, list(row)) for row in zip(*columns, strict=True))
 
 
-def unstacked(batches: Iterable[Any]) -> Iterator[Any]:
+def expand_stacks(batches: Iterable[Any]) -> Iterator[Any]:
     """Yield each of `batches`, with every `Stack` expanded into its one-sample batches."""
     for batch in batches:
         yield from batch.singles() if isinstance(batch, Stack) else [batch]
@@ -87,7 +87,7 @@ class Piece:
     @property
     def batch(self) -> Any:
         """A batch that holds only this piece."""
-        return joined([self])
+        return join_pieces([self])
 
 
 def find_shared_positions(batches: list[Any]) -> set[int]:
@@ -99,11 +99,11 @@ def find_shared_positions(batches: list[Any]) -> set[int]:
         position
         for batch in batches
         for position, tensor in enumerate(tensors(batch))
-        if tensor.shape[:1] != (count_of(batch),)
+        if tensor.shape[:1] != (count_samples(batch),)
     }
 
 
-def pieces_of(
+def split_into_pieces(
     batches: list[Any], padding: Padding, shared: set[int] | None, seed: int
 ) -> list[Piece]:
     """Split `batches` into one piece for each sample, sorted by a seeded hash of the content.
@@ -113,7 +113,7 @@ def pieces_of(
         shared: The indices of the tensors that apply to a whole batch and are not split. With None,
             each batch becomes a single piece.
     """
-    sources = unstacked(batches) if shared is None else map(unwrap_stack, batches)
+    sources = expand_stacks(batches) if shared is None else map(unwrap_stack, batches)
     pieces = (piece for batch in sources for piece in _split_batch(batch, padding, shared, seed))
     return sorted(pieces, key=lambda piece: piece.digest)
 
@@ -123,7 +123,7 @@ def unwrap_stack(batch: Any) -> Any:
     return batch.batch if isinstance(batch, Stack) else batch
 
 
-def by_kind(pieces: list[Piece]) -> list[list[Piece]]:
+def group_by_kind(pieces: list[Piece]) -> list[list[Piece]]:
     """Group `pieces` into lists that can be joined into a batch, keeping their order.
 
     Pieces are of one kind if their shapes, shared tensors and other arguments are equal.
@@ -140,10 +140,10 @@ def pick_distinct(pieces: list[Piece], count: int) -> list[Piece]:
     They are the first ones of the most common kind.
     """
     distinct = {piece.digest: piece for piece in pieces}
-    return max(by_kind(list(distinct.values())), key=len)[:count]
+    return max(group_by_kind(list(distinct.values())), key=len)[:count]
 
 
-def joined(pieces: list[Piece]) -> Any:
+def join_pieces(pieces: list[Piece]) -> Any:
     """Build one batch from `pieces`, in their order. They must all be of one kind."""
     places: dict[SourceBatch, list[int]] = defaultdict(list)
     for place, piece in enumerate(pieces):
@@ -176,13 +176,13 @@ def _split_batch(
     # Samples can be joined only if the arguments that are not tensors are equal too.
     kind = salt + repr(map_tensors(lambda _: None, batch)).encode()
     source = SourceBatch(batch, stacked, kind if shared is not None else salt + b"%d" % id(batch))
-    masks = [real for _, real in padding.real(batch)]
+    masks = [real for _, real in padding.real_positions(batch)]
     contents = [
         _as_buffer_rows(zero_padding(t, masks))
         for t, is_stacked in zip(inputs, stacked, strict=True)
         if is_stacked
     ]
-    for row in range(count_of(batch) if shared is not None else 1):
+    for row in range(count_samples(batch) if shared is not None else 1):
         yield Piece(source, row, _hash_contents(b"%d" % seed + salt, [c[row] for c in contents]))
 
 

@@ -51,7 +51,7 @@ class Processes:
         dist.all_gather_object(parts, buffer.getvalue())
         return [torch.load(io.BytesIO(p), self._restore_storage, weights_only=False) for p in parts]
 
-    def chain(self, items: list[T]) -> list[T]:
+    def gather_lists(self, items: list[T]) -> list[T]:
         """Return the `items` of all processes as one list, in the order of the ranks."""
         return [item for part in self.gather(items) for item in part]
 
@@ -63,12 +63,12 @@ class Processes:
         first, *others = self.gather(part)
         return sum(others, first)
 
-    def add_up(self, part: Tensor) -> None:
+    def sum_in_place(self, part: Tensor) -> None:
         """Replace `part` in place with its sum over all processes, where it must have one shape."""
         if self.count > 1:
             dist.all_reduce(part)
 
-    def agree(self, model: nn.Module, seed: int) -> bool:
+    def are_consistent(self, model: nn.Module, seed: int) -> bool:
         """Return whether all processes have the same model state and the same seed."""
         return (
             self.count == 1 or len(set(self.gather((fingerprint(named_state(model)), seed)))) == 1

@@ -13,7 +13,9 @@ def is_table(batches: list[Any], processes: Processes) -> bool:
     """Return whether every batch starts with a float matrix of one width, in all processes."""
     first_tensors = (tensors(batch)[0] for batch in batches)
     kinds = set(
-        processes.chain([(x.is_floating_point(), x.dim(), x.shape[1:]) for x in first_tensors])
+        processes.gather_lists(
+            [(x.is_floating_point(), x.dim(), x.shape[1:]) for x in first_tensors]
+        )
     )
     return len(kinds) == 1 and kinds.pop()[:2] == (True, 2)
 

@@ -14,14 +14,14 @@ from torch import Tensor
 from torch.utils.data import TensorDataset
 
 from tp_mtlasso.data.parsing import BatchFn, Parser, is_indexed
-from tp_mtlasso.data.pieces import PIECE_BYTES, Stack, count_of
+from tp_mtlasso.data.pieces import PIECE_BYTES, Stack, count_samples
 from tp_mtlasso.data.signature import Signature
 from tp_mtlasso.data.tuning import TUNING
 from tp_mtlasso.errors import DataError, MemoryLimitError
 from tp_mtlasso.utils.dispatch.noise import Noise
-from tp_mtlasso.utils.process import seeded_python
+from tp_mtlasso.utils.process import seeding_python
 from tp_mtlasso.utils.trees import map_tensors, tensors, with_tensors
-from tp_mtlasso.utils.units import readable
+from tp_mtlasso.utils.units import format_bytes
 
 _DATA_COPIES = 2  # The data is stored once as it was read, and once in new batches.
 _BATCH_BYTES = 1500  # This is the overhead of one batch's Python objects.
@@ -75,7 +75,7 @@ def read_batches(
     parser = Parser(signature, ranks, batch_fn, what)
     store = _BatchStore(what, limit)
     store.check_array_size(data)
-    with torch.inference_mode(False), own_randomness(f"{what} {seed}", data, batch_fn):
+    with torch.inference_mode(False), private_random_state(f"{what} {seed}", data, batch_fn):
         for batch in parser.batches(data, lambda _: example):
             store.add(batch, len(data) if is_indexed(data) else 0)
     if not store.batches:
@@ -114,7 +114,7 @@ class _BatchStore:
         """
         batch_tensors = tensors(batch)
         tensor_bytes = sum(tensor.nbytes for tensor in batch_tensors)
-        self._bytes += _DATA_COPIES * tensor_bytes + PIECE_BYTES * count_of(batch)
+        self._bytes += _DATA_COPIES * tensor_bytes + PIECE_BYTES * count_samples(batch)
         self._count += 1
         # Samples may differ in size, so the forecast is halved to refuse only a clear excess.
         forecast = (
@@ -151,7 +151,7 @@ class _BatchStore:
         """Raise `MemoryLimitError` if `needed` bytes or the number of items exceed the limit."""
         if needed > self._limit or self._count > TUNING.max_items:
             if needed > self._limit:
-                cause = f"needs more than `memory_limit` ({readable(self._limit)}) to be held"
+                cause = f"needs more than `memory_limit` ({format_bytes(self._limit)}) to be held"
             else:
                 cause = f"has over {TUNING.max_items:,} items"
             raise MemoryLimitError(
@@ -161,7 +161,7 @@ class _BatchStore:
 
 
 @contextmanager
-def own_randomness(name: str, data: Any, batch_fn: BatchFn | None) -> Iterator[None]:
+def private_random_state(name: str, data: Any, batch_fn: BatchFn | None) -> Iterator[None]:
     """Seed the Python, NumPy and torch randomness in the block from `name` and the process rank.
 
     This makes loaders that shuffle, sample or augment repeatable. Each name and each process gets a
@@ -173,6 +173,6 @@ def own_randomness(name: str, data: Any, batch_fn: BatchFn | None) -> Iterator[N
     is_in_memory = isinstance(data, Tensor | np.ndarray | dict | tuple | list | TensorDataset)
     with ExitStack() as stack:
         if batch_fn is not None or not is_in_memory:
-            stack.enter_context(seeded_python(seed))
-            stack.enter_context(Noise(seed).supplied())
+            stack.enter_context(seeding_python(seed))
+            stack.enter_context(Noise(seed).active())
         yield

@@ -11,19 +11,19 @@ from tp_mtlasso.data.batching import Batching, find_batching
 from tp_mtlasso.data.holdout import drop_copies, hold_out
 from tp_mtlasso.data.pieces import (
     Piece,
-    by_kind,
-    count_of,
+    count_samples,
     find_shared_positions,
-    joined,
+    group_by_kind,
+    join_pieces,
     pick_distinct,
-    pieces_of,
+    split_into_pieces,
     unwrap_stack,
     volume_of,
 )
 from tp_mtlasso.data.processes import Processes
 from tp_mtlasso.data.tuning import TUNING
 from tp_mtlasso.model.calling import Runner
-from tp_mtlasso.model.checks import checked_run
+from tp_mtlasso.model.checks import run_and_check
 from tp_mtlasso.model.padding import Padding
 from tp_mtlasso.utils.trees import tensors, with_tensors
 
@@ -90,12 +90,12 @@ class Samples:
         """The number of input values in the largest batch."""
         return max(map(volume_of, self.fit + self.validation))
 
-    def parts(self, batch: Any, volume: float) -> list[Any]:
+    def split_batch(self, batch: Any, volume: float) -> list[Any]:
         """Split `batch` into smaller batches of at most `volume` input values each, if possible.
 
         No part has fewer than `fewest` samples, and a batch that cannot be split is returned whole.
         """
-        count, shared = count_of(batch), self.shared
+        count, shared = count_samples(batch), self.shared
         size = max(int(volume / _sample_volume(batch)), self.fewest)
         number = min(math.ceil(count / size), count // self.fewest)
         if shared is None or number < 2:
@@ -109,10 +109,12 @@ class Samples:
     @cached_property
     def least_volume(self) -> int:
         """The number of input values in the largest part, once batches are split all the way."""
-        return max(volume_of(self.parts(batch, 0)[0]) for batch in self.fit + self.validation)
+        return max(volume_of(self.split_batch(batch, 0)[0]) for batch in self.fit + self.validation)
 
 
-def leading(batches: list[Any], count: int, size: Callable[[Any], int] = count_of) -> list[Any]:
+def take_first_batches(
+    batches: list[Any], count: int, size: Callable[[Any], int] = count_samples
+) -> list[Any]:
     """Return the first batches, up to the one that brings their total size to `count`.
 
     `size` gives a batch's size, which by default is its number of samples.
@@ -125,7 +127,7 @@ def leading(batches: list[Any], count: int, size: Callable[[Any], int] = count_o
     return taken
 
 
-def arrange(
+def arrange_samples(
     run: Runner, batches: list[Any], validation: float | list[Any], seed: int, processes: Processes
 ) -> Samples:
     """Split the calibration data into fitted and held-out samples, and batch both for the model.
@@ -142,12 +144,12 @@ def arrange(
     padding = Padding.of(run, map(unwrap_stack, batches + given_validation))
     shared: set[int] | None = find_shared_positions(batches + given_validation)
     pieces, held_out_pieces = (
-        pieces_of(given, padding, shared, seed) for given in (batches, given_validation)
+        split_into_pieces(given, padding, shared, seed) for given in (batches, given_validation)
     )
     if (batching := find_batching(run, pieces + held_out_pieces)) is None:
         shared, batching = None, Batching()
         pieces, held_out_pieces = (
-            pieces_of(given, padding, shared, seed) for given in (batches, given_validation)
+            split_into_pieces(given, padding, shared, seed) for given in (batches, given_validation)
         )
     _check_each_shape(run, pieces + held_out_pieces, separable=shared is not None)
     all_copies = False
@@ -163,17 +165,19 @@ def arrange(
         pieces, held_out_pieces, all_copies = hold_out(pieces, validation, padding, processes)
     probe_pieces = pick_distinct(pieces, min(batching.probe_samples, TUNING.max_probe_samples))
     _, probe = min(
-        processes.gather((probe_pieces[0].digest, joined(probe_pieces))), key=itemgetter(0)
+        processes.gather((probe_pieces[0].digest, join_pieces(probe_pieces))), key=itemgetter(0)
     )
-    largest_kind = max(by_kind(pieces + held_out_pieces), key=lambda kind: volume_of(kind[0].batch))
+    largest_kind = max(
+        group_by_kind(pieces + held_out_pieces), key=lambda kind: volume_of(kind[0].batch)
+    )
     is_larger = _sample_volume(largest_kind[0].batch) > _sample_volume(probe)
-    fit, held_out = batching.batches(pieces), batching.batches(held_out_pieces)
+    fit, held_out = batching.make_batches(pieces), batching.make_batches(held_out_pieces)
     return Samples(
         fit=fit,
         validation=held_out,
         first=_merge_batches(processes.gather(fit[0]), batching, padding, shared, seed),
         probe=probe,
-        largest=joined(largest_kind[: min(batching.probe_samples, 2)]) if is_larger else None,
+        largest=join_pieces(largest_kind[: min(batching.probe_samples, 2)]) if is_larger else None,
         total_volumes=(
             processes.sum(sum(map(volume_of, fit))),
             processes.sum(sum(map(volume_of, held_out))),
@@ -193,12 +197,12 @@ def _merge_batches(
     if len(batches) == 1:
         return batches[0]
     shared = None if shared is None else shared | find_shared_positions(batches)
-    return batching.batches(pieces_of(batches, padding, shared, seed))[0]
+    return batching.make_batches(split_into_pieces(batches, padding, shared, seed))[0]
 
 
 def _sample_volume(batch: Any) -> float:
     """Return the number of input values in one sample of `batch`."""
-    return volume_of(batch) / count_of(batch)
+    return volume_of(batch) / count_samples(batch)
 
 
 def _check_each_shape(run: Runner, pieces: list[Piece], *, separable: bool) -> None:
@@ -209,8 +213,8 @@ def _check_each_shape(run: Runner, pieces: list[Piece], *, separable: bool) -> N
     """
     shapes = {
         tuple(t.shape for t in tensors(same_kind[0].batch)): same_kind
-        for same_kind in by_kind(pieces)
+        for same_kind in group_by_kind(pieces)
     }
     if len(shapes) > 1 or not separable:  # Otherwise `find_batching` has tried the one shape.
         for same_kind in shapes.values():
-            checked_run(run, joined(same_kind[: 2 if separable else 1]))
+            run_and_check(run, join_pieces(same_kind[: 2 if separable else 1]))

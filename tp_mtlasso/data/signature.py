@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from tp_mtlasso.model.calling import ForwardFn, Runner, arguments
+from tp_mtlasso.model.calling import ForwardFn, Runner, as_arguments
 from tp_mtlasso.utils import compat
 from tp_mtlasso.utils.arguments import check_module
 from tp_mtlasso.utils.trees import named_tensors
@@ -36,7 +36,7 @@ class Signature:
                 module.
         """
         check_module(argument, model)
-        return cls(compat.uncompiled(model), forward_fn)
+        return cls(compat.unwrap_compiled(model), forward_fn)
 
     @cached_property
     def run(self) -> Runner:
@@ -45,7 +45,7 @@ class Signature:
 
     def __call__(self, batch: Any) -> Any:
         """Return the model's output for `batch`."""
-        return self.run.once(batch)
+        return self.run.run_without_retry(batch)
 
     @property
     def argument_names(self) -> list[str]:
@@ -65,7 +65,7 @@ class Signature:
         Positional inputs without a known name are called "input" or "input_0", "input_1" and so on.
         Nested tensors get dotted names.
         """
-        items, names = arguments(batch), self.argument_names
+        items, names = as_arguments(batch), self.argument_names
         if isinstance(items, tuple):
             if isinstance(batch, Tensor) and not names:
                 names = ["input"]

@@ -19,7 +19,7 @@ ForwardFn = Callable[[nn.Module, Any], Any]
 Switch = tuple[object, str, object]  # An object, the name of an attribute, and the value to set.
 
 
-def arguments(batch: Any) -> Inputs:
+def as_arguments(batch: Any) -> Inputs:
     """Return a batch as positional arguments (a tuple) or keyword arguments (a dict), detached."""
     batch = map_tensors(Tensor.detach, batch)
     if isinstance(batch, Mapping):
@@ -48,7 +48,7 @@ def call(model: nn.Module, batch: Any, forward_fn: ForwardFn | None = None) -> A
     batch = map_tensors(lambda tensor: tensor.detach().to(device, copy=True), batch)
     if forward_fn is not None:
         return forward_fn(model, batch)
-    inputs = arguments(batch)
+    inputs = as_arguments(batch)
     return model(**inputs) if isinstance(inputs, dict) else model(*inputs)
 
 
@@ -70,18 +70,18 @@ class Runner:
     def __call__(self, batch: Any) -> Any:
         """Return the model's output, retrying with contiguous inputs if a `view` fails."""
         try:
-            return self.once(batch)
+            return self.run_without_retry(batch)
         except RuntimeError as error:
             # Images may be channels-last, and a rarely taken branch may call `view`, which fails.
             is_contiguous = all(tensor.is_contiguous() for tensor in tensors(batch))
             if is_contiguous or "view size is not compatible" not in str(error):
                 raise
-        return self.once(map_tensors(Tensor.contiguous, batch))
+        return self.run_without_retry(map_tensors(Tensor.contiguous, batch))
 
-    def once(self, batch: Any) -> Any:
+    def run_without_retry(self, batch: Any) -> Any:
         """Return the model's output for `batch`, with the noise reset to its seed and no retry."""
         self.noise.restart()
-        with self.noise.supplied():
+        with self.noise.active():
             output = call(self.model, batch, self.forward_fn)
         self.noise.never_draws = not self.noise.generators
         return output
@@ -105,7 +105,7 @@ def result_or_error(experiment: Callable[[], T]) -> T | Exception:
             raise
 
 
-def failing(items: list[T], passes: Callable[[list[T]], bool]) -> list[T]:
+def find_failing(items: list[T], passes: Callable[[list[T]], bool]) -> list[T]:
     """Return the `items` that fail a test, found by bisection.
 
     `passes` tests a list of items together. Returning False or raising counts as a failure.
@@ -115,7 +115,7 @@ def failing(items: list[T], passes: Callable[[list[T]], bool]) -> list[T]:
     if len(items) == 1:
         return items
     middle = len(items) // 2
-    return failing(items[:middle], passes) + failing(items[middle:], passes)
+    return find_failing(items[:middle], passes) + find_failing(items[middle:], passes)
 
 
 def only_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -157,7 +157,7 @@ def global_modes(model: nn.Module) -> tuple[object, ...]:
 
 
 @contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
+def inference_state(model: nn.Module) -> Iterator[None]:
     """Put `model` in a plain inference state inside the block, and restore all modes afterwards.
 
     Inside, the model is in eval mode, without gradients, autocast, fused attention (which skips
@@ -179,12 +179,12 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             _restore_training_modes, model, {module: module.training for module in model.modules()}
         )
         model.eval()
-        undo.enter_context(switched(plain_forward_overrides(model)))
+        undo.enter_context(overriding_attributes(plain_forward_overrides(model)))
         yield
 
 
 @contextmanager
-def switched(switches: Iterable[Switch]) -> Iterator[None]:
+def overriding_attributes(switches: Iterable[Switch]) -> Iterator[None]:
     """Set each `(object, attribute, value)` inside the block, then restore the old values."""
     with ExitStack() as undo:
         for owner, name, value in switches:

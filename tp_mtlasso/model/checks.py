@@ -50,7 +50,7 @@ def check_model(model: Any) -> None:
         )
 
 
-def checked_run(run: Runner, batch: Any, *, finite: bool = True) -> Any:
+def run_and_check(run: Runner, batch: Any, *, finite: bool = True) -> Any:
     """Return the model's output for `batch`, or raise an error that explains what is wrong.
 
     Args:

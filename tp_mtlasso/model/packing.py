@@ -6,12 +6,12 @@ from typing import Any
 from torch import nn
 
 from tp_mtlasso.errors import ModelError
-from tp_mtlasso.model.calling import Runner, failing, result_or_error, rounding_tolerance
-from tp_mtlasso.model.checks import checked_run
+from tp_mtlasso.model.calling import Runner, find_failing, result_or_error, rounding_tolerance
+from tp_mtlasso.model.checks import run_and_check
 from tp_mtlasso.model.comparison.distance import output_error
 from tp_mtlasso.model.libraries.transformers import close_gaps, is_cache_consistent
 from tp_mtlasso.model.replacement.attention import avoid_nested_tensors
-from tp_mtlasso.model.replacement.unpacked import Unpacked, pack
+from tp_mtlasso.model.replacement.unpacked import Unpacked, repack
 from tp_mtlasso.model.state import tentatively
 from tp_mtlasso.model.teacher import Teacher
 from tp_mtlasso.utils import compat
@@ -34,7 +34,7 @@ def unpack(run: Runner, example: Any, kinds: Collection[Any], ignored: Collectio
         (module, kind)
         for module in list(model.modules())[1:]
         for kind in kinds
-        if kind.takes(module)
+        if kind.can_replace(module)
         and not compat.has_hooks(module)
         and ignored.isdisjoint([module, *module.parameters()])
     ]
@@ -51,8 +51,8 @@ def unpack(run: Runner, example: Any, kinds: Collection[Any], ignored: Collectio
             replace_all(chosen)
             return output_error(run, example, expected) <= rounding_tolerance(model)
 
-    expected = checked_run(run, example) if replaceable else None
-    failed = failing(replaceable, keeps_output)
+    expected = run_and_check(run, example) if replaceable else None
+    failed = find_failing(replaceable, keeps_output)
     replace_all([pair for pair in replaceable if pair not in failed])
 
 
@@ -65,7 +65,7 @@ def check_packing(run: Runner, example: Any) -> None:
         return
     expected = run(example)
     with tentatively(run.model):
-        pack(run.model)
+        repack(run.model)
         error = result_or_error(lambda: output_error(run, example, expected))
     if isinstance(error, Exception) or not error <= 10 * rounding_tolerance(run.model):
         raise ModelError(
@@ -80,7 +80,7 @@ def check_generation(run: Runner, teacher: Teacher, example: Any) -> None:
     A plain forward pass would not show this. Nothing is raised if the dense model fails too.
     """
     with tentatively(run.model):
-        settle(run.model)
+        finalise_modules(run.model)
         if is_cache_consistent(run.model, example):
             return
     with teacher.active() as dense:
@@ -92,11 +92,11 @@ def check_generation(run: Runner, teacher: Teacher, example: Any) -> None:
             )
 
 
-def settle(model: nn.Module) -> None:
+def finalise_modules(model: nn.Module) -> None:
     """Put a pruned model in its final form, in place.
 
     Unpacked modules are repacked where possible, and removed layers are deleted from their lists.
     """
-    pack(model)
+    repack(model)
     avoid_nested_tensors(model)
     close_gaps(model)

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from tp_mtlasso.model.calling import Runner, named_arguments, only_input, result_or_error
-from tp_mtlasso.model.outputs.tensors import unmasked
+from tp_mtlasso.model.outputs.tensors import zero_masked_entries
 from tp_mtlasso.model.state import tentatively
 from tp_mtlasso.utils.trees import map_tensors, named_tensors
 
@@ -77,7 +77,7 @@ class Mask:
     outputs: Mapping[str, Axes] = field(default_factory=dict)
     modules: frozenset[str] = frozenset()
 
-    def real(self, value: Tensor) -> Tensor:
+    def find_real_positions(self, value: Tensor) -> Tensor:
         """Convert the mask argument `value` to booleans (samples, length), False at padding.
 
         If the mask has a row for each query, a key is real if any query attends to it.
@@ -100,9 +100,11 @@ class Padding:
     @classmethod
     def of(cls, run: Runner, batches: Iterable[Any]) -> Padding:
         """Find the model's padding masks by testing the mask arguments in `batches`."""
-        return reduce(lambda padding, batch: padding.extended(run, batch), batches, cls(run.model))
+        return reduce(
+            lambda padding, batch: padding.with_masks_of(run, batch), batches, cls(run.model)
+        )
 
-    def extended(self, run: Runner, batch: Any) -> Padding:
+    def with_masks_of(self, run: Runner, batch: Any) -> Padding:
         """Return a `Padding` with these masks, and any new ones that mark padding in `batch`."""
         if isinstance(batch, Tensor):
             return self
@@ -113,12 +115,12 @@ class Padding:
                 new_masks.append(_identify_mask(run, batch, name))
         return Padding(run.model, (*self.masks, *filter(None, new_masks)))
 
-    def real(self, batch: Any) -> Iterator[tuple[Mask, Tensor]]:
+    def real_positions(self, batch: Any) -> Iterator[tuple[Mask, Tensor]]:
         """Yield each known mask in `batch`, with booleans (samples, length), False at padding."""
         given = named_arguments(self.model, batch) if self.model is not None and self.masks else {}
         for mask in self.masks:
             if isinstance(value := given.get(mask.name), Tensor):
-                yield mask, mask.real(value)
+                yield mask, mask.find_real_positions(value)
 
     def at_module(self, batch: Any, name: str, positions: torch.Size) -> Tensor | None:
         """Return which positions of the input to the layer `name` are real, for this batch.
@@ -126,7 +128,7 @@ class Padding:
         `positions` is the shape of that input without its feature axis, and of the boolean result.
         The result is None if these are not the positions of a padded sequence.
         """
-        applicable = (real for mask, real in self.real(batch) if name in mask.modules)
+        applicable = (real for mask, real in self.real_positions(batch) if name in mask.modules)
         layouts = (layout for real in applicable for layout in (real, real.T, real.flatten()))
         return next((layout for layout in layouts if layout.shape == positions), None)
 
@@ -135,7 +137,7 @@ class Padding:
 
         The boolean result broadcasts to `output`. It is None if no padding mask applies.
         """
-        for mask, real in self.real(batch):
+        for mask, real in self.real_positions(batch):
             if (axes := mask.outputs.get(name)) and axes in _matching_axes(output, real):
                 return _broadcast_mask(real, output, axes)
         return None
@@ -150,7 +152,10 @@ def _may_mark_padding(name: str, value: Any) -> bool:
         return False
     if value.dim() < 2 or (value.dim() > 2 and not name.endswith(_PADDING_MASK_SUFFIXES)):
         return False
-    readings = Mask(name, zero_is_real=True).real(value), Mask(name, zero_is_real=False).real(value)
+    readings = (
+        Mask(name, zero_is_real=True).find_real_positions(value),
+        Mask(name, zero_is_real=False).find_real_positions(value),
+    )
     return bool(readings[0].any() and readings[1].any())
 
 
@@ -194,7 +199,7 @@ def _select_most_padded(run: Runner, batch: Any, mask: Mask) -> Any:
 
     If the model fails on those, the result is the full batch, or None if it fails on that too.
     """
-    real = mask.real(named_arguments(run.model, batch)[mask.name])
+    real = mask.find_real_positions(named_arguments(run.model, batch)[mask.name])
     rows = real.sum(1).argsort(stable=True)[:_TEST_SAMPLES]
 
     def select_rows(tensor: Tensor) -> Tensor:
@@ -223,7 +228,7 @@ class _PaddingEffects:
 
 def _measure_padding_effects(run: Runner, batch: Any, mask: Mask) -> _PaddingEffects:
     """Change the inputs where `mask` marks padding, and return what that affects in the model."""
-    real = mask.real(named_arguments(run.model, batch)[mask.name])
+    real = mask.find_real_positions(named_arguments(run.model, batch)[mask.name])
     outputs, inputs = before = _record_profiles(run, batch, real)
     perturbed = _perturb_padding(run.model, batch, mask.name, real)
     after = (
@@ -318,7 +323,9 @@ def _compute_profiles(name: str, tensor: Tensor, real: Tensor) -> _Profiles:
         A profile (samples, length) under `(name, axes)` for each pair of axes that matches the
         mask. If none does, the tensor's first values under `(name, None)`.
     """
-    values = unmasked((tensor.abs() if tensor.is_complex() else tensor).float()).nan_to_num(0)
+    values = zero_masked_entries(
+        (tensor.abs() if tensor.is_complex() else tensor).float()
+    ).nan_to_num(0)
     profiles: _Profiles = {}
     for axes in _matching_axes(values, real):
         rows = values.movedim(axes, (0, 1)).reshape(*real.shape, -1)

@@ -102,7 +102,7 @@ def _build_on_meta(model: Any, changes: Changes, *, reloaded: bool = False) -> n
     try:
         _apply_changes(config, changes)
         config = type(config).from_dict(config.to_dict()) if reloaded else config
-        with torch.device("meta"), Noise().supplied():
+        with torch.device("meta"), Noise().active():
             built: nn.Module = type(model)(config)
     except Exception:  # Each architecture rejects invalid sizes with a different exception.
         return None

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from tp_mtlasso.model.calling import Runner
-from tp_mtlasso.model.checks import checked_run
+from tp_mtlasso.model.checks import run_and_check
 from tp_mtlasso.model.cost import Decayed, weight_decay_cost
 from tp_mtlasso.model.state import Snapshot, Values, tentatively
 
@@ -51,7 +51,7 @@ class Teacher:
         cost = weight_decay_cost(run.model, decayed=decayed)
         return cls(run, Snapshot(run.model), Values(run.model), cost, cost)
 
-    def rebalanced(self, decayed: Decayed) -> Teacher:
+    def with_current_weights(self, decayed: Decayed) -> Teacher:
         """Return a copy whose `layer_weights` and `balanced_cost` are the model's current ones.
 
         Call this right after the model has been rebalanced, and before any other change to it.
@@ -62,7 +62,7 @@ class Teacher:
     def __call__(self, batch: Any) -> Any:
         """Return the dense model's output for `batch`, without gradients."""
         with self.active() as run:
-            return checked_run(run, batch)
+            return run_and_check(run, batch)
 
     @contextmanager
     def active(self) -> Iterator[Runner]:

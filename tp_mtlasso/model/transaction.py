@@ -11,13 +11,13 @@ from torch.optim import Optimizer
 
 from tp_mtlasso.model.calling import (
     Switch,
-    evaluating,
+    inference_state,
+    overriding_attributes,
     plain_forward_overrides,
     result_or_error,
-    switched,
 )
 from tp_mtlasso.model.libraries.transformers import eager_attention_overrides
-from tp_mtlasso.model.packing import settle
+from tp_mtlasso.model.packing import finalise_modules
 from tp_mtlasso.model.replacement.names import dense_name
 from tp_mtlasso.model.state import (
     atomically,
@@ -25,7 +25,7 @@ from tp_mtlasso.model.state import (
     named_state,
     tentatively,
 )
-from tp_mtlasso.utils.half import HALF_PRECISION, HalfLayers, widened
+from tp_mtlasso.utils.half import HALF_PRECISION, HalfLayers, to_float32
 
 OptimizerT = TypeVar("OptimizerT", bound=Optimizer)
 
@@ -48,22 +48,22 @@ class Transaction:
     dtypes: dict[str, torch.dtype]
     frozen: frozenset[Tensor]
     frozen_names: frozenset[str]
-    switches: list[Switch]
+    original_attributes: list[Switch]
     half: HalfLayers
 
     @contextmanager
-    def lent(self) -> Iterator[nn.Module]:
+    def lending_model(self) -> Iterator[nn.Module]:
         """Yield the model in the form that the user would get it, and undo all changes afterwards.
 
         The model has its original dtypes and settings, repacked modules, and copies of its tensors.
         So a user's function, such as `evaluate`, may do anything to it.
         """
-        with tentatively(self.model), switched(self.switches):
+        with tentatively(self.model), overriding_attributes(self.original_attributes):
             for name, tensor in named_state(self.model):
                 dtype = self.dtypes.get(dense_name(name), tensor.dtype)
                 tensor.data = tensor.data.to(dtype, copy=True)
             self.half.uninstall()  # `tentatively` installs the overrides again on exit.
-            settle(self.model)
+            finalise_modules(self.model)
             yield self.model
 
     def round_off(self) -> None:
@@ -132,12 +132,16 @@ def transaction(
         trainable = {name: p.requires_grad for name, p in named_state(model)}
         gradients = [(p, p.grad) for p in model.parameters()]
         current = _begin_transaction(model, HalfLayers.of(model) if trial else HalfLayers())
-        with evaluating(model), switched(eager_attention_overrides(model)), ExitStack() as undo:
+        with (
+            inference_state(model),
+            overriding_attributes(eager_attention_overrides(model)),
+            ExitStack() as undo,
+        ):
             current.half.install(undo)
             if trial and current.half and _trial_fails(model, trial):
                 undo.close()
                 for weight in current.half.weights:
-                    weight.data = widened(weight.data)
+                    weight.data = to_float32(weight.data)
                 current = replace(current, half=HalfLayers())
             yield current
         for name, tensor in named_state(model):
@@ -186,7 +190,7 @@ def _begin_transaction(model: nn.Module, half: HalfLayers) -> Transaction:
         tensor.requires_grad_(False)
         tensor.grad = None
         if tensor not in half_weights:
-            tensor.data = widened(tensor.data)
+            tensor.data = to_float32(tensor.data)
     names = frozenset(name for name, p in model.named_parameters() if p in frozen)
     changed = (*plain_forward_overrides(model), *eager_attention_overrides(model))
     switches = [(owner, name, getattr(owner, name)) for owner, name, _ in changed]

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from tp_mtlasso.model.calling import (
     Runner,
-    failing,
+    find_failing,
     only_input,
     result_or_error,
     rounding_tolerance,
@@ -50,7 +50,7 @@ class Block:
         """All modules and parameters that are removed with the block."""
         return frozenset(x for m in self.stand_ins for x in (*m.modules(), *m.parameters()))
 
-    def holds(self, other: "HiddenLayer | Factorable | Block") -> bool:
+    def contains(self, other: "HiddenLayer | Factorable | Block") -> bool:
         """Return whether `other` lies inside this block, and so disappears when it is removed.
 
         A hidden layer counts if all its consumers are inside. A block does not contain itself.
@@ -87,7 +87,7 @@ def find_blocks(
         else:
             blocks.append(block)
     for together in _group_for_trials(blocks):
-        for block in failing(together, partial(_can_remove, run, probe)):
+        for block in find_failing(together, partial(_can_remove, run, probe)):
             reasons[block.name] = (
                 "the model does more with it than call it, and a trial removal failed"
             )
@@ -183,7 +183,7 @@ def _group_for_trials(blocks: list[Block]) -> Iterator[list[Block]]:
     Outermost blocks are separated from nested ones. Neighbours go in different groups, so that
     neither hides the other's fault.
     """
-    inner = [block for block in blocks if any(other.holds(block) for other in blocks)]
+    inner = [block for block in blocks if any(other.contains(block) for other in blocks)]
     for level in ([block for block in blocks if block not in inner], inner):
         yield from (level[::2], level[1::2])
 

@@ -15,8 +15,8 @@ from tp_mtlasso.structure.blocks import Block
 from tp_mtlasso.structure.graph.adapters import find_adapter
 from tp_mtlasso.structure.graph.factors import Factorable
 from tp_mtlasso.structure.graph.layer import HiddenLayer, Port, Role
-from tp_mtlasso.structure.graph.tracing import Node, Trace, operation, shape_of
-from tp_mtlasso.structure.size import Size, When
+from tp_mtlasso.structure.graph.tracing import Node, Trace, operation_name, shape_of
+from tp_mtlasso.structure.size import CountedWhen, Size
 from tp_mtlasso.utils import compat
 
 
@@ -88,7 +88,7 @@ class _Item:
     owner: Any
     inputs: bool = True
     outputs: bool = True
-    when: When = When.ALWAYS
+    when: CountedWhen = CountedWhen.ALWAYS
 
 
 class _WidthTable:
@@ -149,11 +149,14 @@ def _weight_items(
     if (layer := table.factorable.get(module)) is None:
         yield _Item(amount, module)
         return
-    yield _Item(amount, module, when=When.UNFACTORISED)
+    yield _Item(amount, module, when=CountedWhen.UNFACTORISED)
     yield _Item(
-        amount * getattr(layer, first_share_field), module, outputs=False, when=When.FOR_EACH_RANK
+        amount * getattr(layer, first_share_field),
+        module,
+        outputs=False,
+        when=CountedWhen.FOR_EACH_RANK,
     )
-    yield _Item(amount * layer.second_share, module, inputs=False, when=When.FOR_EACH_RANK)
+    yield _Item(amount * layer.second_share, module, inputs=False, when=CountedWhen.FOR_EACH_RANK)
 
 
 def _mac_items(trace: Trace, samples: int, table: _WidthTable) -> Iterator[_Item]:
@@ -193,7 +196,9 @@ def _activation_items(trace: Trace, table: _WidthTable) -> Iterator[_Item]:
         if (layer := table.factorable.get(module)) is not None:
             between = trace.macs[module] * layer.first_macs * layer.second_share
             # The first factor writes these values, and the second reads them.
-            yield _Item(2 * between, module, inputs=False, outputs=False, when=When.FOR_EACH_RANK)
+            yield _Item(
+                2 * between, module, inputs=False, outputs=False, when=CountedWhen.FOR_EACH_RANK
+            )
 
 
 def _call_items(trace: Trace, table: _WidthTable) -> Iterator[_Item]:
@@ -201,7 +206,7 @@ def _call_items(trace: Trace, table: _WidthTable) -> Iterator[_Item]:
     for module, count in trace.calls.items():
         yield _Item(count, module, inputs=False, outputs=False)
         if module in table.factorable:
-            yield _Item(count, module, inputs=False, outputs=False, when=When.FACTORISED)
+            yield _Item(count, module, inputs=False, outputs=False, when=CountedWhen.FACTORISED)
 
 
 def _functional_macs(node: Node) -> int:
@@ -209,13 +214,13 @@ def _functional_macs(node: Node) -> int:
 
     This covers products outside any layer with an adapter, as in `nn.MultiheadAttention`.
     """
-    match operation(node):
+    match operation_name(node):
         case "Addmm":
-            inner = compat.saved(node.grad_fn, "mat1_sym_sizes")[1]
+            inner = compat.saved_argument(node.grad_fn, "mat1_sym_sizes")[1]
         case "Mm":
-            inner = compat.saved(node.grad_fn, "self_sym_sizes")[1]
+            inner = compat.saved_argument(node.grad_fn, "self_sym_sizes")[1]
         case "Convolution":
-            inner = compat.saved(node.grad_fn, "weight")[0].numel()
+            inner = compat.saved_argument(node.grad_fn, "weight")[0].numel()
         case _:
             return 0
     return int(inner) * math.prod(shape_of(node))

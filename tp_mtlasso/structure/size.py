@@ -21,7 +21,7 @@ Flags = NDArray[np.bool_]
 ITEM_FIELDS = ("amounts", "inputs", "outputs", "when", "layer", "inside")
 
 
-class When(IntEnum):
+class CountedWhen(IntEnum):
     """The condition under which an item counts, given whether its layer is factorised."""
 
     ALWAYS = 0
@@ -42,7 +42,7 @@ class Size:
         amounts: The value of each item at the full widths.
         inputs: The share of an item's inputs that one neuron makes up, as items × hidden layers.
         outputs: Likewise, the share of its outputs.
-        when: The `When` condition under which each item counts.
+        when: The `CountedWhen` condition under which each item counts.
         layer: For each item, the index of the factorable layer that its condition refers to.
         inside: Whether an item is removed with a block, as items × blocks.
         full: The widths of the unpruned model.
@@ -94,7 +94,7 @@ class Size:
         slopes: Floats = (counted * outputs) @ self.inputs + (counted * inputs) @ self.outputs
         return slopes
 
-    def gains(self, widths: Widths) -> Flags:
+    def factors_save(self, widths: Widths) -> Flags:
         """Return whether each factorable layer's rank in `widths` is low enough to save MACs.
 
         Only such layers are factorised. The answer depends on how many of the layer's inputs and
@@ -127,21 +127,24 @@ class Size:
         """Return each item's amount under the ranks and blocks in `widths`, with no neuron cut."""
         if not len(ranks := widths[self.ranks]):
             return self._amounts_in_kept_blocks(widths)
-        factorised = self.gains(widths)
-        # The rows follow the order of `When`.
+        factorised = self.factors_save(widths)
+        # The rows follow the order of `CountedWhen`.
         times = np.stack([np.ones(len(factorised)), ~factorised, factorised, factorised * ranks])
         counted: Floats = self._amounts_in_kept_blocks(widths) * times[self.when, self.layer]
         return counted
 
     def _sum_by_condition_and_layer(self, widths: Widths) -> Floats:
-        """Return the items at `widths`, summed into `When` conditions × factorable layers.
+        """Return the items at `widths`, summed into `CountedWhen` conditions × factorable layers.
 
         Every item is included whether or not its condition holds, and none is multiplied by a rank.
         """
         (inputs, outputs), count = self._kept_shares(widths), len(widths[self.ranks])
-        sizes, cells = self._amounts_in_kept_blocks(widths) * inputs * outputs, len(When) * count
+        sizes, cells = (
+            self._amounts_in_kept_blocks(widths) * inputs * outputs,
+            len(CountedWhen) * count,
+        )
         sums = np.bincount(self.when * count + self.layer, sizes, cells)[:cells]
-        return sums.reshape(len(When), count).astype(float)
+        return sums.reshape(len(CountedWhen), count).astype(float)
 
     def _break_even_ranks(self, widths: Widths) -> Floats:
         """Return the rank at which each layer's factors cost as many MACs as the layer itself."""
@@ -149,13 +152,13 @@ class Size:
         ranks: Floats = unfactorised / np.maximum(per_rank, 1e-30) - 1e-9
         return ranks
 
-    def joined(self, others: Sequence[Size]) -> Size:
+    def concatenate(self, others: Sequence[Size]) -> Size:
         """Return a count with this one's items, followed by the items of each of `others`."""
         items = {f: np.concatenate([getattr(s, f) for s in (self, *others)]) for f in ITEM_FIELDS}
         return replace(self, **items, macs=self.macs or self)
 
     @staticmethod
-    def plain(amounts: Floats, inputs: Floats, outputs: Floats, full: Widths) -> Size:
+    def of_hidden_layers(amounts: Floats, inputs: Floats, outputs: Floats, full: Widths) -> Size:
         """Return a count that depends only on hidden layers' widths, with no ranks or blocks.
 
         The arguments are the fields of `Size` with the same names.
@@ -170,4 +173,4 @@ class Size:
         `full` has the unpruned width of each hidden layer.
         """
         zeros = np.zeros((len(full),) * 2)
-        return Size.plain((full * units).astype(float), np.diag(1 / full), zeros, full)
+        return Size.of_hidden_layers((full * units).astype(float), np.diag(1 / full), zeros, full)

@@ -11,9 +11,9 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from tp_mtlasso.model.calling import failing
+from tp_mtlasso.model.calling import find_failing
 from tp_mtlasso.model.libraries.transformers import configs_of, own_configs, pretrained_in
-from tp_mtlasso.model.packing import settle
+from tp_mtlasso.model.packing import finalise_modules
 from tp_mtlasso.model.pretrained import update_config
 from tp_mtlasso.model.replacement.stand_ins import remove
 from tp_mtlasso.model.state import tentatively
@@ -41,12 +41,12 @@ def stock_layers(model: nn.Module, layers: Sequence[HiddenLayer]) -> list[Hidden
         widths = [
             width for width in range(first.width - 1, 0, -1) if width * first.unit % step == 0
         ]
-        widths = [width for width in widths if width in (first.only or widths)]
+        widths = [width for width in widths if width in (first.allowed_widths or widths)]
         tried = widths if first.heads else widths[:1]
         passed = [width for width in tried if _can_describe_cut(model, [first, *others], width)]
         if passed:
             allowed[first.name] = replace(
-                first, leader=None, only=tuple(passed if first.heads else widths)
+                first, leader=None, allowed_widths=tuple(passed if first.heads else widths)
             )
             allowed |= {layer.name: replace(layer, leader=first.name) for layer in others}
         if first.heads:
@@ -65,7 +65,7 @@ def stock_blocks(model: nn.Module, blocks: Sequence[Block]) -> list[Block]:
             remove(model, stand_ins_of(chosen))
             return describe(model)
 
-    failed = failing(entire_layers[::2], can_describe_removal) + failing(
+    failed = find_failing(entire_layers[::2], can_describe_removal) + find_failing(
         entire_layers[1::2], can_describe_removal
     )
     return [block for block in entire_layers if block not in failed]
@@ -77,7 +77,7 @@ def describe(model: nn.Module) -> bool:
     The model is first put into its final form and given its own copy of the config, so that models
     that shared the config are not affected.
     """
-    settle(model)
+    finalise_modules(model)
     own_configs(model)
     pretrained = pretrained_in(model)
     return pretrained is not None and update_config(pretrained)

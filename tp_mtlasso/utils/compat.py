@@ -71,7 +71,7 @@ def sequence_number(grad_fn: Any) -> int:
     return int(grad_fn._sequence_nr())
 
 
-def saved(grad_fn: Any, name: str) -> Any:
+def saved_argument(grad_fn: Any, name: str) -> Any:
     """Return the argument `name`, such as "dim", that an autograd node saved for backward."""
     return getattr(grad_fn, f"_saved_{name}")
 
@@ -125,7 +125,7 @@ def has_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
 
 
-def uncompiled(model: nn.Module) -> nn.Module:
+def unwrap_compiled(model: nn.Module) -> nn.Module:
     """Return the module that `torch.compile` wrapped, or `model` if it is not a wrapper."""
     return getattr(model, "_orig_mod", model)
 

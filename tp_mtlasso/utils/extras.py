@@ -6,7 +6,7 @@ from typing import Any
 from tp_mtlasso.errors import MissingPackageError
 
 
-def optional(module: str, extra: str) -> Any:
+def import_optional(module: str, extra: str) -> Any:
     """Import and return the optional dependency called `module`.
 
     Raises:

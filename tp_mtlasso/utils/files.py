@@ -25,7 +25,7 @@ def as_path(path: PathLike) -> Path:
 
 
 @contextmanager
-def writing(path: PathLike) -> Iterator[Path]:
+def writing_atomically(path: PathLike) -> Iterator[Path]:
     """Yield a temporary path to write to, which atomically replaces `path` if the block succeeds.
 
     The draft has the final file name, in a hidden folder next to `path`. Any side files that are

@@ -16,7 +16,7 @@ from tp_mtlasso.utils.tuning import TUNING
 HALF_PRECISION = (torch.float16, torch.bfloat16)
 
 
-def widened(tensor: Tensor) -> Tensor:
+def to_float32(tensor: Tensor) -> Tensor:
     """Return `tensor` as float32 if it is float16 or bfloat16, and unchanged otherwise."""
     return tensor.float() if tensor.dtype in HALF_PRECISION else tensor
 
@@ -89,7 +89,7 @@ def _can_stay_half(module: nn.Module) -> bool:
 
 def _forward_embedding(forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
     """Call an embedding's original `forward`, and return the output as float32."""
-    return widened(forward(*args, **kwargs))
+    return to_float32(forward(*args, **kwargs))
 
 
 def _forward_linear(layer: nn.Linear, scratch: Tensor, input: Tensor) -> Tensor:

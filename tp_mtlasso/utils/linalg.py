@@ -5,7 +5,7 @@ from torch import Tensor
 
 from tp_mtlasso.utils.tuning import TUNING
 
-STRIP = TUNING.symmetric_strip_rows
+STRIP_ROWS = TUNING.symmetric_strip_rows
 
 
 def add_upper_gram(total: Tensor, matrix: Tensor) -> None:
@@ -19,15 +19,15 @@ def add_upper_gram(total: Tensor, matrix: Tensor) -> None:
         matrix: M, of shape (rows, n) or (groups, rows, n).
     """
     add = Tensor.addmm_ if total.dim() == 2 else Tensor.baddbmm_
-    for first in range(0, matrix.shape[-1], STRIP):
-        rows = slice(first, first + STRIP)
+    for first in range(0, matrix.shape[-1], STRIP_ROWS):
+        rows = slice(first, first + STRIP_ROWS)
         add(total[..., rows, first:], matrix[..., rows].mT, matrix[..., first:])
 
 
-def mirrored(upper: Tensor) -> Tensor:
+def mirror_upper(upper: Tensor) -> Tensor:
     """Copy the upper triangle of `upper` into its lower one in place, and return the matrix."""
-    for first in range(0, upper.shape[-1], STRIP):
-        rows, last = slice(first, first + STRIP), first + STRIP
+    for first in range(0, upper.shape[-1], STRIP_ROWS):
+        rows, last = slice(first, first + STRIP_ROWS), first + STRIP_ROWS
         corner = upper[..., rows, rows].triu_()
         corner += corner.triu(1).mT
         upper[..., last:, rows] = upper[..., rows, last:].mT
@@ -40,11 +40,11 @@ def gram(matrix: Tensor) -> Tensor:
     For a large matrix only one triangle is computed, which takes little over half the time.
     """
     *groups, count, size = matrix.shape
-    if min(count, size) <= STRIP:
+    if min(count, size) <= STRIP_ROWS:
         return matrix.mT @ matrix
     result = matrix.new_zeros(*groups, size, size)
     add_upper_gram(result, matrix)
-    return mirrored(result)
+    return mirror_upper(result)
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:
@@ -86,12 +86,12 @@ def cholesky_inverse(factor: Tensor, out: Tensor | None = None) -> Tensor:
     Unlike `torch.cholesky_inverse`, this uses matrix products, which parallelise better. It works
     upwards a strip at a time: with T = −L₁₁⁻ᵀL₂₁ᵀ, H₁₂ = TH₂₂ and H₁₁ = (L₁₁L₁₁ᵀ)⁻¹ + H₁₂Tᵀ.
     """
-    if len(factor) <= 2 * STRIP:
+    if len(factor) <= 2 * STRIP_ROWS:
         inverse = torch.cholesky_inverse(factor).T
         return inverse if out is None else out.copy_(inverse)
     inverse = factor.new_empty(factor.shape) if out is None else out
-    for first in reversed(range(0, len(factor), STRIP)):
-        strip, below = slice(first, first + STRIP), slice(first + STRIP, None)
+    for first in reversed(range(0, len(factor), STRIP_ROWS)):
+        strip, below = slice(first, first + STRIP_ROWS), slice(first + STRIP_ROWS, None)
         corner = factor[strip, strip]
         step = torch.linalg.solve_triangular(corner.T, factor[below, strip].T, upper=True).neg_()
         torch.mm(step, inverse[below, below], out=inverse[strip, below])

@@ -17,7 +17,7 @@ PROCESS_LOCK = threading.RLock()
 
 
 @contextmanager
-def quietly() -> Iterator[None]:
+def suppressing_warnings() -> Iterator[None]:
     """Suppress this thread's warnings and log messages inside the block, but no other thread's."""
     thread = threading.get_ident()
 
@@ -56,7 +56,7 @@ def full_precision(device: torch.device) -> Iterator[None]:
 
 
 @contextmanager
-def seeded_python(seed: int) -> Iterator[None]:
+def seeding_python(seed: int) -> Iterator[None]:
     """Seed Python's and NumPy's global generators inside the block, and restore them afterwards.
 
     Nothing is done if other threads are running, since they may be using the generators. Daemon

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Tuning:
+class UtilityTuning:
     """The sizes at which matrices are kept in half precision, and are processed in strips."""
 
     # Matrices stay in half precision only if they take more bytes than this in all. The float32
@@ -21,4 +21,4 @@ class Tuning:
     product_strip_columns: int = 1024
 
 
-TUNING = Tuning()
+TUNING = UtilityTuning()

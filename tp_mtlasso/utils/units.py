@@ -33,7 +33,7 @@ def parse_limit(limit: float | str | None) -> int | None:
     return int(size)
 
 
-def readable(size: float) -> str:
+def format_bytes(size: float) -> str:
     """Format a number of bytes in decimal KB, MB or GB with three digits, such as "1.25 GB"."""
     for unit in ("g", "m", "k"):
         if size >= _UNITS[unit] or unit == "k":

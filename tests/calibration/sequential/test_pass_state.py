@@ -60,7 +60,7 @@ def waiting_and_replayed(model, batches):
 
     def pruned():
         slim, example = copy.deepcopy(model), batches[0][:2]
-        with mock.patch.object(streams, "checked_run", wraps=streams.checked_run) as run:
+        with mock.patch.object(streams, "run_and_check", wraps=streams.run_and_check) as run:
             mtl.MultiTaskLassoPruner(slim, example, calibration=batches, pruning_ratio=0.5).step()
         return slim, run.call_count
 
@@ -103,11 +103,11 @@ def test_the_dense_and_the_slim_pass_draw_the_same_noise():
 def test_a_turn_takes_back_its_own_notes_and_not_an_edit_between_sites():
     model = Noisy()
     state = PassState(shared := SharedState(Runner(model)))
-    with shared.settled():
-        state.during(lambda: setattr(model, "mask", "noted"))
+    with shared.sharing_one_copy():
+        state.run_in_state(lambda: setattr(model, "mask", "noted"))
         assert not hasattr(model, "mask")
     model.width = 3
-    assert state.during(lambda: (model.mask, model.width)) == ("noted", 3)
+    assert state.run_in_state(lambda: (model.mask, model.width)) == ("noted", 3)
     assert model.width == 3
     assert state.values == ["noted"]
 

@@ -13,8 +13,8 @@ from tests.networks import digits, mlp, prune, trained_mlp, trained_resnet
 from tp_mtlasso.calibration.suitability.mismatch import find_mismatch
 from tp_mtlasso.calibration.suitability.response import Response
 from tp_mtlasso.data.processes import Processes
-from tp_mtlasso.data.samples import arrange
-from tp_mtlasso.model.calling import Runner, evaluating
+from tp_mtlasso.data.samples import arrange_samples
+from tp_mtlasso.model.calling import Runner, inference_state
 
 NORMS = {"batch": nn.BatchNorm1d, "layer": nn.LayerNorm}
 
@@ -72,8 +72,8 @@ def train_regressor(data, mean=0, deviation=1):
 
 
 def mismatch(model, x, example=None):
-    with evaluating(model):
-        samples = arrange(run := Runner(model), [x], 0.0, 0, Processes())
+    with inference_state(model):
+        samples = arrange_samples(run := Runner(model), [x], 0.0, 0, Processes())
         example = torch.randn_like(x[:1]) if example is None else example
         return find_mismatch(run, samples, example, None)
 

@@ -33,12 +33,12 @@ def test_the_even_path_passes_through_the_widths_of_every_ratio():
 
 def test_a_size_is_bilinear_in_the_widths_on_either_side():
     inputs, outputs = np.array([[0, 0], [1 / 8, 0]]), np.array([[1 / 8, 0], [0, 1 / 6]])
-    size = Size.plain(np.array([3.0 * 8, 8.0 * 6]), inputs, outputs, FULL[:2])
+    size = Size.of_hidden_layers(np.array([3.0 * 8, 8.0 * 6]), inputs, outputs, FULL[:2])
     assert np.isclose(size(np.array([4, 5])), 3 * 4 + 4 * 5)
     assert np.allclose(size.slopes(np.array([4, 5])), [3 + 5, 4])
 
 
 def test_the_room_that_a_large_move_leaves_is_given_back():
     path = Path([np.array([5, 4, 3, 2]), np.array([16, 8])], np.array([0, 0, 0, 1]))
-    assert path[path.first(lambda widths: widths.sum() <= 12)].tolist() == [2, 8]
-    assert path.filling(lambda widths: widths.sum() <= 12).tolist() == [4, 8]
+    assert path[path.first_position(lambda widths: widths.sum() <= 12)].tolist() == [2, 8]
+    assert path.widest_that_fits(lambda widths: widths.sum() <= 12).tolist() == [4, 8]

@@ -13,7 +13,7 @@ from tests.networks import digits, error, prune, trained_resnet
 from tp_mtlasso.calibration.statistics import Collector
 from tp_mtlasso.compression.search import sensitivity
 
-POINTWISE = Collector.pointwise
+POINTWISE = Collector.collect_pointwise
 
 
 def set_max_exact_features(monkeypatch, count):
@@ -25,7 +25,9 @@ def test_the_estimate_costs_little_accuracy(monkeypatch):
     dense, (x, unseen), errors = trained_resnet(), digits(spatial=True), []
     for most in (10**9, 0):
         set_max_exact_features(monkeypatch, most)
-        with patch.object(Collector, "pointwise", autospec=True, side_effect=POINTWISE) as spy:
+        with patch.object(
+            Collector, "collect_pointwise", autospec=True, side_effect=POINTWISE
+        ) as spy:
             errors.append(error(prune(dense, x, target_macs=0.4)[0], dense, unseen))
         assert spy.called == (most == 0)
     assert errors[1] < 1.2 * errors[0]

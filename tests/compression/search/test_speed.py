@@ -75,7 +75,8 @@ def test_a_speed_out_of_reach_names_the_best_on_offer_and_changes_nothing():
 def test_without_a_latency_fn_the_exported_models_are_timed(monkeypatch):
     def by_hidden_widths(runtimes, inputs, *_):
         assert all(
-            len(runtime.execute(runtime.ordered(inputs))["output"]) == 2 for runtime in runtimes
+            len(runtime.execute(runtime.order_inputs(inputs))["output"]) == 2
+            for runtime in runtimes
         )
         return [clock()(dense), clock()(slim)]
 

@@ -1,6 +1,6 @@
 import torch
 
-from tp_mtlasso.io.onnx.usage import unused
+from tp_mtlasso.io.onnx.usage import find_unused_parameters
 
 
 def test_a_parameter_is_used_only_if_its_values_reach_an_output():
@@ -15,4 +15,4 @@ def test_a_parameter_is_used_only_if_its_values_reach_an_output():
             "y": (hidden + p["detached"].detach())[p["index"].argsort()] * p["number"][0].item()
         }
 
-    assert unused(p, forward) == ["shape", "discarded", "idle"]
+    assert find_unused_parameters(p, forward) == ["shape", "discarded", "idle"]

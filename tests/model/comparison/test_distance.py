@@ -6,11 +6,11 @@ import torch
 from tests.stock import noise
 from tp_mtlasso import ModelError
 from tp_mtlasso.model.comparison.distance import OutputError
-from tp_mtlasso.model.outputs.description import Head
-from tp_mtlasso.model.tasks.schema import Task
+from tp_mtlasso.model.outputs.description import OutputInfo
+from tp_mtlasso.model.tasks.schema import OutputSchema
 
 Y = noise(4, 5, 3)
-LOGITS = Task(heads={"logits": Head("classes", centred=True)})
+LOGITS = OutputSchema(outputs={"logits": OutputInfo("classes", centred=True)})
 
 
 def distance(slim, dense, task=None):
@@ -67,7 +67,7 @@ def test_the_best_constant_has_a_signal_error_of_one_whatever_the_offset(shape):
     dense = noise(*shape) + 290 + 5 * noise(*shape[1:], 1, seed=1)[..., 0]
     found = distance(dense.mean(0).expand_as(dense), dense)
     assert found.signal_error == pytest.approx(1, rel=1e-3)
-    assert found.error < 0.01 < 0.33 < found.held
+    assert found.error < 0.01 < 0.33 < found.bounded_error
 
 
 def test_the_signal_error_is_pooled_over_classes_and_the_worst_column_of_a_regression():
@@ -78,7 +78,7 @@ def test_the_signal_error_is_pooled_over_classes_and_the_worst_column_of_a_regre
         ("regression", (slim - dense)[:, 1].norm() / centred[:, 1].norm()),
         ("embeddings", (slim - dense).norm() / centred.norm()),
     ):
-        measured = OutputError(Task(heads={"": Head(kind)}))
+        measured = OutputError(OutputSchema(outputs={"": OutputInfo(kind)}))
         for part in zip(slim.split(64), dense.split(64), strict=True):
             measured.add(*part)
         assert measured.distance().signal_error == pytest.approx(float(expected), rel=2e-3)
@@ -121,8 +121,8 @@ def test_the_ceiling_rises_where_one_sample_carries_the_error():
         distance(1.1 * DENSE, DENSE),
         distance(DENSE.index_fill(0, torch.tensor(3), 0), DENSE),
     )
-    assert even.ceiling == pytest.approx(even.error, rel=1e-3) and even.carriers > 25
-    assert lone.ceiling > 1.8 * lone.error and lone.carriers == pytest.approx(1)
+    assert even.upper_bound == pytest.approx(even.error, rel=1e-3) and even.effective_samples > 25
+    assert lone.upper_bound > 1.8 * lone.error and lone.effective_samples == pytest.approx(1)
 
 
 @pytest.mark.parametrize("offset", [-1000, -1e4, 1e5])

@@ -15,7 +15,7 @@ from tp_mtlasso.model.comparison.agreement import Agreement
 from tp_mtlasso.model.comparison.distance import OutputError
 from tp_mtlasso.model.padding import Padding
 from tp_mtlasso.model.tasks.registry import find_task_doubts
-from tp_mtlasso.model.tasks.schema import Task
+from tp_mtlasso.model.tasks.schema import OutputSchema
 
 BIO = ["B-PER", "I-PER", "O", "B-LOC", "I-LOC"]
 BIOES = ["O", "B-PER", "I-PER", "E-PER", "S-PER"]
@@ -37,7 +37,7 @@ def judge(labels, slim, dense, mask=None):
     """Return the measures between two tensors of tags."""
     run = Runner(Echo(labels))
     batch = {"tags": dense} | ({} if mask is None else {"attention_mask": mask})
-    task = Task.of(run, batch, Padding.of(run, [batch]), None)
+    task = OutputSchema.of(run, batch, Padding.of(run, [batch]), None)
     error, agreement = OutputError(task), Agreement(task, "logits")
     for measured in (error, agreement):
         measured.add(run.model(slim), run.model(dense), batch)
@@ -136,5 +136,5 @@ def test_a_segmentation_model_is_judged_by_its_foreground(classes):
 
 def test_a_restored_image_has_no_entities_although_one_channel_is_the_brightest():
     model, x = nn.Conv2d(3, 3, 1), noise(8, 3, 6, 6) + torch.tensor([3, 0, 0]).view(3, 1, 1)
-    task = Task.of(Runner(model, lambda m, x: x + 0.1 * m(x)), x, Padding(), None)
-    assert [head.tagging for head in task.heads.values()] == [None]
+    task = OutputSchema.of(Runner(model, lambda m, x: x + 0.1 * m(x)), x, Padding(), None)
+    assert [head.tagging for head in task.outputs.values()] == [None]

@@ -14,7 +14,7 @@ from tp_mtlasso.model.comparison.agreement import Agreement
 from tp_mtlasso.model.comparison.distance import OutputError
 from tp_mtlasso.model.padding import Padding
 from tp_mtlasso.model.tasks.registry import find_task_doubts
-from tp_mtlasso.model.tasks.schema import Task
+from tp_mtlasso.model.tasks.schema import OutputSchema
 
 # Each gives a task's outputs for the margins by which the positive answer wins.
 CLASSIFIERS = {
@@ -35,7 +35,7 @@ def judge(samples, positives, lost, classifier="two logits"):
     dense[:lost] = 0.01
     slim = dense.clone()
     slim[:lost] = -0.01
-    task = Task.of(Runner(nn.Identity(), lambda _, z: finish(z)), dense, Padding(), stated)
+    task = OutputSchema.of(Runner(nn.Identity(), lambda _, z: finish(z)), dense, Padding(), stated)
     error, agreement = OutputError(task), Agreement(task, "")
     for measured in (error, agreement):
         measured.add(finish(slim), finish(dense), dense)
@@ -78,7 +78,7 @@ def test_a_classifier_that_is_not_plainly_skewed_is_judged_by_its_agreement(samp
 
 def test_a_lone_logit_is_not_centred_to_nothing():
     run = Runner(mlp(6, 8, 1), lambda model, x: {"logits": model(x)})
-    assert not Task.of(run, noise(16, 6), Padding(), "classes").head("logits").centred
+    assert not OutputSchema.of(run, noise(16, 6), Padding(), "classes").describe("logits").centred
 
 
 @torch.no_grad()

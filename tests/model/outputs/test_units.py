@@ -12,7 +12,7 @@ from tests.stock import noise
 from tp_mtlasso.model.calling import Runner
 from tp_mtlasso.model.comparison.distance import OutputError
 from tp_mtlasso.model.padding import Padding
-from tp_mtlasso.model.tasks.schema import Task
+from tp_mtlasso.model.tasks.schema import OutputSchema
 
 
 def branch(outputs):
@@ -51,7 +51,7 @@ def signal(slim, dense):
 def measure(model, x, damage, finish=lambda y: y, first=None):
     """Return the library's distance between the model's output and a damaged copy of it."""
     run = Runner(model, lambda m, x: finish(m(x)))
-    error = OutputError(Task.of(run, x[:first], Padding(), None))
+    error = OutputError(OutputSchema.of(run, x[:first], Padding(), None))
     error.add(finish(damage(model(x))), run(x), x)
     return error.distance()
 

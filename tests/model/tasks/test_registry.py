@@ -11,15 +11,15 @@ from tp_mtlasso.model.comparison.agreement import Agreement
 from tp_mtlasso.model.comparison.distance import Distance
 from tp_mtlasso.model.metrics.criterion import Criterion
 from tp_mtlasso.model.metrics.tally import RowTally
-from tp_mtlasso.model.outputs.description import Head, TaskName
+from tp_mtlasso.model.outputs.description import OutputInfo, TaskName
 from tp_mtlasso.model.tasks import registry
 from tp_mtlasso.model.tasks.base import BaseTask
-from tp_mtlasso.model.tasks.schema import Task
+from tp_mtlasso.model.tasks.schema import OutputSchema
 
 
 @pytest.mark.parametrize("name", [*get_args(TaskName), None])
 def test_each_name_selects_exactly_one_task(name):
-    assert [task.name for task in registry.find_tasks(Head(name))] == [name]
+    assert [task.name for task in registry.find_tasks(OutputInfo(name))] == [name]
 
 
 def test_a_new_task_is_measured_graded_and_worded_by_its_class_alone(monkeypatch):
@@ -32,7 +32,7 @@ def test_a_new_task_is_measured_graded_and_worded_by_its_class_alone(monkeypatch
 
     monkeypatch.setattr(registry, "TASKS", (*registry.TASKS, Signs))
     dense = noise(100, 2)
-    agreement = Agreement(Task(heads={"": Head("signs")}), "")
+    agreement = Agreement(OutputSchema(outputs={"": OutputInfo("signs")}), "")
     agreement.add(torch.cat([-dense[:30], dense[30:]]), dense, None)
     measures = agreement.measures(Distance(), lambda part: [part])
     verdict = Verdict.of("signs", measures, 0.0, 100, held_out=True, untried=())

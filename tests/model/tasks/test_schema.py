@@ -9,13 +9,13 @@ from tests.networks import digits, mlp, trained_mlp
 from tests.stock import noise
 from tp_mtlasso.model.calling import Runner
 from tp_mtlasso.model.padding import Padding
-from tp_mtlasso.model.tasks.schema import Task
+from tp_mtlasso.model.tasks.schema import OutputSchema
 
 
 def head(model, x, finish=lambda y: y, stated=None):
     with torch.no_grad():
-        task = Task.of(Runner(model, lambda m, x: finish(m(x))), x, Padding(), stated)
-    return next(iter(task.heads.values()))
+        task = OutputSchema.of(Runner(model, lambda m, x: finish(m(x))), x, Padding(), stated)
+    return next(iter(task.outputs.values()))
 
 
 def as_logits(y):
@@ -36,17 +36,17 @@ def as_logits(y):
     ],
 )
 def test_the_values_show_the_kind(finish, kind):
-    assert head(mlp(6, 64, 3), 3 * noise(64, 6), finish).kind == kind
+    assert head(mlp(6, 64, 3), 3 * noise(64, 6), finish).task_name == kind
 
 
 def test_a_trained_classifier_is_one_and_the_user_has_the_last_word():
-    assert head(trained_mlp(), digits()[0]).kind == "classes"
-    assert head(trained_mlp(), digits()[0], stated="embeddings").kind == "embeddings"
+    assert head(trained_mlp(), digits()[0]).task_name == "classes"
+    assert head(trained_mlp(), digits()[0], stated="embeddings").task_name == "embeddings"
 
 
 def test_scores_for_each_word_of_the_vocabulary_are_tokens():
     model = nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 9))
-    assert head(model, torch.randint(9, (4, 9))).kind == "tokens"
+    assert head(model, torch.randint(9, (4, 9))).task_name == "tokens"
 
 
 @pytest.mark.parametrize("problem", ["regression", "multi_label_classification", None])

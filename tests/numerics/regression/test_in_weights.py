@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tp_mtlasso.numerics.regression.in_weights import Pair, refit_pair
-from tp_mtlasso.numerics.regression.moments import Rows
+from tp_mtlasso.numerics.regression.moments import RegressionRows
 
 
 def outputs(pair, x):
@@ -11,7 +11,7 @@ def outputs(pair, x):
 
 def rows(teacher, count):
     x = torch.randn(count, 10) + 1
-    return Rows(x[None], outputs(teacher, x)[None], torch.rand(count) + 0.5)
+    return RegressionRows(x[None], outputs(teacher, x)[None], torch.rand(count) + 0.5)
 
 
 def loss(pair, data):

@@ -11,8 +11,8 @@ import torch
 from tp_mtlasso.numerics.regression import least_squares
 from tp_mtlasso.numerics.regression.forms import GramForm, SampleForm
 from tp_mtlasso.numerics.regression.least_squares import Regression
-from tp_mtlasso.numerics.regression.moments import Accumulator, Rows
-from tp_mtlasso.numerics.regression.rank import ranks
+from tp_mtlasso.numerics.regression.moments import Accumulator, RegressionRows
+from tp_mtlasso.numerics.regression.rank import measure_ranks
 from tp_mtlasso.numerics.regression.refit import refit
 from tp_mtlasso.numerics.regression.selection import Selector
 from tp_mtlasso.numerics.regression.tuning import TUNING
@@ -20,7 +20,9 @@ from tp_mtlasso.numerics.regression.tuning import TUNING
 
 def rows(count, features, outputs=3):
     x = torch.randn(1, count, features).double() + 5
-    return Rows(x, torch.randn(1, count, outputs).double() - 2, torch.rand(count).double() + 0.1)
+    return RegressionRows(
+        x, torch.randn(1, count, outputs).double() - 2, torch.rand(count).double() + 0.1
+    )
 
 
 class Threads:
@@ -70,7 +72,7 @@ def regression_of(data, prior, *, has_intercept=True, **fields):
 )
 def test_moments_are_weighted_means_however_the_rows_arrive(counts, form):
     processes = [[rows(count, 400) for count in batches] for batches in counts]
-    whole = Rows.joined([batch for batches in processes for batch in batches])
+    whole = RegressionRows.concatenate([batch for batches in processes for batch in batches])
     weighted = whole.features.mT * whole.weights / whole.weights.sum()
     moments = moments_of(*processes)
     assert isinstance(moments.centred, form)
@@ -88,7 +90,10 @@ def test_the_refit_is_where_the_damped_loss_has_no_gradient(count, has_intercept
     weights, intercept = fitted.weights.requires_grad_(), fitted.intercept.requires_grad_()
     errors = data.features @ weights + intercept - data.targets
     loss = (data.weights @ errors.square()).sum() / data.weights.sum()
-    loss += regression.damping * (regression.spread[..., None] * (weights - prior).square()).sum()
+    loss += (
+        regression.damping
+        * (regression.feature_variance[..., None] * (weights - prior).square()).sum()
+    )
     loss += ridge * regression.ridge_unit * (weights.square().sum() + intercept.square().sum())
     loss.backward()
     assert weights.grad[:, kept].abs().max() < 1e-9
@@ -109,7 +114,7 @@ def test_held_out_rows_raise_the_damping_when_the_targets_are_noisy():
 def test_heeding_the_relu_gains_most_of_what_a_full_optimisation_gains():
     x, prior = torch.randn(1, 2000, 12).double(), torch.randn(1, 12, 6).double()
     y, kept = x @ prior, torch.arange(10)
-    data = Rows(x, y, torch.ones(2000).double(), slack=-y.clamp(max=0))
+    data = RegressionRows(x, y, torch.ones(2000).double(), slack=-y.clamp(max=0))
 
     def loss(weights, intercept):
         z = x[..., kept] @ weights[:, kept] + intercept
@@ -128,18 +133,18 @@ def test_heeding_the_relu_gains_most_of_what_a_full_optimisation_gains():
 def test_ranks_are_those_of_the_singular_values(count, rtol):
     x = (torch.randn(count, 20) * torch.logspace(0, -3, 20)).double() @ torch.randn(20, 40).double()
     prior = torch.randn(1, 40, 8).double()
-    data = Rows(x[None], x @ prior, torch.ones(count).double())
+    data = RegressionRows(x[None], x @ prior, torch.ones(count).double())
     expected = tuple(int(torch.linalg.matrix_rank(m, rtol=rtol)) for m in (x, x @ prior[0]))
-    assert ranks(regression_of(data, prior), torch.arange(40)[:, None], rtol) == expected
+    assert measure_ranks(regression_of(data, prior), torch.arange(40)[:, None], rtol) == expected
 
 
 def test_a_choice_among_very_many_features_finds_the_neurons_that_matter(monkeypatch):
     monkeypatch.setattr(least_squares, "TUNING", replace(TUNING, max_selection_features=48))
     x = (torch.randn(1, 60, 12, 3) @ torch.randn(3, 400)).flatten(2)  # 12 neurons of 400 positions
     prior = torch.randn(1, 12, 400, 4) * (torch.arange(12) % 3 == 0).view(12, 1, 1)
-    data = Rows(x, x @ prior.flatten(1, 2), torch.ones(60))
+    data = RegressionRows(x, x @ prior.flatten(1, 2), torch.ones(60))
     columns = torch.arange(4800).view(12, 400)
-    terms = regression_of(data, prior.flatten(1, 2)).choice(columns, columns[:0, 0])
+    terms = regression_of(data, prior.flatten(1, 2)).selection_problems(columns, columns[:0, 0])
     assert len(terms[0].gram) == 48
     assert Selector("reweighted").choose(terms, torch.ones(12), 4).kept.tolist() == [0, 3, 6, 9]
 
@@ -155,7 +160,7 @@ def test_neurons_that_are_nearly_always_silent_have_principal_components(monkeyp
     firing = torch.rand(1, 87, 1024, 49) < 0.01 * torch.rand(1024, 1)
     features = (0.03 * torch.randn(firing.shape) * firing).flatten(2)
     prior = torch.randn(1, 1024 * 49, 2)
-    regression = regression_of(Rows(features, features @ prior, torch.ones(87)), prior)
-    (term,) = regression.choice(torch.arange(1024 * 49).view(1024, 49), torch.arange(0))
+    regression = regression_of(RegressionRows(features, features @ prior, torch.ones(87)), prior)
+    (term,) = regression.selection_problems(torch.arange(1024 * 49).view(1024, 49), torch.arange(0))
     assert term.gram.shape == (1024, 1024)
     assert term.gram.isfinite().all()

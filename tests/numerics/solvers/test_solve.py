@@ -111,7 +111,7 @@ def test_zero_targets_give_zero_weights(solver, lam):
 def test_a_wide_support_of_collinear_features_converges(tasks):
     x, y = activations(400, 330, tasks)
     solution = solve(x, y, lam := 1e-7 * lam_max(x, y), tol=1e-6)
-    assert len(solution.support) > linalg.STRIP
+    assert len(solution.support) > linalg.STRIP_ROWS
     assert true_gap(x, y, lam, solution.weights) <= 1e-6
 
 

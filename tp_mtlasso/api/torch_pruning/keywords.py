@@ -118,7 +118,7 @@ def check_cut_kinds(target: Target, **kinds_of_cut: bool) -> None:
     """
     for name, wanted in kinds_of_cut.items():
         check_choice(name, wanted, (True, False))
-        if wanted and not target.shares_out:
+        if wanted and not target.chooses_where_to_cut:
             raise ArgumentError(
                 f"`{name}` cannot be honoured: `{target.keyword}` cuts channels and nothing else. "
                 "Use `speedup`, `max_drop`, `target_macs`, `target_params` or `tolerance`."

@@ -14,7 +14,7 @@ from tp_mtlasso.model.calling import Runner
 from tp_mtlasso.model.state import tentatively
 from tp_mtlasso.structure.graph.layer import complement
 from tp_mtlasso.structure.graph.tracing import TraceOptions
-from tp_mtlasso.utils.process import quietly
+from tp_mtlasso.utils.process import suppressing_warnings
 from tp_mtlasso.utils.trees import tensors
 
 
@@ -88,7 +88,7 @@ def build_stock_graph(run: Runner, example: Any, options: TraceOptions) -> Any:
     """
     for parameter in run.model.parameters():
         parameter.requires_grad_(parameter.is_floating_point())
-    with torch.enable_grad(), quietly():
+    with torch.enable_grad(), suppressing_warnings():
         return tp.DependencyGraph().build_dependency(
             run.model,
             example,

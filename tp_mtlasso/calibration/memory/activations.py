@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from tp_mtlasso.data.pieces import volume_of
 from tp_mtlasso.model.calling import Runner, result_or_error
-from tp_mtlasso.model.checks import checked_run
+from tp_mtlasso.model.checks import run_and_check
 from tp_mtlasso.model.state import tentatively
 from tp_mtlasso.utils import compat
 from tp_mtlasso.utils.trees import tensors
@@ -50,13 +50,13 @@ class Activations:
         return Activations(forward, backward, graph, self.output, growth)
 
 
-def watched_run(run: Runner, batch: Any) -> tuple[Any, Activations]:
+def run_and_measure_memory(run: Runner, batch: Any) -> tuple[Any, Activations]:
     """Run the model on `batch`, and return its output and an estimate of the pass's memory."""
     with tentatively(run.model):
         tracker = MemoryTracker(run.model, batch)
         output = result_or_error(lambda: _OperatorTracking(tracker).run_tracked(run, batch))
         if isinstance(output, Exception):  # Not every operator works under a dispatch mode.
-            output = checked_run(run, batch)
+            output = run_and_check(run, batch)
     # Kernels need scratch space, outputs are copied to be compared, and gradients come on top.
     forward = tracker.peak_bytes + 2 * tracker.largest_bytes
     backward = tracker.total_bytes + forward
@@ -79,7 +79,7 @@ class _OperatorTracking(compat.DispatchMode):
     def run_tracked(self, run: Runner, batch: Any) -> Any:
         """Run the model on `batch` with every operator tracked, and return its output."""
         with self:
-            return checked_run(run, batch)
+            return run_and_check(run, batch)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Run one operator, and report its result to the tracker."""

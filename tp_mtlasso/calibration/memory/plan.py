@@ -16,7 +16,7 @@ from torch import nn
 
 from tp_mtlasso.calibration.memory.activations import Activations
 from tp_mtlasso.calibration.memory.limit import HeapTrimmer
-from tp_mtlasso.calibration.memory.shapes import Shape
+from tp_mtlasso.calibration.memory.shapes import RegressionShape
 from tp_mtlasso.calibration.memory.tuning import TUNING
 from tp_mtlasso.data.pieces import volume_of
 from tp_mtlasso.data.processes import Processes
@@ -30,7 +30,7 @@ from tp_mtlasso.structure.graph.adapters import find_adapter
 from tp_mtlasso.structure.graph.layer import HiddenLayer
 from tp_mtlasso.structure.graph.sites import Site
 from tp_mtlasso.utils.trees import tensors
-from tp_mtlasso.utils.units import readable
+from tp_mtlasso.utils.units import format_bytes
 
 # A sweep keeps three copies of each weight: the rebalanced one, the refitted one, and either the
 # best so far or the one that is being cut.
@@ -79,8 +79,9 @@ class Overhead:
         """Raise `MemoryLimitError` if tracing and trial cuts would exceed `limit` bytes."""
         if (needed := max(processes.gather(self.persistent + self.transient))) > limit:
             raise MemoryLimitError(
-                f"Tracing this model and trying cuts on it needs about {readable(1.01 * needed)}, "
-                f"and `memory_limit` is {readable(limit)}. Solving its layers may need far more, "
+                f"Tracing this model and trying cuts on it needs about "
+                f"{format_bytes(1.01 * needed)}, and `memory_limit` is {format_bytes(limit)}. "
+                "Solving its layers may need far more, "
                 "which is known only after tracing. Raise the limit, or pass fewer samples in "
                 "`example_inputs` and `calibration`."
             )
@@ -113,7 +114,7 @@ class MemoryPlan:
     """
 
     limit: int
-    aim: int
+    backward_budget: int
     heap: HeapTrimmer
     overhead: Overhead
     activations: Activations
@@ -134,7 +135,9 @@ class MemoryPlan:
         """The bytes that are available for paused forward passes and for refitting one layer."""
         return int(self.limit - self.for_outputs - self._persistent_bytes)
 
-    def shape(self, site: Site, *, exact: bool = False, restoring: bool = False) -> Shape:
+    def regression_shape(
+        self, site: Site, *, exact: bool = False, restoring: bool = False
+    ) -> RegressionShape:
         """Return the dimensions of the regression that refits the layer `site`.
 
         With `exact`, every position is a row. With `restoring`, the targets are the layer's inputs
@@ -146,23 +149,25 @@ class MemoryPlan:
         density = self.loads[site.module].rows
         fit, held_out = (math.ceil(density * volume) for volume in self.samples.total_volumes)
         outputs = features if restoring else outputs
-        return Shape(groups, features, outputs, fit, min(held_out, TUNING.max_held_out_rows), exact)
+        return RegressionShape(
+            groups, features, outputs, fit, min(held_out, TUNING.max_held_out_rows), exact
+        )
 
-    def gathering_bytes(self, site: Site, shape: Shape) -> float:
+    def gathering_bytes(self, site: Site, shape: RegressionShape) -> float:
         """Return the bytes needed to collect one batch's regression rows at the layer `site`.
 
         That covers one running forward pass, the other model's pass paused at the layer, and the
         rows.
         """
         volume, load = self.samples.largest_volume, self.loads[site.module]
-        rows = min(load.rows * volume, shape.rows + shape.held_out)
+        rows = min(load.rows * volume, shape.rows + shape.held_out_rows)
         numbers = rows * shape.groups * (shape.features + 2 * shape.outputs)
         passes = (self.activations.forward + self.activations.growth * load.live_bytes) * volume
         return passes + (16 if shape.exact else 8) * numbers
 
     def can_factorise(self, site: Site) -> bool:
         """Return whether every process has enough memory to factorise the layer `site`."""
-        shape = self.shape(site)
+        shape = self.regression_shape(site)
         needed = shape.working_bytes() + shape.factoring_bytes() + self.gathering_bytes(site, shape)
         return all(self.processes.gather(needed <= self.for_sweeps))
 
@@ -171,8 +176,8 @@ class MemoryPlan:
 
         `reserved` is the number of bytes that the caller needs for other things at the same time.
         """
-        room = min(self.for_sweeps - reserved, self.aim)
-        for part in self.samples.parts(batch, room / max(self.activations.backward, 1)):
+        room = min(self.for_sweeps - reserved, self.backward_budget)
+        for part in self.samples.split_batch(batch, room / max(self.activations.backward, 1)):
             self.heap.make_room(self.activations.backward * volume_of(part))
             yield part
 
@@ -188,7 +193,7 @@ class MemoryPlan:
             exact: Whether the regressions use every position, in double precision.
         """
         choosing = {port.module for layer in self.layers for port in layer.consumers}
-        shapes = {s: self.shape(s, exact=exact, restoring=s in restored) for s in sites}
+        shapes = {s: self.regression_shape(s, exact=exact, restoring=s in restored) for s in sites}
         gathering = {s: self.gathering_bytes(s, shape) for s, shape in shapes.items()}
         working = {
             site: shape.working_bytes(choosing=site.module in choosing) + gathering[site]
@@ -215,8 +220,8 @@ class MemoryPlan:
         needed, (cause, remedy) = max(self.processes.gather((needed, parts[max(parts)])))
         if needed > self.limit:
             raise MemoryLimitError(
-                f"The work needs about {readable(1.01 * needed)}, and `memory_limit` is "
-                f"{readable(self.limit)}. The largest part is for {cause}. Raise the limit, or "
+                f"The work needs about {format_bytes(1.01 * needed)}, and `memory_limit` is "
+                f"{format_bytes(self.limit)}. The largest part is for {cause}. Raise the limit, or "
                 f"{remedy}."
             )
 
@@ -228,8 +233,8 @@ class MemoryPlan:
         )
         if (needed := max(self.processes.gather(needed))) > self.limit:
             raise MemoryLimitError(
-                f"Recovery needs about {readable(1.01 * needed)}, and `memory_limit` is "
-                f"{readable(self.limit)}. Raise the limit, or leave `recover` out."
+                f"Recovery needs about {format_bytes(1.01 * needed)}, and `memory_limit` is "
+                f"{format_bytes(self.limit)}. Raise the limit, or leave `recover` out."
             )
 
     def _advice_to_skip(self, site: Site) -> str:
@@ -255,7 +260,7 @@ class MemoryPlan:
         total += 8 * sum(port.size * leaving.get(port.module, 0) for port in entering)
         for layer in self.layers:
             for port in layer.consumers if layer.chooses_early else ():
-                shape = self.shape(loads[port.module].site)
+                shape = self.regression_shape(loads[port.module].site)
                 columns = min(
                     port.columns.numel(), max(shape.rows, REGRESSION_TUNING.max_selection_features)
                 )

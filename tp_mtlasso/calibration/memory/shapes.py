@@ -7,7 +7,7 @@ from tp_mtlasso.numerics.regression.tuning import TUNING as REGRESSION_TUNING
 
 
 @dataclass(frozen=True)
-class Shape:
+class RegressionShape:
     """The dimensions of the regression that refits one linear or convolutional layer.
 
     Attributes:
@@ -23,7 +23,7 @@ class Shape:
     features: int
     outputs: int
     positions: int
-    held_out: int
+    held_out_rows: int
     exact: bool = False
 
     def __str__(self) -> str:
@@ -55,8 +55,8 @@ class Shape:
         data, weights = side * (self.features + self.outputs), self.features * self.outputs
         if self.exact:
             solving = 16 * data + 96 * (self.features**2 + weights)
-            return self.groups * (solving + 16 * self.held_out * self._row_size)
-        rows = 8 * (self.rows * self.keeps_rows + self.held_out) * self._row_size
+            return self.groups * (solving + 16 * self.held_out_rows * self._row_size)
+        rows = 8 * (self.rows * self.keeps_rows + self.held_out_rows) * self._row_size
         # The three terms are the moments with three copies; two factors and a trial; and the
         # prior, the right-hand side and the solution.
         refit = 16 * data + 24 * side**2 + 16 * weights

@@ -7,7 +7,7 @@ from itertools import accumulate
 from tp_mtlasso.calibration.memory.tuning import TUNING
 
 
-class Use(IntEnum):
+class MemoryUse(IntEnum):
     """What a batch may keep in memory from one layer's refit to the next.
 
     The members are in order of priority, with the most work saved for each byte first.
@@ -26,17 +26,17 @@ class Use(IntEnum):
 # Each use claims this share of the size of a paused pass. The teacher's pass also gets the memory
 # that was granted for its outputs, so it claims only the rest.
 _SHARES = {
-    Use.OUTPUTS: TUNING.teacher_cache_share,
-    Use.SLIM: 1.0,
-    Use.DENSE: 1 - TUNING.teacher_cache_share,
+    MemoryUse.OUTPUTS: TUNING.teacher_cache_share,
+    MemoryUse.SLIM: 1.0,
+    MemoryUse.DENSE: 1 - TUNING.teacher_cache_share,
 }
 
 # Claims are in bytes, by use and by the number of the batch.
-Claims = dict[tuple[Use, int], float]
+Claims = dict[tuple[MemoryUse, int], float]
 
 
 def grant_claims(
-    uses: Iterable[Use], sizes: Mapping[int, float], current: Claims, room: float
+    uses: Iterable[MemoryUse], sizes: Mapping[int, float], current: Claims, room: float
 ) -> Claims:
     """Decide what each batch may keep in memory, and return the bytes granted by use and batch.
 

@@ -42,7 +42,7 @@ class Branch(Tensor):
         branch.compute, branch.compute_at_sum = compute, compute_at_sum
         return branch
 
-    def through(self, layer: Callable[[Tensor], Tensor]) -> Branch:
+    def apply_layer(self, layer: Callable[[Tensor], Tensor]) -> Branch:
         """Return a new lazy placeholder for `layer` applied to this branch's output."""
         return Branch.of(
             cache(lambda: layer(self.compute())), lambda skip: layer(self.compute_at_sum(skip))
@@ -69,7 +69,7 @@ class Branch(Tensor):
         if func in _DROPOUTS and kwargs.get("training") is False:
             return branch
         if func is Tensor.contiguous:  # It copies for some batches and not for others.
-            return branch.through(partial(func, **kwargs))
+            return branch.apply_layer(partial(func, **kwargs))
         if func in _SUMS and len(args) == 2:
             skip = _compute_branches(args[1] if args[0] is branch else args[0])
             output = branch._fix_value(branch.compute_at_sum(skip))

@@ -44,7 +44,7 @@ class SharedState:
         return self._cached_copies or list(map(dict.copy, self.tables))
 
     @contextmanager
-    def settled(self) -> Iterator[None]:
+    def sharing_one_copy(self) -> Iterator[None]:
         """Reuse one copy of the shared attribute dicts for all passes in the `with` block.
 
         Inside the block, nothing but the passes may change the model.
@@ -69,7 +69,7 @@ class PassState:
         """The values that this pass has stored in the model's attributes."""
         return [value for _, _, value in self._changes]
 
-    def during(self, turn: Callable[[], T]) -> T:
+    def run_in_state(self, turn: Callable[[], T]) -> T:
         """Call `turn` with this pass's attribute changes and random state, and return its result.
 
         Afterwards all of the pass's changes are undone, and are remembered for its next turn.
@@ -81,7 +81,7 @@ class PassState:
                 _set_or_remove(table, key, value)
             noise.restart(self._random_states)
             # This is entered on every turn, since modes belong to the thread and not to the pass.
-            with noise.supplied():
+            with noise.active():
                 return turn()
         finally:
             self._random_states = noise.states()

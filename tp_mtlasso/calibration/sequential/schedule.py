@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from tp_mtlasso.calibration.memory.activations import MemoryTracker
 from tp_mtlasso.calibration.memory.plan import Load
 from tp_mtlasso.calibration.sequential.streams import Pass, SiteCall, Stream
-from tp_mtlasso.data.pieces import count_of, volume_of
+from tp_mtlasso.data.pieces import count_samples, volume_of
 from tp_mtlasso.data.samples import Samples
 from tp_mtlasso.model.calling import Runner, global_modes, result_or_error
-from tp_mtlasso.model.outputs.tensors import unmasked
+from tp_mtlasso.model.outputs.tensors import zero_masked_entries
 from tp_mtlasso.model.state import tentatively
 from tp_mtlasso.structure.graph.sites import Site
 from tp_mtlasso.utils import compat
@@ -161,7 +161,7 @@ def _is_close(expected: Tensor, actual: Tensor) -> bool:
     """Return whether two outputs are equal up to rounding. Only floats are compared."""
     if not expected.is_floating_point() or expected.equal(actual):
         return True
-    atol = 1e-4 * float(unmasked(expected).abs().max())
+    atol = 1e-4 * float(zero_masked_entries(expected).abs().max())
     return expected.shape == actual.shape and torch.allclose(expected, actual, 1e-4, atol)
 
 
@@ -170,7 +170,7 @@ def _make_different_batch(samples: Samples) -> Any:
 
     The size must differ too, because some tensors, such as a mask of ones, have no other values.
     """
-    count, shared = count_of(samples.probe), samples.shared
+    count, shared = count_samples(samples.probe), samples.shared
     picks = torch.arange(count - 1 if count > 2 else count + 1, device="cpu") % count
     perturbed = enumerate(map(_perturb, tensors(samples.probe)))
     resized = [t if shared is None or i in shared else t[picks] for i, t in perturbed]

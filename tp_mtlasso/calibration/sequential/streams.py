@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from tp_mtlasso.calibration.sequential.branches import Branch
 from tp_mtlasso.calibration.sequential.pass_state import PassState, SharedState
 from tp_mtlasso.model.calling import Runner, only_input
-from tp_mtlasso.model.checks import checked_run
+from tp_mtlasso.model.checks import run_and_check
 from tp_mtlasso.model.replacement.modules import wrap_forward
 from tp_mtlasso.model.replacement.stand_ins import Bypasses
 from tp_mtlasso.structure.graph.sites import Site
@@ -64,7 +64,7 @@ class Pass(greenlet):
 
     def run(self) -> None:
         """Run the model on the batch and store its output. This is the body of the greenlet."""
-        self.output = checked_run(self.stream.run, self.batch)
+        self.output = run_and_check(self.stream.run, self.batch)
 
     def advance(self, wanted: Site | None) -> SiteCall | None:
         """Resume the pass until the next call of the layer `wanted`, and return that call.
@@ -72,7 +72,7 @@ class Pass(greenlet):
         If `wanted` is None, the pass pauses at any site. Return None if the pass finishes instead.
         """
         self.wanted = wanted
-        call: SiteCall | None = None if self.dead else self.state.during(self.switch)
+        call: SiteCall | None = None if self.dead else self.state.run_in_state(self.switch)
         return call
 
     def pause_at(self, call: SiteCall) -> None:
@@ -83,7 +83,7 @@ class Pass(greenlet):
 
     def abandon(self) -> None:
         """Unwind the pass now, which frees its activations and exits any context that it is in."""
-        self.state.during(self.throw)
+        self.state.run_in_state(self.throw)
 
 
 class Stream:
@@ -123,7 +123,7 @@ class Stream:
             stack.callback(self.keep_only, ())
             yield self
 
-    def calls(self, site: Site, number: int, batch: Any) -> list[SiteCall]:
+    def advance_to(self, site: Site, number: int, batch: Any) -> list[SiteCall]:
         """Advance a batch's forward pass to the layer `site`, and return all calls of that layer.
 
         `number` identifies the batch, so that its paused pass is resumed if there is one. The pass
@@ -150,7 +150,7 @@ class Stream:
             self.drop(number)
         if resumed and not calls:
             # On this batch the site may have come earlier than usual, so try a new pass.
-            return self.calls(site, number, batch)
+            return self.advance_to(site, number, batch)
         return calls
 
     def drop(self, number: int) -> None:
@@ -227,4 +227,4 @@ class Stream:
 def _defer_norm(forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
     """Call a norm's `forward`, or defer the call if its input is a lazy residual `Branch`."""
     x = only_input(args, kwargs)
-    return x.through(forward) if isinstance(x, Branch) else forward(*args, **kwargs)
+    return x.apply_layer(forward) if isinstance(x, Branch) else forward(*args, **kwargs)

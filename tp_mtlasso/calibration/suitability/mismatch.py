@@ -21,8 +21,8 @@ from tp_mtlasso.calibration.suitability.training_signs import (
     has_structured_weights,
 )
 from tp_mtlasso.calibration.suitability.tuning import TUNING
-from tp_mtlasso.data.pieces import count_of
-from tp_mtlasso.data.samples import Samples, leading
+from tp_mtlasso.data.pieces import count_samples
+from tp_mtlasso.data.samples import Samples, take_first_batches
 from tp_mtlasso.errors import first_line
 from tp_mtlasso.model.calling import Runner, result_or_error
 from tp_mtlasso.model.outputs.description import TaskName
@@ -61,7 +61,9 @@ def _describe_mismatch(
     """Return a message about the first sign of a mismatch in the fitted or the held-out data."""
     magnitudes: list[float] = []
     for name, batches in (("calibration", samples.fit), ("validation", samples.validation)):
-        trial = _Trial(run, leading(batches, TUNING.trial_samples), samples, example, task)
+        trial = _Trial(
+            run, take_first_batches(batches, TUNING.trial_samples), samples, example, task
+        )
         if trial.values is None or any(
             passed / 2 < trial.magnitude < 2 * passed for passed in magnitudes
         ):
@@ -133,7 +135,7 @@ class _Trial:
     @cached_property
     def _has_enough_samples(self) -> bool:
         """Whether the batches hold enough samples to show more than a gross mismatch."""
-        return sum(map(count_of, self.batches)) >= TUNING.enough_samples
+        return sum(map(count_samples, self.batches)) >= TUNING.enough_samples
 
     @property
     def _has_norm_statistics(self) -> bool:

@@ -10,12 +10,12 @@ import numpy as np
 from torch import Tensor, nn
 
 from tp_mtlasso.calibration.calibration import Calibration
-from tp_mtlasso.calibration.norms import Spread, measure_spreads, restandardise
+from tp_mtlasso.calibration.norms import NormInputStatistics, measure_norm_inputs, restandardise
 from tp_mtlasso.calibration.validation import Validation
 from tp_mtlasso.compression.reconstruction.student import Student
 from tp_mtlasso.compression.reconstruction.sweep import Plan, Sweep, SweepResult
 from tp_mtlasso.compression.reconstruction.tuning import TUNING
-from tp_mtlasso.data.samples import leading
+from tp_mtlasso.data.samples import take_first_batches
 from tp_mtlasso.errors import ArgumentError, InfeasibleError
 from tp_mtlasso.model.calling import Runner
 from tp_mtlasso.model.comparison.distance import Distance
@@ -123,7 +123,7 @@ class Candidate:
     @property
     def error(self) -> float:
         """The output error by which candidates are compared. NaN counts as infinite."""
-        return math.inf if math.isnan(self.distance.held) else self.distance.held
+        return math.inf if math.isnan(self.distance.bounded_error) else self.distance.bounded_error
 
     def commit(self) -> None:
         """Load this candidate's modules and weights into the student model, in place."""
@@ -136,7 +136,7 @@ def measure_candidate(
     """Return `candidate` with its distance from the teacher, by default on the held-out samples."""
     with tentatively(student.model):
         candidate.state.restore()
-        distance = validation.distance(batches or validation.samples.measured)
+        distance = validation.measure_distance(batches or validation.samples.measured)
     return replace(candidate, distance=distance)
 
 
@@ -167,12 +167,12 @@ class Reconstructor:
 
     def check_memory(self, losing_inputs: Collection[nn.Module]) -> None:
         """Raise if a plan that cuts inputs of these modules could not be refitted in memory."""
-        sites = self._sweep.sites(losing_inputs)
+        sites = self._sweep.sites_to_refit(losing_inputs)
         is_capped = self._max_cost_ratio is not None
-        shared = self._sweep.sharing_inputs(sites, losing_inputs, penalised=is_capped)
+        shared = self._sweep.group_shared_inputs(sites, losing_inputs, penalised=is_capped)
         self._calibration.memory.check(sites, shared)
 
-    def candidate(self, plan: Plan) -> Candidate:
+    def build_candidate(self, plan: Plan) -> Candidate:
         """Cut and refit as `plan` says, under the cap, and return the measured slim model."""
         candidate = self._build(plan)
         if candidate.cost > self.cost_limit:
@@ -205,7 +205,7 @@ class Reconstructor:
                 layers = student.cut(student.layers, result.supports, probe)
             if plan.ranks or plan.blocks:
                 student.restructure(plan.ranks, plan.blocks, probe)
-            student.edit.round_off()
+            student.transaction.round_off()
             if not result.errors and student.cost() > self._teacher.cost:
                 # Nothing was cut, and rounding added more cost than rebalancing had saved.
                 student.original.restore()
@@ -219,7 +219,7 @@ class Reconstructor:
             InfeasibleError: Even the largest penalty leaves the cost above the cap.
         """
         if biases := self._find_dominant_biases():
-            plan = replace(plan, held=biases)
+            plan = replace(plan, fixed_biases=biases)
             if (unpenalised := self._build(plan)).cost <= self.cost_limit:
                 return unpenalised
             del unpenalised
@@ -260,13 +260,15 @@ class Reconstructor:
         return frozenset(bias for bias in biases if 2 * sum_of_squares(bias) > self._teacher.cost)
 
     @cached_property
-    def _dense_norm_statistics(self) -> dict[str, Spread]:
+    def _dense_norm_statistics(self) -> dict[str, NormInputStatistics]:
         """The statistics of each BatchNorm's input in the teacher, by the module's name."""
         with self._teacher.layer_weights.active():
             statistics = self._measure_norm_statistics(self._teacher.run)
-        return {name: s.of(self._teacher.kept_outputs.get(name)) for name, s in statistics.items()}
+        return {
+            name: s.select(self._teacher.kept_outputs.get(name)) for name, s in statistics.items()
+        }
 
-    def _measure_norm_statistics(self, run: Runner) -> dict[str, Spread]:
+    def _measure_norm_statistics(self, run: Runner) -> dict[str, NormInputStatistics]:
         """Run a model on a few samples, and return each BatchNorm's input statistics by name."""
-        batches = leading(self._calibration.samples.fit, TUNING.norm_samples)
-        return measure_spreads(run, batches, self._calibration.processes)
+        batches = take_first_batches(self._calibration.samples.fit, TUNING.norm_samples)
+        return measure_norm_inputs(run, batches, self._calibration.processes)

@@ -17,7 +17,7 @@ from tp_mtlasso.structure.graph.sites import Site
 Inputs = list[tuple[HiddenLayer, Port]]
 
 
-def inputs_of(layers: Iterable[HiddenLayer]) -> dict[nn.Module, Inputs]:
+def find_layer_inputs(layers: Iterable[HiddenLayer]) -> dict[nn.Module, Inputs]:
     """Map each module that reads any of `layers` to those hidden layers and their ports.
 
     A module that follows a concatenation reads several hidden layers.
@@ -29,7 +29,7 @@ def inputs_of(layers: Iterable[HiddenLayer]) -> dict[nn.Module, Inputs]:
     return inputs
 
 
-def pose(
+def build_regression(
     collector: Collector, site: Site, frozen: Collection[Tensor], columns: Tensor | None = None
 ) -> Regression:
     """Gather the statistics of the layer `site`, and return the regression that refits it.
@@ -41,10 +41,12 @@ def pose(
         columns: The indices of the input features to use, or None for all.
     """
     if collector.samplings[site].pointwise:
-        return collector.pointwise(site)
+        return collector.collect_pointwise(site)
     fits_bias = moves_bias(site, frozen)
     has_intercept = fits_bias or site.norm is not None
-    return collector.regression(site, columns, has_intercept=has_intercept, less_bias=not fits_bias)
+    return collector.collect_regression(
+        site, columns, has_intercept=has_intercept, subtract_bias=not fits_bias
+    )
 
 
 def columns_of(port: Port, regression: Regression) -> Tensor:
@@ -67,7 +69,7 @@ def kept_columns(regression: Regression, inputs: Inputs, supports: Supports) -> 
     return complement(torch.cat([empty, *dropped]), regression.prior.shape[1])
 
 
-def write(site: Site, refit: Refit, frozen: Collection[Tensor]) -> None:
+def write_refit(site: Site, refit: Refit, frozen: Collection[Tensor]) -> None:
     """Write the refitted weights and intercept into the layer `site`.
 
     The intercept goes into the running mean of a following BatchNorm if there is one, and otherwise

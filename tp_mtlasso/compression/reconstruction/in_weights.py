@@ -18,10 +18,10 @@ from tp_mtlasso.model.calling import Runner, only_input
 from tp_mtlasso.model.state import assign, tentatively
 from tp_mtlasso.model.teacher import Teacher
 from tp_mtlasso.numerics.regression.in_weights import Pair, refit_pair
-from tp_mtlasso.numerics.regression.moments import Rows
+from tp_mtlasso.numerics.regression.moments import RegressionRows
 from tp_mtlasso.numerics.regression.tuning import TUNING
 from tp_mtlasso.structure.graph.layer import HiddenLayer, Supports, complement, removed_channels
-from tp_mtlasso.structure.graph.sites import Site, downstream
+from tp_mtlasso.structure.graph.sites import Site, find_downstream
 
 
 def find_pairs(
@@ -54,7 +54,7 @@ def find_pairs(
     unpaired = {site.module for site in refitted}
     for layer in reversed(_select_relu_only(eligible, calibration.run, calibration.samples.probe)):
         first, second = (site.module for site in eligible[layer])
-        if not downstream(student.trace, [second]) & (unpaired - {second}):
+        if not find_downstream(student.trace, [second]) & (unpaired - {second}):
             pairs.insert(0, eligible[layer])
             unpaired -= {first, second}
     return pairs
@@ -98,12 +98,14 @@ def refit_pairs(
             if not all(rows := collector.all_rows(site)):
                 continue
             fit, held_out = (
-                Rows.joined([part.on_features(index[0]).on_outputs(index[2]) for part in parts])
+                RegressionRows.concatenate(
+                    [part.on_features(index[0]).on_outputs(index[2]) for part in parts]
+                )
                 for parts in rows
             )
             pair, importance = (
                 _read_pair(first, second, *index),
-                collector.importance(second)[index[2]],
+                collector.output_weights(second)[index[2]],
             )
             pair, loss_ratios[second.name] = refit_pair(pair, fit, held_out, importance)
             _write_submatrix(first, index[0], index[1], pair.in_weights, pair.in_bias)
@@ -126,7 +128,7 @@ def _find_sites_around(
         first.rectified and _is_plain_linear(first, frozen) and _is_plain_linear(second, frozen)
     ):
         return None
-    shape = calibration.memory.shape(first)
+    shape = calibration.memory.regression_shape(first)
     is_affordable = shape.keeps_rows and shape.features <= min(
         TUNING.max_selection_features, shape.rows / 2
     )

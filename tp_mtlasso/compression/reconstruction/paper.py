@@ -17,7 +17,7 @@ from tp_mtlasso.compression.reconstruction.candidates import Candidate
 from tp_mtlasso.compression.reconstruction.ranks import Ranks
 from tp_mtlasso.compression.reconstruction.student import Student
 from tp_mtlasso.errors import MTLassoWarning
-from tp_mtlasso.model.checks import checked_run
+from tp_mtlasso.model.checks import run_and_check
 from tp_mtlasso.model.state import Snapshot, tentatively
 from tp_mtlasso.numerics.regression.selection import Choice
 from tp_mtlasso.numerics.solvers.backends import Solver, interpolate, minimise
@@ -52,8 +52,8 @@ def compress(
     with tentatively(student.model):
         start.state.restore()
         for batch in calibration.samples.fit:
-            checked_run(student.run, batch)
-        for i in calibration.progress(allowed, "Solving"):
+            run_and_check(student.run, batch)
+        for i in calibration.track_progress(allowed, "Solving"):
             layer = layers[i]
             sites = calibration.schedule.sites({port.module for port in layer.consumers})
             problem = _build_problem(layer, sites, calibration, ranks)
@@ -65,7 +65,7 @@ def compress(
             kept = _round_up_support(fit.norms.cpu(), allowed[i])
             result.choices[student.layers[i]] = Choice(kept, fit.gap)
             layers = student.cut(layers, {layer: kept}, calibration.samples.probe)
-        student.edit.round_off()
+        student.transaction.round_off()
         return replace(start, state=Snapshot(student.model), layers=layers, cost=student.cost())
 
 
@@ -80,8 +80,8 @@ def _build_problem(
     ports, terms = {port.module: port for port in layer.consumers}, []
     with collecting(calibration, sites, None, exact=True) as collector:
         for site in sites:
-            regression = collector.regression(site, has_intercept=False, less_bias=True)
-            ranks.note(layer, ports[site.module], regression)
+            regression = collector.collect_regression(site, has_intercept=False, subtract_bias=True)
+            ranks.record(layer, ports[site.module], regression)
             columns = ports[site.module].columns
             owner = (
                 torch.arange(layer.width, device="cpu")

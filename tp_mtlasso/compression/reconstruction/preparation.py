@@ -12,31 +12,31 @@ from typing import Any
 from torch import nn
 
 from tp_mtlasso.calibration.influence import measure_influence
-from tp_mtlasso.calibration.memory.activations import Activations, watched_run
+from tp_mtlasso.calibration.memory.activations import Activations, run_and_measure_memory
 from tp_mtlasso.calibration.memory.limit import HeapTrimmer, default_limit
 from tp_mtlasso.calibration.memory.plan import MemoryPlan, Overhead
-from tp_mtlasso.calibration.routing import seldom_routed
+from tp_mtlasso.calibration.routing import find_rarely_used_experts
 from tp_mtlasso.calibration.sequential.schedule import Schedule, make_schedule
 from tp_mtlasso.compression.reconstruction.student import Student
-from tp_mtlasso.data.pieces import count_of
+from tp_mtlasso.data.pieces import count_samples
 from tp_mtlasso.data.processes import Processes
 from tp_mtlasso.data.reading import Data
-from tp_mtlasso.data.samples import Samples, arrange
-from tp_mtlasso.data.shortening import following, shortened
+from tp_mtlasso.data.samples import Samples, arrange_samples
+from tp_mtlasso.data.shortening import recording_calls, shorten_sequences
 from tp_mtlasso.errors import ModelError
 from tp_mtlasso.model.calling import Runner, device_of
 from tp_mtlasso.model.comparison.distance import ErrorFn, check_error_fn
 from tp_mtlasso.model.outputs.description import TaskName
 from tp_mtlasso.model.outputs.tensors import side_outputs
 from tp_mtlasso.model.state import Snapshot
-from tp_mtlasso.model.tasks.schema import Task
+from tp_mtlasso.model.tasks.schema import OutputSchema
 from tp_mtlasso.model.transaction import Transaction
 from tp_mtlasso.structure.blocks import find_blocks
 from tp_mtlasso.structure.counts import Sizes
 from tp_mtlasso.structure.graph.adapters import find_adapter
 from tp_mtlasso.structure.graph.factors import Factorable, find_factorable
 from tp_mtlasso.structure.graph.layer import HiddenLayer
-from tp_mtlasso.structure.graph.peers import tied, without_peers
+from tp_mtlasso.structure.graph.peers import tie_peer_widths, without_peers
 from tp_mtlasso.structure.graph.structure import Scope, Structure, find_structure
 from tp_mtlasso.structure.graph.tracing import saving_shapes
 from tp_mtlasso.structure.stock import UNDESCRIBED, stock_blocks, stock_layers
@@ -46,7 +46,7 @@ from tp_mtlasso.utils.units import parse_limit
 def join_processes(model: nn.Module, distributed: bool, seed: int) -> Processes:
     """Return the ranks that share the work, after checking that their models and seeds agree."""
     processes = Processes.current(distributed, device_of(model))
-    if not processes.agree(model, seed):
+    if not processes.are_consistent(model, seed):
         raise ModelError(
             "The ranks differ in their models or in `seed`. Load one checkpoint in all of them "
             "(including BatchNorm statistics), or pass distributed=False."
@@ -56,11 +56,11 @@ def join_processes(model: nn.Module, distributed: bool, seed: int) -> Processes:
 
 def split_samples(
     dense: Runner, data: Data, seed: int, stated_task: TaskName | None, processes: Processes
-) -> tuple[Samples, Task]:
+) -> tuple[Samples, OutputSchema]:
     """Split the data into fitted and held-out samples, and infer the model's task from them."""
-    samples = arrange(dense, data.batches, data.validation, seed, processes)
-    task = Task.of(dense, samples.first, samples.padding, stated_task)
-    return samples, replace(task, heads=processes.gather(task.heads)[0])
+    samples = arrange_samples(dense, data.batches, data.validation, seed, processes)
+    schema = OutputSchema.of(dense, samples.first, samples.padding, stated_task)
+    return samples, replace(schema, outputs=processes.gather(schema.outputs)[0])
 
 
 @dataclass(frozen=True)
@@ -77,11 +77,11 @@ def run_probe(run: Runner, dense: Runner, samples: Samples) -> ProbeRun:
 
     The memory use also covers the `dense` model, and the largest batch.
     """
-    with following(run.model) as route:
-        output, activations = watched_run(run, samples.probe)
+    with recording_calls(run.model) as route:
+        output, activations = run_and_measure_memory(run, samples.probe)
     if dense.model is not run.model or samples.largest is not None:
         largest = samples.probe if samples.largest is None else samples.largest
-        activations = activations.or_else(watched_run(dense, largest)[1])
+        activations = activations.or_else(run_and_measure_memory(dense, largest)[1])
     return ProbeRun(output, activations, route)
 
 
@@ -160,7 +160,7 @@ def trace_model(
 
     `in_half` says that the matrices stayed in half precision, so tracing must save memory too.
     """
-    short_probe = shortened(run, samples.probe, probe.route, samples.padding)
+    short_probe = shorten_sequences(run, samples.probe, probe.route, samples.padding)
     with saving_shapes() if in_half else nullcontext():
         structure = find_structure(run, example, short_probe, scope)
     schedule = make_schedule(run, structure.sites.values(), samples, probe.output)
@@ -170,7 +170,7 @@ def trace_model(
 def select_layers(
     traced: TracedModel,
     samples: Samples,
-    task: Task,
+    schema: OutputSchema,
     processes: Processes,
     *,
     must_reach_logits: bool,
@@ -187,11 +187,13 @@ def select_layers(
     structure, model = traced.structure, traced.run.model
     skipped = structure.skipped | _find_layers_off_route(structure.layers, traced.schedule)
     if must_reach_logits:
-        skipped |= _find_layers_missing_logits(traced, task, samples.probe, processes)
+        skipped |= _find_layers_missing_logits(traced, schema, samples.probe, processes)
     if skip_rare_experts:
-        skipped |= seldom_routed(traced.run, structure, samples, processes)
+        skipped |= find_rarely_used_experts(traced.run, structure, samples, processes)
     skipped |= without_peers(model, structure.layers, skipped)
-    layers = tied(model, [layer for layer in structure.layers if layer.name not in skipped])
+    layers = tie_peer_widths(
+        model, [layer for layer in structure.layers if layer.name not in skipped]
+    )
     if stock:
         described = stock_layers(model, layers)
         names = {layer.name for layer in described}
@@ -228,17 +230,17 @@ def make_student(
 
     return Student(
         run=run,
-        edit=transaction,
+        transaction=transaction,
         decayed=scope.decayed,
         trace=trace,
         layers=layers,
         skipped=skipped,
         members=traced.structure.members,
-        sizes=Sizes.of(trace, layers, count_of(example), factorable, blocks),
+        sizes=Sizes.of(trace, layers, count_samples(example), factorable, blocks),
         original=Snapshot(model),
         factorable=factorable,
         blocks=blocks,
-        whole=unfactorable | unremovable,
+        intact_reasons=unfactorable | unremovable,
         example=example,
         retrace=retrace,
     )
@@ -271,11 +273,11 @@ def _find_layers_off_route(layers: Iterable[HiddenLayer], schedule: Schedule) ->
 
 
 def _find_layers_missing_logits(
-    traced: TracedModel, task: Task, probe: Any, processes: Processes
+    traced: TracedModel, schema: OutputSchema, probe: Any, processes: Processes
 ) -> dict[str, str]:
     """Return a reason to skip each layer that has no influence on the logits, by name."""
     sites = traced.schedule.sites(traced.structure.sites)
-    influences = measure_influence(traced.run, task, sites, [probe], 0, processes)
+    influences = measure_influence(traced.run, schema, sites, [probe], 0, processes)
     idle = {name for name, influence in influences.items() if influence.channels is None}
     return {
         layer.name: "it does not affect the logits, which are all that the output error measures; "

@@ -2,7 +2,7 @@
 
 from tp_mtlasso.compression.reconstruction.fitting import columns_of
 from tp_mtlasso.numerics.regression.least_squares import Regression
-from tp_mtlasso.numerics.regression.rank import ranks
+from tp_mtlasso.numerics.regression.rank import measure_ranks
 from tp_mtlasso.structure.graph.layer import HiddenLayer, Port
 
 
@@ -16,17 +16,17 @@ class Ranks:
         self._rtol = rtol
         self._by_layer: dict[str, dict[str, tuple[int, int]]] = {}
 
-    def note(self, layer: HiddenLayer, port: Port, regression: Regression) -> None:
+    def record(self, layer: HiddenLayer, port: Port, regression: Regression) -> None:
         """Measure and store the ranks of `layer` at the consumer `port`, unless they are known."""
         by_consumer = self._by_layer.setdefault(layer.name, {})
         if port.name not in by_consumer:
-            features, targets = ranks(regression, columns_of(port, regression), self._rtol)
+            features, targets = measure_ranks(regression, columns_of(port, regression), self._rtol)
             # A convolution that is treated as a pointwise layer counts its taps as uncorrelated.
             groups, _, outputs = regression.prior.shape
             taps = regression.taps
             by_consumer[port.name] = taps * features, min(taps * targets, groups * outputs // taps)
 
-    def knows(self, layer: HiddenLayer, port: Port) -> bool:
+    def is_recorded(self, layer: HiddenLayer, port: Port) -> bool:
         """Return whether the ranks of `layer` at the consumer `port` have been recorded."""
         return port.name in self._by_layer.get(layer.name, ())
 

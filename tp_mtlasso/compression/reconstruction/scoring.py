@@ -65,6 +65,6 @@ class Scorer:
             return None
         with tentatively(self._student.model):
             state.restore()
-            with self._student.edit.lent() as model:
+            with self._student.transaction.lending_model() as model:
                 score = as_number("evaluate", self._options.evaluate(model))
         return self._processes.gather(score)[0]

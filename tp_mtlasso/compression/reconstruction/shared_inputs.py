@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from tp_mtlasso.calibration.sequential.schedule import Schedule
 from tp_mtlasso.calibration.statistics import Collector
-from tp_mtlasso.compression.reconstruction.fitting import kept_columns, moves_bias, write
+from tp_mtlasso.compression.reconstruction.fitting import kept_columns, moves_bias, write_refit
 from tp_mtlasso.compression.reconstruction.tuning import TUNING
 from tp_mtlasso.numerics.regression.refit import Refit, refit
 from tp_mtlasso.structure.graph.adapters import Adapter
@@ -54,12 +54,12 @@ def refit_through_input(
     The regression predicts the dense model's input from the slim model's, and is then folded into
     each layer's weights. The result is the relative error of that prediction.
     """
-    regression = collector.restoration(sites, has_intercept=moves_bias(sites[0], frozen))
+    regression = collector.collect_restoration(sites, has_intercept=moves_bias(sites[0], frozen))
     fitted = refit(regression, kept_columns(regression, [], {}), ridge)
     for site in sites:
         matrix, bias = site.matrix(), site.adapter.bias(site.module)
         intercept = fitted.intercept @ matrix + (0 if bias is None else bias)
-        write(site, Refit(fitted.weights @ matrix, intercept), frozen)
+        write_refit(site, Refit(fitted.weights @ matrix, intercept), frozen)
     return fitted.error
 
 

@@ -49,7 +49,7 @@ class Student:
     """
 
     run: Runner
-    edit: Transaction
+    transaction: Transaction
     decayed: Decayed
     trace: Trace
     layers: list[HiddenLayer]
@@ -59,7 +59,7 @@ class Student:
     original: Snapshot
     factorable: list[Factorable]
     blocks: list[Block]
-    whole: dict[str, str]
+    intact_reasons: dict[str, str]
     example: Any
     retrace: Callable[[], list[HiddenLayer]]
 
@@ -69,9 +69,9 @@ class Student:
         return [*self.layers, *self.factorable, *self.blocks]
 
     @cached_property
-    def held(self) -> Flags:
+    def inside_blocks(self) -> Flags:
         """A boolean matrix, blocks × `choosable`, of what is removed along with each block."""
-        rows = [[block.holds(other) for other in self.choosable] for block in self.blocks]
+        rows = [[block.contains(other) for other in self.choosable] for block in self.blocks]
         return np.array(rows, dtype=bool).reshape(len(self.blocks), len(self.choosable))
 
     @property
@@ -81,7 +81,7 @@ class Student:
     @property
     def frozen(self) -> frozenset[Tensor]:
         """The parameters that must not change."""
-        return self.edit.frozen
+        return self.transaction.frozen
 
     def cost(self) -> float:
         """Return the weight-decay cost of the model's current weights."""
@@ -112,7 +112,7 @@ class Student:
         hidden = [places[layer.leader or layer.name] for layer in self.layers]
         return np.array([*hidden, *range(len(hidden), len(self.choosable))], dtype=int)
 
-    def shape_at(
+    def cuts_at(
         self, widths: Widths
     ) -> tuple[dict[HiddenLayer, int], dict[Factorable, int], list[Block]]:
         """Translate a vector of `widths`, one for each of `choosable`, into the cuts to make.
@@ -123,11 +123,11 @@ class Student:
         """
         widths = self._remove_emptied_blocks(widths[self.leaders])
         macs = self.sizes.macs
-        is_removed = self.held[widths[macs.blocks] == 0].any(0)
+        is_removed = self.inside_blocks[widths[macs.blocks] == 0].any(0)
         remaining = {
             x: int(w) for x, w, g in zip(self.choosable, widths, is_removed, strict=True) if not g
         }
-        factorised = compress(self.factorable, macs.gains(widths))
+        factorised = compress(self.factorable, macs.factors_save(widths))
         return (
             {layer: remaining[layer] for layer in self.layers if layer in remaining},
             {layer: remaining[layer] for layer in factorised if layer in remaining},
@@ -146,7 +146,7 @@ class Student:
 
     def take_shape(self, widths: Widths) -> None:
         """Cut the model in place to `widths` without fitting weights, so that it can be timed."""
-        layers, ranks, blocks = self.shape_at(widths)
+        layers, ranks, blocks = self.cuts_at(widths)
         cut(self.model, (), {x: torch.arange(width, device="cpu") for x, width in layers.items()})
         remove(self.model, stand_ins_of(blocks))
         for layer, rank in ranks.items():
@@ -202,10 +202,12 @@ class Student:
 
         The result is a phrase for an error message, or an empty string if the outputs agree.
         """
-        if not self.edit.half:
+        if not self.transaction.half:
             self.rebalance(layers)
         error = result_or_error(lambda: output_error(self.run, probe, expected))
-        if self.edit.half:  # Rebalancing rounds half-precision weights, so it follows the check.
+        if (
+            self.transaction.half
+        ):  # Rebalancing rounds half-precision weights, so it follows the check.
             self.rebalance(layers)
         if isinstance(error, Exception):
             return f"fails ({error})"

@@ -17,10 +17,10 @@ from tp_mtlasso.calibration.calibration import Calibration
 from tp_mtlasso.calibration.statistics import Collector, collecting
 from tp_mtlasso.compression.reconstruction.fitting import (
     Inputs,
-    inputs_of,
+    build_regression,
+    find_layer_inputs,
     kept_columns,
-    pose,
-    write,
+    write_refit,
 )
 from tp_mtlasso.compression.reconstruction.in_weights import find_pairs, refit_pairs
 from tp_mtlasso.compression.reconstruction.ranks import Ranks
@@ -30,7 +30,7 @@ from tp_mtlasso.compression.reconstruction.shared_inputs import (
 )
 from tp_mtlasso.compression.reconstruction.student import Student
 from tp_mtlasso.compression.reconstruction.tuning import TUNING
-from tp_mtlasso.data.samples import leading
+from tp_mtlasso.data.samples import take_first_batches
 from tp_mtlasso.model.replacement.stand_ins import Bypasses
 from tp_mtlasso.model.teacher import Teacher
 from tp_mtlasso.numerics.regression.least_squares import LeastSquares, Regression
@@ -41,7 +41,7 @@ from tp_mtlasso.structure.blocks import Block, stand_ins_of
 from tp_mtlasso.structure.graph.factors import Factorable
 from tp_mtlasso.structure.graph.layer import HiddenLayer, Supports, complement, removed_channels
 from tp_mtlasso.structure.graph.norms import masked_norms, refit_norms
-from tp_mtlasso.structure.graph.sites import Site, downstream
+from tp_mtlasso.structure.graph.sites import Site, find_downstream
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class Plan:
     ridge: float = 0.0
     ranks: Mapping[Factorable, int] = field(default_factory=dict)
     blocks: Sequence[Block] = ()
-    held: frozenset[Tensor] = frozenset()
+    fixed_biases: frozenset[Tensor] = frozenset()
 
 
 @dataclass
@@ -119,29 +119,31 @@ class Sweep:
                 result.choices[layer] = self._choose_neurons(
                     layer, plan.terms[layer], plan.widths[layer]
                 )
-        inputs = inputs_of(narrowed)
+        inputs = find_layer_inputs(narrowed)
         factorised = {layer.site.module for layer in plan.ranks}
         removed = {m for b in plan.blocks for m in b.parts if m in self.student.trace.module2node}
         losing_inputs = {*inputs, *plan.losing_inputs, *factorised, *removed}
-        if not (sites := [s for s in self.sites(losing_inputs) if s.module not in removed]):
+        if not (
+            sites := [s for s in self.sites_to_refit(losing_inputs) if s.module not in removed]
+        ):
             return result
-        shared = self.sharing_inputs(sites, losing_inputs, penalised=plan.ridge > 0)
+        shared = self.group_shared_inputs(sites, losing_inputs, penalised=plan.ridge > 0)
         solved_sites = [site for site in sites if site not in shared or site is shared[site][0]]
-        calibration, frozen = self.calibration.weighted, self.student.frozen | plan.held
+        calibration, frozen = self.calibration.weighted, self.student.frozen | plan.fixed_biases
         bypassed: Bypasses = {
             **self.mask_norms(result.supports, refitted=not plan.ridge),
             **stand_ins_of(plan.blocks),
         }
         calibration = replace(calibration, bypassed=bypassed)
         with collecting(calibration, solved_sites, self.teacher, restoring=shared) as collector:
-            for site in calibration.progress(solved_sites, "Refitting"):
+            for site in calibration.track_progress(solved_sites, "Refitting"):
                 if site in shared:
                     error = refit_through_input(collector, shared[site], plan.ridge, frozen)
                     result.errors |= {member.name: error for member in shared[site]}
                 else:
                     self._refit_site(site, collector, inputs[site.module], plan, result)
         # The refit of in-weights supports neither a ridge penalty nor fixed biases.
-        if self.repair and not (plan.ridge or plan.held):
+        if self.repair and not (plan.ridge or plan.fixed_biases):
             pairs = find_pairs(
                 self.student, calibration, losing_inputs, sites, factorised | removed
             )
@@ -157,19 +159,19 @@ class Sweep:
         With `refitted`, the norms' scales and shifts are first refitted in place to make up for
         their new statistics. That refit does not support a ridge penalty.
         """
-        batches = leading(self.calibration.samples.fit, TUNING.norm_samples)
+        batches = take_first_batches(self.calibration.samples.fit, TUNING.norm_samples)
         total = self.calibration.processes.sum
         refit_norms(
             self.student.run, supports, batches if refitted else [], self.student.frozen, total
         )
         return masked_norms(supports)
 
-    def sites(self, losing_inputs: Collection[nn.Module]) -> list[Site]:
+    def sites_to_refit(self, losing_inputs: Collection[nn.Module]) -> list[Site]:
         """Return the layers to refit when the modules `losing_inputs` lose inputs, in order.
 
         These are those modules and, with `repair`, every later layer that can be repaired.
         """
-        after = downstream(self.student.trace, losing_inputs) if self.repair else losing_inputs
+        after = find_downstream(self.student.trace, losing_inputs) if self.repair else losing_inputs
         sites = self.calibration.schedule.sites(after)
         return [site for site in sites if site.module in losing_inputs or self._can_repair(site)]
 
@@ -179,15 +181,15 @@ class Sweep:
         It must be unfrozen and not a routed expert. It also needs enough rows: with far fewer rows
         than inputs, as in a classifier head, a fit would only memorise them.
         """
-        shape = self.calibration.memory.shape(site)
+        shape = self.calibration.memory.regression_shape(site)
         is_unfrozen = site.adapter.weight(site.module) not in self.student.frozen
         # Each refit keeps a copy of the weight, which is too expensive in a half-precision model.
-        if self.student.edit.half and not site.residual:
+        if self.student.transaction.half and not site.residual:
             return False
         has_enough_rows = shape.rows > TUNING.min_rows_per_feature * shape.features
         return is_unfrozen and not site.routed and has_enough_rows
 
-    def sharing_inputs(
+    def group_shared_inputs(
         self, sites: list[Site], losing_inputs: Collection[nn.Module], *, penalised: bool
     ) -> dict[Site, list[Site]]:
         """Map each of `sites` that is refitted through its input to all that share that input.
@@ -209,8 +211,8 @@ class Sweep:
         error are added to `result`.
         """
         columns, supports = None, result.supports
-        all_chosen = all(x in supports and self.ranks.knows(x, port) for x, port in inputs)
-        features = self.calibration.memory.shape(site).features
+        all_chosen = all(x in supports and self.ranks.is_recorded(x, port) for x, port in inputs)
+        features = self.calibration.memory.regression_shape(site).features
         if (
             inputs
             and all_chosen
@@ -221,11 +223,11 @@ class Sweep:
             # the scale of a ridge penalty would depend on them.
             dropped = [port.columns[x.dropped(supports[x])].flatten() for x, port in inputs]
             columns, inputs = complement(torch.cat(dropped), features), []
-        frozen = self.student.frozen | plan.held
-        regression = pose(collector, site, frozen, columns)
+        frozen = self.student.frozen | plan.fixed_biases
+        regression = build_regression(collector, site, frozen, columns)
         regression = _ignore_dropped_outputs(regression, site, result.supports)
         for layer, port in inputs:
-            self.ranks.note(layer, port, regression)
+            self.ranks.record(layer, port, regression)
         rank = next(
             (Rank(x.taps, r) for x, r in plan.ranks.items() if x.site.module is site.module), None
         )
@@ -241,7 +243,7 @@ class Sweep:
                 len(fitted.weights), features, fitted.weights.shape[2]
             )
             fitted = replace(fitted, weights=weights.index_copy_(1, columns, fitted.weights))
-        write(site, fitted, frozen)
+        write_refit(site, fitted, frozen)
         result.choices.update(choices)
         result.errors[site.name] = fitted.error
 
@@ -264,7 +266,7 @@ class Sweep:
             if layer not in supports:
                 kept = kept_columns(regression, inputs, supports)
                 others = kept[~torch.isin(kept, port.columns)]
-                terms = regression.choice(port.columns, others, damping)
+                terms = regression.selection_problems(port.columns, others, damping)
                 choices[layer] = self._choose_neurons(layer, terms, plan.widths[layer])
                 del terms  # This frees memory for the refit.
                 supports[layer] = choices[layer].kept

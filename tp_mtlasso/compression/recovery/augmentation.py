@@ -18,7 +18,7 @@ from tp_mtlasso.model.calling import Runner
 from tp_mtlasso.model.libraries.transformers import special_tokens
 from tp_mtlasso.model.state import tentatively
 from tp_mtlasso.utils.dispatch.noise import Noise
-from tp_mtlasso.utils.process import seeded_python
+from tp_mtlasso.utils.process import seeding_python
 from tp_mtlasso.utils.trees import map_tensors, named_tensors, tensors, with_tensors
 
 Augment = Callable[[Any], Any] | Literal[False] | None
@@ -48,7 +48,7 @@ def default_augmentation(run: Runner, batches: list[Any]) -> Callable[[Any], Any
     )
 
 
-def augmented(augment: Augment, batch: Any, seed: int) -> Any:
+def augment_batch(augment: Augment, batch: Any, seed: int) -> Any:
     """Return `augment` applied to a copy of `batch`, with random states seeded by `seed`.
 
     If `augment` is None or False, the result is `batch` itself.
@@ -59,7 +59,7 @@ def augmented(augment: Augment, batch: Any, seed: int) -> Any:
     """
     if not augment:
         return batch
-    with Noise(seed).supplied(), seeded_python(seed % 2**32):
+    with Noise(seed).active(), seeding_python(seed % 2**32):
         result = augment(map_tensors(Tensor.clone, batch))
     before, after = ([(n, t.dim(), t.dtype) for n, t in named_tensors(b)] for b in (batch, result))
     if sorted(before, key=str) != sorted(after, key=str) or not tensors(result)[0].numel():

@@ -12,7 +12,11 @@ from tp_mtlasso.calibration.calibration import Calibration
 from tp_mtlasso.calibration.validation import Validation
 from tp_mtlasso.compression.reconstruction.candidates import Candidate, Recovery, measure_candidate
 from tp_mtlasso.compression.reconstruction.student import Student
-from tp_mtlasso.compression.recovery.augmentation import Augment, augmented, default_augmentation
+from tp_mtlasso.compression.recovery.augmentation import (
+    Augment,
+    augment_batch,
+    default_augmentation,
+)
 from tp_mtlasso.compression.recovery.loss import Loss
 from tp_mtlasso.compression.recovery.minibatches import Minibatches
 from tp_mtlasso.compression.recovery.training import (
@@ -25,11 +29,11 @@ from tp_mtlasso.compression.recovery.training import (
     train,
 )
 from tp_mtlasso.compression.recovery.tuning import TUNING
-from tp_mtlasso.data.pieces import count_of
-from tp_mtlasso.data.samples import leading
+from tp_mtlasso.data.pieces import count_samples
+from tp_mtlasso.data.samples import take_first_batches
 from tp_mtlasso.errors import ArgumentError, first_line
 from tp_mtlasso.model.calling import device_of
-from tp_mtlasso.model.checks import checked_run
+from tp_mtlasso.model.checks import run_and_check
 from tp_mtlasso.model.state import Snapshot, tentatively
 from tp_mtlasso.model.teacher import Teacher
 from tp_mtlasso.utils.arguments import check_functions, check_integer
@@ -74,8 +78,8 @@ class RecoveryOptions:
 def check_recovery(student: Student, calibration: Calibration, options: RecoveryOptions) -> None:
     """Raise, before the search, if recovery would not fit in memory or `augment` is at fault."""
     if options.augment:
-        batch = augmented(options.augment, calibration.samples.probe, 0)
-        checked_run(student.run, batch, finite=False)
+        batch = augment_batch(options.augment, calibration.samples.probe, 0)
+        run_and_check(student.run, batch, finite=False)
     if options.recover:
         calibration.memory.check_training(estimate_training_bytes(student.model))
 
@@ -122,7 +126,7 @@ class Recoverer:
         student, calibration = self.student, self.calibration
         seed, processes = calibration.seed, calibration.processes
         probe = _take_probe(calibration.samples.fit)
-        loss = Loss.of(student.run, self.teacher, calibration.task, probe, processes)
+        loss = Loss.of(student.run, self.teacher, calibration.schema, probe, processes)
         batches = Minibatches(calibration.samples, seed)
         augment = self.options.augment
         if augment is None:
@@ -132,18 +136,18 @@ class Recoverer:
             seed=seed,
             processes=processes,
             split_batch=partial(_split_batch, calibration, estimate_training_bytes(student.model)),
-            show_progress=lambda steps: calibration.progress(steps, "Recovering"),
+            show_progress=lambda steps: calibration.track_progress(steps, "Recovering"),
         )
         result = train(
             student.model,
             self.teacher,
-            (augmented(augment, batch, seed + step) for step, batch in enumerate(batches)),
+            (augment_batch(augment, batch, seed + step) for step, batch in enumerate(batches)),
             partial(_compute_loss, loss, outputs_only=False),
             held_out=calibration.samples.validation,
             probe=probe,
             options=options,
             held_out_loss=partial(_compute_loss, loss, outputs_only=True),
-            within=student.edit,
+            within=student.transaction,
         )
         return result, options.steps
 
@@ -154,7 +158,9 @@ class Recoverer:
         macs, processes = self.student.sizes.macs, self.calibration.processes
         # The student's forward and backward passes together take three times its MACs.
         sample_macs = macs.total + 3 * macs(start.widths(self.student))
-        epoch_macs = sample_macs * processes.sum(sum(map(count_of, self.calibration.samples.fit)))
+        epoch_macs = sample_macs * processes.sum(
+            sum(map(count_samples, self.calibration.samples.fit))
+        )
         budget = TUNING.cpu_macs
         if device_of(self.student.model).type != "cpu":
             budget *= TUNING.accelerator_factor
@@ -175,12 +181,12 @@ class Recoverer:
             start.commit()
             set_weights({p: p.data.lerp(value, share) for p, value in trained.items()})
             student.rebalance(layers)
-            student.edit.round_off()
+            student.transaction.round_off()
             if (cost := student.cost()) <= limit:
                 blend = replace(start, state=Snapshot(student.model), cost=cost)
                 blend = measure_candidate(blend, student, self.validation)
                 now, before = blend.distance, start.distance
-                if now.error <= before.error and now.held <= before.held:
+                if now.error <= before.error and now.bounded_error <= before.bounded_error:
                     return blend
         return start
 
@@ -197,7 +203,7 @@ def _split_batch(calibration: Calibration, reserved_bytes: int, batch: Any) -> I
     """Yield the parts of `batch` whose backward passes fit in memory beside `reserved_bytes`."""
     samples = calibration.samples
     # Parts larger than a calibration batch do not fit in the cache, and take twice the time.
-    for part in samples.parts(batch, samples.largest_volume):
+    for part in samples.split_batch(batch, samples.largest_volume):
         yield from calibration.memory.backward_parts(part, reserved_bytes)
 
 
@@ -208,4 +214,6 @@ def _take_probe(batches: list[Any]) -> list[Any]:
     """
     first = tensors(batches[0])[0]
     length = 1 if first.is_floating_point() else first.shape[1:].numel()
-    return leading(batches, min(TUNING.probe_samples, max(TUNING.probe_tokens // length, 2)))
+    return take_first_batches(
+        batches, min(TUNING.probe_samples, max(TUNING.probe_tokens // length, 2))
+    )

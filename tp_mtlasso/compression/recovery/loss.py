@@ -20,7 +20,7 @@ from tp_mtlasso.data.processes import Processes
 from tp_mtlasso.model.calling import Runner
 from tp_mtlasso.model.outputs.tensors import cache_sized, main_outputs, side_outputs
 from tp_mtlasso.model.state import tentatively
-from tp_mtlasso.model.tasks.schema import Task
+from tp_mtlasso.model.tasks.schema import OutputSchema
 from tp_mtlasso.model.teacher import Teacher
 
 
@@ -50,7 +50,7 @@ class Loss:
 
     run: Runner
     teacher: Teacher
-    schema: Task
+    schema: OutputSchema
     map_module: str | None = None
     projection: Tensor | None = None
     temperatures: Mapping[str, float] = field(default_factory=dict)
@@ -58,7 +58,12 @@ class Loss:
 
     @classmethod
     def of(
-        cls, run: Runner, teacher: Teacher, schema: Task, batches: list[Any], processes: Processes
+        cls,
+        run: Runner,
+        teacher: Teacher,
+        schema: OutputSchema,
+        batches: list[Any],
+        processes: Processes,
     ) -> "Loss":
         """Build the loss, fitting its projection, temperatures and scales on a few `batches`."""
         # All processes take the first one's choices, so that they minimise the same loss.
@@ -97,7 +102,7 @@ class Loss:
         terms = {}
         for name, y in (main_outputs(dense.output) | side_outputs(dense.output)).items():
             slim_rows, dense_rows = (
-                self.schema.rows(name, t, batch).values for t in (slim_outputs[name], y)
+                self.schema.to_rows(name, t, batch).values for t in (slim_outputs[name], y)
             )
             sum_losses = self.schema.task_of(name).sum_losses
             temperature = self.temperatures.get(name, 1.0)
@@ -127,7 +132,7 @@ class Loss:
         if not maps:
             return _ForwardResult(output, None)
         last = maps[-1].movedim(_channel_axis(run.model, maps[-1]), -1)
-        masks = (real for _, real in self.schema.padding.real(batch))
+        masks = (real for _, real in self.schema.padding.real_positions(batch))
         real = next((mask for mask in masks if mask.shape == last.shape[:-1]), None)
         rows = last.flatten(0, -2) if real is None else last[real.to(last.device)]
         return _ForwardResult(output, rows)
@@ -152,10 +157,10 @@ class Loss:
         return projection.to(next(self.run.model.parameters()))
 
 
-def _estimate_temperatures(teacher: Teacher, schema: Task, batch: Any) -> dict[str, float]:
+def _estimate_temperatures(teacher: Teacher, schema: OutputSchema, batch: Any) -> dict[str, float]:
     """Return a distillation temperature for each main output, from the teacher on `batch`."""
     return {
-        name: schema.task_of(name).estimate_temperature(schema.rows(name, y, batch).values)
+        name: schema.task_of(name).estimate_temperature(schema.to_rows(name, y, batch).values)
         for name, y in main_outputs(teacher(batch)).items()
     }
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tp_mtlasso.compression.recovery.tuning import TUNING
-from tp_mtlasso.data.pieces import Piece, by_kind, joined, pieces_of
+from tp_mtlasso.data.pieces import Piece, group_by_kind, join_pieces, split_into_pieces
 from tp_mtlasso.data.samples import Samples
 from tp_mtlasso.utils.trees import tensors, with_tensors
 
@@ -20,7 +20,9 @@ class Minibatches:
 
     def __init__(self, samples: Samples, seed: int) -> None:
         self._generator = torch.Generator().manual_seed(seed)
-        self._groups = by_kind(pieces_of(samples.fit, samples.padding, samples.shared, seed))
+        self._groups = group_by_kind(
+            split_into_pieces(samples.fit, samples.padding, samples.shared, seed)
+        )
         self._separable = samples.shared is not None
         self._reference = tensors(samples.fit[0])[0]
 
@@ -39,7 +41,7 @@ class Minibatches:
                 )
             ]
             for i in self._draw_permutation(len(batches)).tolist():
-                yield self._match_memory_format(joined(batches[i]))
+                yield self._match_memory_format(join_pieces(batches[i]))
 
     def _draw_permutation(self, count: int) -> Tensor:
         """Return a random permutation of `range(count)` from the seeded generator."""

@@ -17,9 +17,9 @@ from torch import Tensor, nn
 from tp_mtlasso.compression.recovery.optimizer import WhitenedAdam
 from tp_mtlasso.compression.recovery.tuning import TUNING
 from tp_mtlasso.compression.recovery.whitening import measure_whitenings
-from tp_mtlasso.data.pieces import count_of
+from tp_mtlasso.data.pieces import count_samples
 from tp_mtlasso.data.processes import Processes
-from tp_mtlasso.data.samples import leading
+from tp_mtlasso.data.samples import take_first_batches
 from tp_mtlasso.model.checks import is_finite
 from tp_mtlasso.model.state import Values, tentatively
 from tp_mtlasso.model.transaction import Transaction, allow_recurrent_backward, transaction
@@ -178,7 +178,7 @@ class _Loop:
 
         def backpropagate_probe() -> None:
             for batch in self._probe:
-                self._backpropagate(batch, count_of(batch))
+                self._backpropagate(batch, count_samples(batch))
 
         return WhitenedAdam(
             measure_whitenings(self._student, unfrozen, backpropagate_probe, self._processes)
@@ -273,8 +273,8 @@ class _Loop:
         noise = optimizer.random_step(torch.Generator().manual_seed(self._options.seed))
         sizes = [step.norm() / p.detach().norm().clamp(min=1e-30) for p, step in noise.items()]
         rate = TUNING.first_trial_size / float(torch.stack(sizes).median())
-        count = math.ceil(TUNING.trial_probe_share * sum(map(count_of, self._probe)))
-        batches = leading(self._probe, count)
+        count = math.ceil(TUNING.trial_probe_share * sum(map(count_samples, self._probe)))
+        batches = take_first_batches(self._probe, count)
         initial_loss = self._measure_loss(batches)
         if not initial_loss:
             return 0.0
@@ -305,7 +305,7 @@ class _Loop:
                 if parameter.grad is None:
                     parameter.grad = torch.zeros_like(parameter)
                 total = parameter.grad.contiguous()
-                self._processes.add_up(total)
+                self._processes.sum_in_place(total)
                 parameter.grad.copy_(total)
         if self._backward_fails:
             return False
@@ -314,7 +314,7 @@ class _Loop:
     def _backpropagate(self, batch: Any, weight: float) -> None:
         """Accumulate the gradients of `weight` times the batch's loss, and note any failure."""
         for part in self._options.split_batch(batch):
-            loss = self._loss(part) * (weight * count_of(part) / count_of(batch))
+            loss = self._loss(part) * (weight * count_samples(part) / count_samples(batch))
             try:
                 loss.backward()
             except torch.OutOfMemoryError:
@@ -331,7 +331,9 @@ class _Loop:
     def _measure_loss(self, batches: Sequence[Any]) -> float:
         """Return the held-out loss function's sum over the samples of `batches` on all ranks."""
         with torch.no_grad():
-            total = sum(count_of(batch) * float(self._held_out_loss(batch)) for batch in batches)
+            total = sum(
+                count_samples(batch) * float(self._held_out_loss(batch)) for batch in batches
+            )
             return float(self._processes.sum(total))
 
 

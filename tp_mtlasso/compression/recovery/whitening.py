@@ -90,7 +90,7 @@ def measure_whitenings(
         backward()
     modules = [m for m in modules if all(processes.gather("gradients" in sums[m].parts))]
     for part in (part for module in modules for part in sums[module].parts.values()):
-        processes.add_up(part)
+        processes.sum_in_place(part)
     modules = [m for m in modules if all(map(is_finite, sums[m].parts.values()))]
     levels = [float(sums[m].sensitivity.mean()) for m in modules]
     floor = TUNING.sensitivity_floor * statistics.median(

@@ -25,9 +25,9 @@ def find_doubts(
     The samples may not suit the model, or the held-out ones may be copies of others. `count` is the
     number of samples that were measured.
     """
-    first = next(iter(calibration.task.heads.values()), None)
+    first = next(iter(calibration.schema.outputs.values()), None)
     # Other kinds are partly inferred from the outputs' values, which the wrong data distorts.
-    classifies = first is not None and first.kind == "classes"
+    classifies = first is not None and first.task_name == "classes"
     task = stated_task or ("classes" if classifies else None)
     with teacher.active() as run:
         mismatch = find_mismatch(run, calibration.samples, example, task)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from tp_mtlasso.compression.report.layers import LayerReport
 from tp_mtlasso.errors import ArgumentError
-from tp_mtlasso.utils.files import PathLike, as_path, writing
+from tp_mtlasso.utils.files import PathLike, as_path, writing_atomically
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -157,6 +157,6 @@ def _save_if_asked(figure: Figure, path: PathLike | None) -> Figure:
         kind = as_path(path).suffix[1:].lower() or "png"
         if kind not in figure.canvas.get_supported_filetypes():
             raise ArgumentError(f"{path} must end in a picture's suffix, such as .png.")
-        with writing(path) as draft:
+        with writing_atomically(path) as draft:
             figure.savefig(draft, dpi=130, format=kind)
     return figure

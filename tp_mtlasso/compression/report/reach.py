@@ -12,7 +12,7 @@ from tp_mtlasso.model.replacement.names import dense_name
 from tp_mtlasso.structure.graph.grouping import OUTPUTS
 
 
-def untouched(student: Student, best: Candidate) -> dict[str, str]:
+def find_untouched_modules(student: Student, best: Candidate) -> dict[str, str]:
     """Return, by name, why each module with weights was neither open to a cut nor refitted.
 
     Modules that are already reported as skipped, or that are in a removed block, are left out.
@@ -25,7 +25,7 @@ def untouched(student: Student, best: Candidate) -> dict[str, str]:
     by_name = {}
     for name, module in student.model.named_modules():
         parameters = dict(module.named_parameters(name, recurse=False))
-        if not parameters or name in student.whole or reached & {name, *parameters}:
+        if not parameters or name in student.intact_reasons or reached & {name, *parameters}:
             continue
         if name == dense_name(name) and not any(f"{name}.".startswith(f"{x}.") for x in covered):
             by_name[name or type(module).__name__] = _look_up_reason(

@@ -8,11 +8,11 @@ from tp_mtlasso.compression.reconstruction.candidates import Candidate
 from tp_mtlasso.compression.reconstruction.ranks import Ranks
 from tp_mtlasso.compression.report.doubts import find_doubts
 from tp_mtlasso.compression.report.layers import LayerReport
-from tp_mtlasso.compression.report.reach import out_of_reach, untouched
+from tp_mtlasso.compression.report.reach import find_untouched_modules, out_of_reach
 from tp_mtlasso.compression.report.report import PruningReport
 from tp_mtlasso.compression.report.verdict import Verdict
-from tp_mtlasso.compression.report.warnings import warnings_about
-from tp_mtlasso.data.pieces import count_of
+from tp_mtlasso.compression.report.warnings import find_warnings
+from tp_mtlasso.data.pieces import count_samples
 from tp_mtlasso.errors import ModelError
 from tp_mtlasso.model.calling import device_of
 from tp_mtlasso.model.libraries.torchvision import NOTE, before_postprocessing
@@ -45,11 +45,13 @@ def summarise(best: Candidate, context: Context) -> PruningReport:
     samples, distance = calibration.samples, best.distance
     measures, fitted = validation.assess(distance)
     side_distance = (
-        validation.distance(samples.measured, side_outputs) if validation.unmeasured else distance
+        validation.measure_distance(samples.measured, side_outputs)
+        if validation.unmeasured_outputs
+        else distance
     )
-    count = calibration.processes.sum(sum(map(count_of, samples.measured)))
+    count = calibration.processes.sum(sum(map(count_samples, samples.measured)))
     verdict = Verdict.of(
-        calibration.task.head(distance.worst).kind,
+        calibration.schema.describe(distance.worst_output).task_name,
         measures,
         max(distance.signal_error, side_distance.signal_error),
         count,
@@ -59,7 +61,8 @@ def summarise(best: Candidate, context: Context) -> PruningReport:
             *find_task_doubts(measures),
             *validation.doubts,
         ],
-        untried=["factorize"] * (bool(best.losses) and not student.factorable and not student.whole)
+        untried=["factorize"]
+        * (bool(best.losses) and not student.factorable and not student.intact_reasons)
         + ["recover"] * (best.recovery is None and bool(best.sweep.choices)),
     )
     is_timed_in_onnx = best.speedup is not None and context.latency_fn is None
@@ -70,7 +73,7 @@ def summarise(best: Candidate, context: Context) -> PruningReport:
         skipped=student.skipped
         | {
             name: "; ".join(filter(None, (student.skipped.get(name), reason)))
-            for name, reason in student.whole.items()
+            for name, reason in student.intact_reasons.items()
         },
         out_of_reach=out_of_reach(student),
         notes=(NOTE,) * (student.run.forward_fn is before_postprocessing)
@@ -94,11 +97,11 @@ def summarise(best: Candidate, context: Context) -> PruningReport:
         params_before=round(student.sizes.parameters.total),
         params_after=sum(parameter.numel() for parameter in student.model.parameters()),
     )
-    warnings = warnings_about(
-        report, best, student, calibration, validation.unmeasured, side_distance
+    warnings = find_warnings(
+        report, best, student, calibration, validation.unmeasured_outputs, side_distance
     )
     report = replace(report, warnings=tuple(warnings))
-    return replace(report, skipped=report.skipped | untouched(student, best))
+    return replace(report, skipped=report.skipped | find_untouched_modules(student, best))
 
 
 def _build_layer_report(layer: HiddenLayer, best: Candidate, ranks: Ranks) -> LayerReport:
@@ -111,7 +114,7 @@ def _build_layer_report(layer: HiddenLayer, best: Candidate, ranks: Ranks) -> La
     widths = sorted(curve.keys() - {0})
     shown = sorted({*widths[:: len(widths) // _CURVE_POINTS + 1], *widths[-2:]})
     width = len(choice.kept) if choice else layer.width
-    width = 0 if any(block.holds(layer) for block in best.blocks) else width
+    width = 0 if any(block.contains(layer) for block in best.blocks) else width
     rank_features, rank_targets, bound = ranks.of(layer.name)
     return LayerReport(
         name=layer.name,

@@ -49,7 +49,7 @@ class Survey:
             {x.name + " (heads)" * x.heads: x.width * x.unit for x in student.layers},
             len(student.factorable),
             len(student.blocks),
-            student.whole | student.skipped,
+            student.intact_reasons | student.skipped,
             out_of_reach(student),
             float(shares @ touched.any(1)),
             float(shares @ touched[:, plain].any(1)),

@@ -7,7 +7,7 @@ from tp_mtlasso.calibration.calibration import Calibration
 from tp_mtlasso.compression.reconstruction.candidates import Candidate
 from tp_mtlasso.compression.reconstruction.student import Student
 from tp_mtlasso.compression.report.report import PruningReport
-from tp_mtlasso.data.pieces import count_of
+from tp_mtlasso.data.pieces import count_samples
 from tp_mtlasso.errors import MTLassoWarning
 from tp_mtlasso.model.comparison.distance import Distance
 from tp_mtlasso.structure.graph.structure import unseen_readers
@@ -22,7 +22,7 @@ _NOTICEABLE_ERROR = 1e-3  # A smaller error is not worth a warning.
 _MIN_HELD_OUT_ROWS = 16  # A layer needs this many held-out rows for a reliable error.
 
 
-def warn_of(report: PruningReport, stacklevel: int) -> None:
+def issue_warnings(report: PruningReport, stacklevel: int) -> None:
     """Issue each of the report's warnings as an `MTLassoWarning`.
 
     `stacklevel` counts from the caller, as if that had called `warnings.warn` itself.
@@ -31,7 +31,7 @@ def warn_of(report: PruningReport, stacklevel: int) -> None:
         warnings.warn(message, MTLassoWarning, stacklevel=stacklevel + 1)
 
 
-def warnings_about(
+def find_warnings(
     report: PruningReport,
     best: Candidate,
     student: Student,
@@ -49,7 +49,7 @@ def warnings_about(
     yield from report.verdict.doubts if report.verdict is not None else ()
     yield from best.warnings
     yield from calibration.warnings
-    if not calibration.processes.agree(student.model, calibration.seed):
+    if not calibration.processes.are_consistent(student.model, calibration.seed):
         yield (
             "The ranks' models came out different, as they can with unequal keywords or with "
             "kernels that round differently. Save one rank's, and load it in the others."
@@ -62,10 +62,12 @@ def warnings_about(
     yield from unseen_readers(student.trace, changed)
     if report.params_after < report.params_before:
         yield from _find_data_warnings(report, best, calibration)
-        if unmeasured and not side_distance.held <= max(2 * report.output_error, _NOTICEABLE_ERROR):
+        if unmeasured and not side_distance.bounded_error <= max(
+            2 * report.output_error, _NOTICEABLE_ERROR
+        ):
             yield (
                 f"The output error is that of the logits alone, and {', '.join(unmeasured)} "
-                f"moved by {side_distance.held:.3g}. To protect all outputs, pass a "
+                f"moved by {side_distance.bounded_error:.3g}. To protect all outputs, pass a "
                 "`forward_fn` that returns them as a tuple."
             )
 
@@ -77,7 +79,7 @@ def _find_data_warnings(
     if not calibration.samples.validated:
         return  # The user has turned validation off.
     error = report.output_error
-    count = calibration.processes.sum(sum(map(count_of, calibration.samples.validation)))
+    count = calibration.processes.sum(sum(map(count_samples, calibration.samples.validation)))
     overfit_ratio = (
         _OVERFIT_RATIO_WITH_IN_WEIGHTS if best.sweep.refitted_in_weights else _OVERFIT_RATIO
     )

@@ -31,7 +31,7 @@ class Path:
             [options[r] for options, r in zip(self.allowed, steps, strict=True)], dtype=int
         )
 
-    def first(self, reached: Callable[[Widths], bool]) -> int:
+    def first_position(self, reached: Callable[[Widths], bool]) -> int:
         """Return the first position whose widths satisfy `reached`, or `len(self)` if none do.
 
         This is a binary search, so `reached` must stay true once it is true.
@@ -42,13 +42,13 @@ class Path:
             low, high = (low, middle) if reached(self[middle]) else (middle + 1, high)
         return low
 
-    def filling(self, fits: Callable[[Widths], bool]) -> Widths:
+    def widest_that_fits(self, fits: Callable[[Widths], bool]) -> Widths:
         """Return the first widths that satisfy `fits`, widened again as far as they still do.
 
         The last move may overshoot the budget, so earlier moves are undone, latest first. If
         nothing fits, the result is the narrowest widths.
         """
-        position = self.first(fits)
+        position = self.first_position(fits)
         widths = self[position]
         blocked: set[int] = set()
         for layer in self.moves[:position][::-1].tolist():

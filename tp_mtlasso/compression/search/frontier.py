@@ -10,7 +10,7 @@ from tp_mtlasso.compression.search.search import Search
 from tp_mtlasso.compression.search.speed import SpeedSearch
 from tp_mtlasso.compression.search.targets import Budget, Speedup, Target
 from tp_mtlasso.compression.search.tuning import TUNING
-from tp_mtlasso.compression.search.widths import Limits, allowed_widths
+from tp_mtlasso.compression.search.widths import Limits, find_allowed_widths
 from tp_mtlasso.errors import ModelError
 from tp_mtlasso.structure.size import Size, Widths
 
@@ -32,13 +32,17 @@ def search_frontier(context: Context, limits: Limits, target: Target) -> Iterato
             raise
         speed, unmet = None, [f"No speed-up was measured. {error}"]
     if speed is not None and isinstance(target, Speedup):
-        search, size = speed.start(), speed.latency()
+        search, size = speed.start(), speed.fit_latency_model()
     else:
-        allowed = speed.allowed if speed else allowed_widths(student, limits)
+        allowed = speed.allowed if speed else find_allowed_widths(student, limits)
         search = Search.start(context, allowed)
         size = target.size(student.sizes) if isinstance(target, Budget) else student.sizes.macs
-    for widths in _pick_frontier_widths(search.cheapest(search.settled(), size), size):
-        candidate = speed.timed(search, widths) if speed else search.candidate(widths)
+    for widths in _pick_frontier_widths(
+        search.cheapest_path(search.options_after_pooling(), size), size
+    ):
+        candidate = (
+            speed.build_timed_candidate(search, widths) if speed else search.build_candidate(widths)
+        )
         yield replace(candidate, warnings=(*candidate.warnings, *unmet))
 
 
@@ -51,6 +55,6 @@ def _pick_frontier_widths(path: Path, size: Size) -> Iterator[Widths]:
     for remaining, cut in zip(
         range(len(TUNING.frontier_cuts), 0, -1), TUNING.frontier_cuts, strict=True
     ):
-        wanted = path.first(lambda widths: size(widths) <= size.total - cut * span)  # noqa: B023
+        wanted = path.first_position(lambda widths: size(widths) <= size.total - cut * span)  # noqa: B023
         if (position := max(min(wanted, len(path) - remaining), position + 1)) < len(path):
             yield path[position]

@@ -12,7 +12,7 @@ from tp_mtlasso.compression.search.tuning import TUNING
 from tp_mtlasso.structure.size import Size
 
 
-def cheapest_within(context: Context, search: Search, drop: float) -> Candidate:
+def find_cheapest_within(context: Context, search: Search, drop: float) -> Candidate:
     """Return the candidate with the fewest MACs whose score is within `drop` of the dense one."""
     student, scorer = context.student, context.scorer
     bisection = _Bisection(search, student.sizes.macs, scorer, drop)
@@ -46,7 +46,7 @@ class _Bisection:
         """Prepare to search for a score that is at most `drop` worse than the dense model's."""
         self._search, self._macs = search, macs
         self._scorer, self._drop = scorer, drop
-        self._path = search.cheapest(search.settled(), self._macs)
+        self._path = search.cheapest_path(search.options_after_pooling(), self._macs)
         # The first position is known to pass only if fixed ratios have cut nothing there.
         self._passing = 0 if self._share(0) == 1 else -1
         self.saw_nan = self.saw_failure = False
@@ -79,11 +79,13 @@ class _Bisection:
 
     def _first_below(self, share: float) -> int:
         """Return the first position on the path with at most `share` of the dense MACs."""
-        return self._path.first(lambda widths: self._macs(widths) <= share * self._macs.total)
+        return self._path.first_position(
+            lambda widths: self._macs(widths) <= share * self._macs.total
+        )
 
     def _score_at(self, position: int, recoverer: Recoverer | None) -> Candidate:
         """Return the scored candidate at `position` on the path, recovered first if asked."""
-        candidate = self._search.candidate(self._path[position])
+        candidate = self._search.build_candidate(self._path[position])
         if recoverer is not None:
             candidate = recoverer.recover(candidate)
         return self._scorer.score(candidate)

@@ -69,7 +69,7 @@ class Search:
         known: dict[object, Tensor] = {x: curve.losses for x, curve in sensitivity.curves.items()}
         known.update(sensitivity.ranks.items())
         batches = trial_batches(calibration, len(blocks))
-        for block in calibration.progress(blocks, "Trying blocks"):
+        for block in calibration.track_progress(blocks, "Trying blocks"):
             known[block] = block_losses(block, student, context.validation, batches)
         losses = [
             known[x].numpy() if x in known else np.zeros(x.width + 1) for x in student.choosable
@@ -79,23 +79,23 @@ class Search:
                 losses[leader], losses[i] = losses[leader] + losses[i], 0 * losses[i]
         return cls(student, context.reconstructor, allowed, sensitivity, losses)
 
-    def candidate(self, widths: Widths) -> Candidate:
+    def build_candidate(self, widths: Widths) -> Candidate:
         """Return the slim model that results from cutting to `widths` and refitting."""
-        candidate = self.reconstructor.candidate(self._make_plan(widths))
+        candidate = self.reconstructor.build_candidate(self._make_plan(widths))
         losses = {layer: curve.local_losses for layer, curve in self.sensitivity.curves.items()}
         return replace(candidate, losses=losses, warnings=self.allowed.unmet)
 
-    def better(self, *rivals: Widths) -> Candidate:
+    def build_best_of(self, *rivals: Widths) -> Candidate:
         """Refit each of the widths arrays `rivals`, and return the candidate with least error.
 
         Rivals that are predicted to lose clearly are skipped. The error is measured on the
         validation samples.
         """
-        best = min(rivals, key=self.predicted)
+        best = min(rivals, key=self.predict_error)
         close = {widths.tobytes(): widths for widths in rivals if self._may_win(widths, best)}
-        return min(map(self.candidate, close.values()), key=lambda candidate: candidate.error)
+        return min(map(self.build_candidate, close.values()), key=lambda candidate: candidate.error)
 
-    def best_that(
+    def build_best_within(
         self,
         fits: Callable[[Widths], bool],
         options: list[Widths],
@@ -121,13 +121,13 @@ class Search:
         best: list[Candidate] = []
         faults: list[Exception] = []
         routes = [
-            (self.cheapest, options),
-            (self.cheapest, channels_only),
-            (self.even, channels_only),
+            (self.cheapest_path, options),
+            (self.cheapest_path, channels_only),
+            (self.even_path, channels_only),
         ]
         guesses: list[Widths] = []
         for route, route_options in routes:
-            widths = route(route_options, size).filling(fits)
+            widths = route(route_options, size).widest_that_fits(fits)
             if (guesses and not fits(widths)) or any(map(partial(np.array_equal, widths), guesses)):
                 continue
             rivals = [g for g in guesses if self._is_predictable(g)]
@@ -136,7 +136,12 @@ class Search:
                 guesses.append(widths)
                 try:
                     best += filter(
-                        None, [realise(route, route_options) if realise else self.candidate(widths)]
+                        None,
+                        [
+                            realise(route, route_options)
+                            if realise
+                            else self.build_candidate(widths)
+                        ],
                     )
                 except InfeasibleError as fault:  # Factors may cost more than the cap allows.
                     faults.append(fault)
@@ -150,7 +155,7 @@ class Search:
         ports = [port for layer in self.student.layers for port in layer.consumers]
         convolved = 2 * sum(isinstance(x.module, compat.Convolution) for x in ports) > len(ports)
         margin = TUNING.rival_margin_convolutional if convolved else TUNING.rival_margin
-        return margin * self.predicted(widths) <= self.predicted(favourite)
+        return margin * self.predict_error(widths) <= self.predict_error(favourite)
 
     def _is_predictable(self, widths: Widths) -> bool:
         """Return whether the predicted error of `widths` is reliable enough to skip rival plans.
@@ -160,14 +165,14 @@ class Search:
         """
         if not TUNING.distrust_transformer_cuts:
             return True
-        layers, ranks, blocks = self.student.shape_at(widths)
+        layers, ranks, blocks = self.student.cuts_at(widths)
         changed = [*({layer.site.module} for layer in ranks), *(block.parts for block in blocks)]
         convolved = all(
             any(isinstance(m, compat.Convolution) for m in modules) for modules in changed
         )
         return convolved and not any(x.stream and width < x.width for x, width in layers.items())
 
-    def for_ratios(self) -> Candidate:
+    def build_for_ratios(self) -> Candidate:
         """Return the candidate that meets the user's pruning ratios.
 
         Each pool of globally pruned layers shares its total by sensitivity, unless uniform widths
@@ -177,27 +182,27 @@ class Search:
         def even(options: list[Widths], _: Size) -> Path:
             return even_path(options, self.allowed.original)
 
-        return self.better(self._narrow_pools(self.cheapest), self._narrow_pools(even))
+        return self.build_best_of(self._narrow_pools(self.cheapest_path), self._narrow_pools(even))
 
-    def predicted(self, widths: Widths) -> float:
+    def predict_error(self, widths: Widths) -> float:
         """Predict the output error at `widths`, assuming independent, unrepaired layer errors."""
         losses = [loss[width] for loss, width in zip(self.losses, widths, strict=True)]
         removed = widths[self.student.sizes.macs.blocks] == 0
         return math.sqrt(np.sum(losses, where=~self._removed_with_block[removed].any(0)))
 
-    def cheapest(self, options: list[Widths], size: Size) -> Path:
+    def cheapest_path(self, options: list[Widths], size: Size) -> Path:
         """Return the path through `options` that adds the least loss per unit of `size` saved."""
         return cheapest_path(
             options, self.losses, size, self._removed_with_block[: size.inside.shape[1]]
         )
 
-    def even(self, options: list[Widths], _: Size) -> Path:
+    def even_path(self, options: list[Widths], _: Size) -> Path:
         """Return the path that narrows hidden layers uniformly, and makes no other kind of cut."""
         return even_path(self._restrict_to_channels(options), self.allowed.original)
 
-    def settled(self) -> list[Widths]:
+    def options_after_pooling(self) -> list[Widths]:
         """Return each layer's allowed widths, with globally pruned layers fixed at one width."""
-        widths, pooled = self._narrow_pools(self.cheapest), self.allowed.pooled
+        widths, pooled = self._narrow_pools(self.cheapest_path), self.allowed.pooled
         return [
             widths[[i]] if i in pooled else choices
             for i, choices in enumerate(self.allowed.options)
@@ -211,7 +216,7 @@ class Search:
         """
         student = self.student
         alone: Flags = np.bincount(student.leaders, minlength=len(student.leaders)) == 1
-        return student.held & alone
+        return student.inside_blocks & alone
 
     def _restrict_to_channels(self, options: list[Widths]) -> list[Widths]:
         """Return `options` with factorisation, block removal and residual-stream cuts ruled out."""
@@ -223,7 +228,7 @@ class Search:
 
     def _make_plan(self, widths: Widths) -> Plan:
         """Return the refit plan for `widths`, with factorised layers' neurons already chosen."""
-        by_layer, ranks, blocks = self.student.shape_at(widths)
+        by_layer, ranks, blocks = self.student.cuts_at(widths)
         # A layer must know which of its outputs stay, or it would spend its rank on the others too.
         factorised = [layer.site.module for layer in ranks]
         choices = {
@@ -264,4 +269,4 @@ class Search:
                 f"The ratio leaves {pool.total} neurons for {len(pool.members)} layers, which need "
                 f"{total(narrowest)}. Lower it, or relax `max_pruning_ratio` or `round_to`."
             )
-        return path.filling(lambda widths: total(widths) <= pool.total)
+        return path.widest_that_fits(lambda widths: total(widths) <= pool.total)

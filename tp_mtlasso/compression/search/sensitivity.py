@@ -10,7 +10,12 @@ from torch import Tensor
 
 from tp_mtlasso.calibration.statistics import collecting
 from tp_mtlasso.compression.context import Context
-from tp_mtlasso.compression.reconstruction.fitting import columns_of, inputs_of, kept_columns, pose
+from tp_mtlasso.compression.reconstruction.fitting import (
+    build_regression,
+    columns_of,
+    find_layer_inputs,
+    kept_columns,
+)
 from tp_mtlasso.compression.search.trial_cuts import Scaling
 from tp_mtlasso.compression.search.tuning import TUNING
 from tp_mtlasso.numerics.regression.least_squares import LeastSquares, Regression
@@ -82,7 +87,7 @@ def measure_sensitivity(
     """
     student, calibration, sweep = context.student, context.calibration, context.sweep
     result = Sensitivity()
-    inputs = inputs_of(layer for layer in layers if curves or layer.chooses_early)
+    inputs = find_layer_inputs(layer for layer in layers if curves or layer.chooses_early)
     by_module = {layer.site.module: layer for layer in factorable}
     if not (sites := calibration.schedule.sites({*inputs, *by_module})):
         return result
@@ -97,17 +102,19 @@ def measure_sensitivity(
     with collecting(
         calibration.weighted, sites, None, rough=rough, pointwise=pointwise
     ) as collector:
-        for site in calibration.progress(sites, "Measuring sensitivity"):
-            regression = pose(collector, site, student.frozen)
+        for site in calibration.track_progress(sites, "Measuring sensitivity"):
+            regression = build_regression(collector, site, student.frozen)
             if (factorable_layer := by_module.get(site.module)) is not None:
                 result.ranks[factorable_layer] = _compute_rank_losses(
                     factorable_layer, regression, scales
                 )
             for layer, port in inputs[site.module]:
-                sweep.ranks.note(layer, port, regression)
+                sweep.ranks.record(layer, port, regression)
                 columns = columns_of(port, regression)
                 others = complement(columns, regression.prior.shape[1])
-                result.terms.setdefault(layer, []).extend(regression.choice(columns, others))
+                result.terms.setdefault(layer, []).extend(
+                    regression.selection_problems(columns, others)
+                )
                 if curves:
                     seen[layer].append((site, port, replace(regression, held_out=None)))
                 if len(seen[layer]) == len(layer.consumers):
@@ -173,7 +180,10 @@ def _compute_rank_losses(layer: Factorable, regression: Regression, scales: Scal
     """
     moments, prior = regression.moments, regression.prior
     gram = moments.about_zero(not regression.has_intercept).as_gram().gram[0]
-    penalty, importance = regression.damping * regression.spread[0], regression.importance.flatten()
+    penalty, importance = (
+        regression.damping * regression.feature_variance[0],
+        regression.importance.flatten(),
+    )
     problem = LowRank.of(gram, penalty, prior[0], importance, layer.taps)
     energies, first = problem.spectrum()
     tails = energies.flip(0).cumsum(0).flip(0)[: layer.width] * importance.max()

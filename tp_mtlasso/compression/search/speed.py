@@ -10,9 +10,13 @@ from tp_mtlasso.compression.context import Context
 from tp_mtlasso.compression.reconstruction.candidates import Candidate
 from tp_mtlasso.compression.search.search import Route, Search
 from tp_mtlasso.compression.search.tuning import TUNING
-from tp_mtlasso.compression.search.widths import Limits, allowed_widths
+from tp_mtlasso.compression.search.widths import Limits, find_allowed_widths
 from tp_mtlasso.compression.timing.clocks import make_clock
-from tp_mtlasso.compression.timing.latency import fitted, multiple_of, probes
+from tp_mtlasso.compression.timing.latency import (
+    draw_probe_shapes,
+    find_width_step,
+    fit_latency_model,
+)
 from tp_mtlasso.errors import InfeasibleError
 from tp_mtlasso.structure.size import Size, Widths
 
@@ -35,11 +39,11 @@ class SpeedSearch:
             self._student, self._calibration.processes, context.latency_fn
         )
         self._limits = replace(
-            limits, round_to=limits.round_to or multiple_of(clock, self._student)
+            limits, round_to=limits.round_to or find_width_step(clock, self._student)
         )
-        self.allowed = allowed_widths(self._student, self._limits)
+        self.allowed = find_allowed_widths(self._student, self._limits)
 
-    def best(self, speedup: float) -> Candidate:
+    def find_best(self, speedup: float) -> Candidate:
         """Return the most accurate candidate found that is at least `speedup` times as fast.
 
         Raises:
@@ -48,31 +52,35 @@ class SpeedSearch:
         # An impossible target should fail before the slow measurements.
         self._check_reach(speedup, self.allowed.options)
         search = self.start()
-        self._check_reach(speedup, options := search.settled())
-        latency, share = self.latency(), 1 / speedup
+        self._check_reach(speedup, options := search.options_after_pooling())
+        latency, share = self.fit_latency_model(), 1 / speedup
 
         def realise(route: Route, route_options: list[Widths]) -> Candidate | None:
             widths = self._find_fast_enough(search, route, route_options, share)
-            return self.timed(search, widths) if self.clock.share(widths) <= share else None
+            return (
+                self.build_timed_candidate(search, widths)
+                if self.clock.time_share(widths) <= share
+                else None
+            )
 
-        return search.best_that(
+        return search.build_best_within(
             partial(_is_predicted_within, latency, share), options, latency, realise
         )
 
     def start(self) -> Search:
         """Time a few probe shapes, measure the layers' sensitivity, and return the search."""
-        shapes = list(probes(self._student, self.allowed.options, self.clock.probes))
-        for widths in self._calibration.progress(shapes, "Timing"):
-            self.clock.share(widths)
+        shapes = list(draw_probe_shapes(self._student, self.allowed.options, self.clock.probes))
+        for widths in self._calibration.track_progress(shapes, "Timing"):
+            self.clock.time_share(widths)
         return Search.start(self._context, self.allowed)
 
-    def latency(self) -> Size:
+    def fit_latency_model(self) -> Size:
         """Fit and return a model of the share of the dense time, from all timings so far."""
-        return fitted(self._student.sizes, self.clock)
+        return fit_latency_model(self._student.sizes, self.clock)
 
-    def timed(self, search: Search, widths: Widths) -> Candidate:
+    def build_timed_candidate(self, search: Search, widths: Widths) -> Candidate:
         """Return the refitted candidate at `widths`, with its measured speed-up."""
-        return replace(search.candidate(widths), speedup=1 / self.clock.share(widths))
+        return replace(search.build_candidate(widths), speedup=1 / self.clock.time_share(widths))
 
     def _find_fast_enough(
         self, search: Search, route: Route, options: list[Widths], share: float
@@ -86,10 +94,10 @@ class SpeedSearch:
         aim = wanted = share * (1 + TUNING.speed_near_enough) / 2
         for attempt in range(2 * TUNING.speed_rounds):
             if attempt < TUNING.latency_fits:
-                path, aim = route(options, latency := self.latency()), wanted
+                path, aim = route(options, latency := self.fit_latency_model()), wanted
                 low, high = latency(path[len(path) - 1]), latency.total
-            widths = path.filling(partial(_is_predicted_within, latency, max(aim, low)))
-            if (measured := self.clock.share(widths)) <= share:
+            widths = path.widest_that_fits(partial(_is_predicted_within, latency, max(aim, low)))
+            if (measured := self.clock.time_share(widths)) <= share:
                 passing.append(widths)
             if passing and (
                 attempt + 1 >= TUNING.speed_rounds
@@ -100,23 +108,25 @@ class SpeedSearch:
             # The latency model is likely to be off by the same amount at nearby widths.
             aim = latency(widths) + wanted - measured
             aim = aim if low < aim < high else (low + high) / 2
-        return min(passing or [self._find_fastest(options)], key=search.predicted)
+        return min(passing or [self._find_fastest(options)], key=search.predict_error)
 
     def _find_fastest(self, options: list[Widths]) -> Widths:
         """Return the narrowest widths in `options`, factorising layers only if that is faster."""
         factorised = np.array([choices[-1] for choices in options], dtype=int)
         unfactorised, ranks = factorised.copy(), self._student.sizes.macs.ranks
         unfactorised[ranks] = self._student.sizes.macs.full[ranks]
-        distinct = self._student.sizes.macs.gains(factorised).any()
-        return min([unfactorised, factorised] if distinct else [unfactorised], key=self.clock.share)
+        distinct = self._student.sizes.macs.factors_save(factorised).any()
+        return min(
+            [unfactorised, factorised] if distinct else [unfactorised], key=self.clock.time_share
+        )
 
     def _check_reach(self, speedup: float, options: list[Widths]) -> None:
         """Raise `InfeasibleError` if the fastest widths in `options` do not reach `speedup`."""
-        if (share := self.clock.share(widths := self._find_fastest(options))) <= 1 / speedup:
+        if (share := self.clock.time_share(widths := self._find_fastest(options))) <= 1 / speedup:
             return
         student = self._student
         macs = student.sizes.macs(widths) / student.sizes.macs.total
-        reasons = [*student.skipped.items(), *student.whole.items()][:_MAX_REASONS_SHOWN]
+        reasons = [*student.skipped.items(), *student.intact_reasons.items()][:_MAX_REASONS_SHOWN]
         raise InfeasibleError(
             f"`speedup` asks for {speedup:g} times as fast, and the best on offer is "
             f"{math.floor(100 / share) / 100:g}. Even the narrowest model, with widths in steps of "

@@ -20,11 +20,11 @@ from tp_mtlasso.compression.reconstruction.scoring import ScoringOptions
 from tp_mtlasso.compression.reconstruction.student import Student
 from tp_mtlasso.compression.reconstruction.sweep import Plan
 from tp_mtlasso.compression.recovery.distillation import RecoveryOptions
-from tp_mtlasso.compression.search.max_drop import cheapest_within
+from tp_mtlasso.compression.search.max_drop import find_cheapest_within
 from tp_mtlasso.compression.search.search import Search
 from tp_mtlasso.compression.search.speed import SpeedSearch
-from tp_mtlasso.compression.search.tolerance import narrowest_within
-from tp_mtlasso.compression.search.widths import Limits, allowed_widths
+from tp_mtlasso.compression.search.tolerance import find_narrowest_within
+from tp_mtlasso.compression.search.widths import Limits, find_allowed_widths
 from tp_mtlasso.errors import ArgumentError, InfeasibleError
 from tp_mtlasso.numerics.regression.selection import Choice
 from tp_mtlasso.structure.counts import Sizes
@@ -42,14 +42,14 @@ class Target(ABC):
     Attributes:
         keyword: The pruner's keyword for this target, or "" if users cannot ask for it.
         iterative: Whether `iterative_steps` can approach the target gradually.
-        shares_out: Whether the search decides where to cut, and so may factorise layers.
-        in_half: Whether the search works with weight matrices that stay in half precision.
+        chooses_where_to_cut: Whether the search decides where to cut, and so may factorise layers.
+        allows_half_precision: Whether weight matrices may stay in half precision in the search.
     """
 
     keyword: ClassVar[str] = ""
     iterative: ClassVar[bool] = False
-    shares_out: ClassVar[bool] = False
-    in_half: ClassVar[bool] = True
+    chooses_where_to_cut: ClassVar[bool] = False
+    allows_half_precision: ClassVar[bool] = True
 
     @property
     def ratio(self) -> float | None:
@@ -83,8 +83,8 @@ class Tolerance(NumericTarget):
 
     def search(self, context: Context, limits: Limits) -> Candidate:
         """Return the smallest candidate found whose output error is within the tolerance."""
-        allowed = allowed_widths(context.student, limits)
-        return narrowest_within(context, Search.start(context, allowed), self.value)
+        allowed = find_allowed_widths(context.student, limits)
+        return find_narrowest_within(context, Search.start(context, allowed), self.value)
 
 
 class Ratio(NumericTarget):
@@ -99,8 +99,8 @@ class Ratio(NumericTarget):
 
     def search(self, context: Context, limits: Limits) -> Candidate:
         """Return the candidate cut by this ratio, in every layer without a ratio of its own."""
-        allowed = allowed_widths(context.student, limits, self.value)
-        return Search.start(context, allowed).for_ratios()
+        allowed = find_allowed_widths(context.student, limits, self.value)
+        return Search.start(context, allowed).build_for_ratios()
 
 
 class Budget(NumericTarget):
@@ -118,24 +118,24 @@ class Budget(NumericTarget):
     def search(self, context: Context, limits: Limits) -> Candidate:
         """Return the most accurate candidate found within this iterative step's budget."""
         student = context.student
-        allowed, size = allowed_widths(student, limits), self.size(student.sizes)
+        allowed, size = find_allowed_widths(student, limits), self.size(student.sizes)
         share = 1 - limits.share_due(1 - self.value)
         budget = self.size(limits.first or student.sizes).total * share * (1 + 1e-12)
         # An impossible budget should fail before the slow measurements.
         self._check_reach(student, allowed.options, budget)
         search = Search.start(context, allowed)
-        self._check_reach(student, options := search.settled(), budget)
+        self._check_reach(student, options := search.options_after_pooling(), budget)
 
         def fits(widths: Widths) -> bool:
             return size(widths) <= budget
 
-        return search.best_that(fits, options, size)
+        return search.build_best_within(fits, options, size)
 
     def _check_reach(self, student: Student, options: list[Widths], budget: float) -> None:
         """Raise `InfeasibleError` if even the narrowest widths in `options` exceed `budget`."""
         least = self.size(student.sizes)(np.array([choices[-1] for choices in options], dtype=int))
         if least > budget:
-            reasons = [*student.skipped.items(), *student.whole.items()][:3]
+            reasons = [*student.skipped.items(), *student.intact_reasons.items()][:3]
             raise InfeasibleError(
                 f"`{self.keyword}` allows {budget:,.0f}, but the narrowest model has {least:,.0f}. "
                 "Raise the target, or relax `ignored_layers`, `max_pruning_ratio` or `round_to`."
@@ -171,7 +171,7 @@ class Speedup(NumericTarget):
 
     def search(self, context: Context, limits: Limits) -> Candidate:
         """Return the most accurate candidate found that is measured to reach the speed-up."""
-        return SpeedSearch(context, limits).best(self.value)
+        return SpeedSearch(context, limits).find_best(self.value)
 
 
 class MaxDrop(NumericTarget):
@@ -190,8 +190,8 @@ class MaxDrop(NumericTarget):
             raise ArgumentError(
                 f"`evaluate` gives {score} for the dense model. It must return a finite number."
             )
-        allowed = allowed_widths(context.student, limits)
-        return cheapest_within(context, Search.start(context, allowed), self.value)
+        allowed = find_allowed_widths(context.student, limits)
+        return find_cheapest_within(context, Search.start(context, allowed), self.value)
 
 
 class Lasso(NumericTarget):
@@ -216,7 +216,7 @@ class Lasso(NumericTarget):
             InfeasibleError: The result's weight-decay cost is above `max_cost_ratio`.
         """
         student = context.student
-        allowed = allowed_widths(student, limits)
+        allowed = find_allowed_widths(student, limits)
         options = dict(enumerate(allowed.options))
         free = {
             i: choices
@@ -231,7 +231,7 @@ class Lasso(NumericTarget):
             for i, choices in free.items()
             if not (student.layers[i].is_normalised or tied[i])
         }
-        start = Search.start(context, replace(allowed, options=others)).for_ratios()
+        start = Search.start(context, replace(allowed, options=others)).build_for_ratios()
         sweep = context.sweep
         candidate = compress(
             start,
@@ -277,7 +277,7 @@ class GivenNeurons(Target):
         narrowed = [x for x in context.student.layers if len(self.kept[x.name]) < x.width]
         choices = {layer: Choice(self.kept[layer.name]) for layer in narrowed}
         widths = {layer: len(choice.kept) for layer, choice in choices.items()}
-        return context.reconstructor.candidate(Plan(widths, choices))
+        return context.reconstructor.build_candidate(Plan(widths, choices))
 
 
 TARGETS = {
@@ -286,7 +286,7 @@ TARGETS = {
 }
 
 
-def target_among(exact: bool, **values: Any) -> Target:
+def choose_target(exact: bool, **values: Any) -> Target:
     """Return the target that the pruner's keywords ask for, or else the default tolerance.
 
     `values` maps each target's keyword to the user's number, or to None if it was not given.

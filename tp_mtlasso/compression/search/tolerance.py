@@ -16,7 +16,7 @@ from tp_mtlasso.errors import InfeasibleError
 from tp_mtlasso.structure.size import Widths
 
 
-def narrowest_within(context: Context, search: Search, tolerance: float) -> Candidate:
+def find_narrowest_within(context: Context, search: Search, tolerance: float) -> Candidate:
     """Return the candidate with the fewest parameters found whose error is within `tolerance`.
 
     The candidate carries a warning if the data is too thin to confirm its error.
@@ -39,9 +39,17 @@ def _find_doubt(candidate: Candidate, calibration: Calibration, tolerance: float
     if math.sqrt(rare) > 2 * tolerance:
         return f"{rare:.1%} of the inputs' variance is in columns that few samples use"
     # If outputs mix units, large values hide the error of small ones in the output error.
-    error = candidate.distance.held if calibration.task.mixes_units else candidate.distance.error
-    if candidate.distance.carriers < TUNING.min_effective_samples and error > tolerance / 4:
-        return f"the error rests on about {candidate.distance.carriers:.0f} held-out sample(s)"
+    error = (
+        candidate.distance.bounded_error
+        if calibration.schema.mixes_units
+        else candidate.distance.error
+    )
+    if (
+        candidate.distance.effective_samples < TUNING.min_effective_samples
+        and error > tolerance / 4
+    ):
+        count = candidate.distance.effective_samples
+        return f"the error rests on about {count:.0f} held-out sample(s)"
     return None
 
 
@@ -59,14 +67,14 @@ class _ToleranceSearch:
 
     def find_narrowest(self) -> Candidate:
         """Return the smallest passing candidate on the cheapest path, or with even widths."""
-        self._validation.needs_spread = True
+        self._validation.needs_variance = True
         search, size = self._search, self._size
-        options = search.settled()
-        path, even = search.cheapest(options, size), search.even(options, size)
+        options = search.options_after_pooling()
+        path, even = search.cheapest_path(options, size), search.even_path(options, size)
         guess = _last_predicted_within(search, path, self._tolerance)
         best = self._close_in(path, guess, 0) or self._fall_back_to_widest(path[0])
         best_size = size(best.widths(self._student))
-        smaller = even.first(lambda widths: size(widths) < best_size)
+        smaller = even.first_position(lambda widths: size(widths) < best_size)
         if smaller < len(even):
             return self._close_in(even, smaller, smaller - 1) or best
         return best
@@ -82,9 +90,9 @@ class _ToleranceSearch:
         passing, failing = floor, len(path)
         seen: list[tuple[float, float]] = []
         while passing < guess < failing:
-            candidate = search.candidate(path[guess])
+            candidate = search.build_candidate(path[guess])
             error = self._bound_error(candidate)
-            seen.append((search.predicted(path[guess]), error))
+            seen.append((search.predict_error(path[guess]), error))
             if error <= tolerance:
                 passing, best = guess, candidate
                 is_near = error >= near_enough * tolerance
@@ -111,24 +119,24 @@ class _ToleranceSearch:
         The search keeps whatever happens to measure well, so the uncertainty must fit too.
         """
         calibration, samples = self._calibration, self._calibration.samples
-        errors = [candidate.error, candidate.distance.ceiling / TUNING.tolerance_leeway]
+        errors = [candidate.error, candidate.distance.upper_bound / TUNING.tolerance_leeway]
         if samples.validated and (
-            calibration.task.mixes_units or is_table(samples.fit, calibration.processes)
+            calibration.schema.mixes_units or is_table(samples.fit, calibration.processes)
         ):
             # Rare detections, and rare combinations of columns, show only in the fitted samples,
             # which are many more.
             fitted = measure_candidate(candidate, self._student, self._validation, samples.fit)
-            errors.append(fitted.distance.ceiling / TUNING.tolerance_leeway)
+            errors.append(fitted.distance.upper_bound / TUNING.tolerance_leeway)
         return max(errors)
 
     def _fall_back_to_widest(self, widths: Widths) -> Candidate:
         """Return the candidate at the widest `widths`, or the dense model. Raise if both fail."""
-        candidate, tolerance = self._search.candidate(widths), self._tolerance
+        candidate, tolerance = self._search.build_candidate(widths), self._tolerance
         if candidate.error <= tolerance:
             return candidate
         if not candidate.sweep.errors:  # Nothing is cut, and even rebalancing rounds too much.
             dense = self._reconstructor.dense_candidate()
-            if dense.distance.held > tolerance:
+            if dense.distance.bounded_error > tolerance:
                 raise InfeasibleError(
                     f"`error_fn` gives {dense.error:.3g} for the dense model against itself, above "
                     f"the tolerance of {tolerance:g}. Make it zero for equal outputs."
@@ -146,7 +154,7 @@ def _last_predicted_within(search: Search, path: Path, error: float) -> int:
 
     Position 0 cuts nothing, so it is never returned.
     """
-    return max(path.first(lambda widths: search.predicted(widths) > error) - 1, 1)
+    return max(path.first_position(lambda widths: search.predict_error(widths) > error) - 1, 1)
 
 
 def _prediction_for(error: float, seen: list[tuple[float, float]]) -> float:

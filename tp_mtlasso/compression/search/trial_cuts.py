@@ -17,12 +17,12 @@ from torch import Tensor, nn
 
 from tp_mtlasso.calibration.calibration import Calibration
 from tp_mtlasso.calibration.validation import Validation
-from tp_mtlasso.compression.reconstruction.fitting import write
+from tp_mtlasso.compression.reconstruction.fitting import write_refit
 from tp_mtlasso.compression.reconstruction.student import Student
 from tp_mtlasso.compression.reconstruction.sweep import Sweep
 from tp_mtlasso.compression.search.tuning import TUNING
-from tp_mtlasso.data.pieces import count_of
-from tp_mtlasso.data.samples import leading
+from tp_mtlasso.data.pieces import count_samples
+from tp_mtlasso.data.samples import take_first_batches
 from tp_mtlasso.model.calling import only_input
 from tp_mtlasso.model.replacement.stand_ins import bypassing
 from tp_mtlasso.model.state import assign, tentatively
@@ -33,7 +33,7 @@ from tp_mtlasso.structure.graph.factors import Factorable
 from tp_mtlasso.structure.graph.layer import HiddenLayer, Supports
 from tp_mtlasso.structure.graph.sites import Site
 from tp_mtlasso.utils import compat
-from tp_mtlasso.utils.half import widened
+from tp_mtlasso.utils.half import to_float32
 from tp_mtlasso.utils.trees import tensors
 
 Layer = HiddenLayer | Factorable
@@ -61,7 +61,7 @@ class Scaling:
     ) -> None:
         """Group `layers` into shared trials, and choose the batches that the trials run on."""
         self._student, self._validation, self._sweep = student, validation, sweep
-        is_expensive = calibration.task.scores_tokens
+        is_expensive = calibration.schema.scores_tokens
         max_groups = TUNING.max_trial_groups_for_tokens if is_expensive else TUNING.max_trial_groups
         self._groups = {x: group for group in _group_for_trials(layers, max_groups) for x in group}
         self._batches = trial_batches(calibration, len(set(map(id, self._groups.values()))))
@@ -100,10 +100,10 @@ class Scaling:
         weights = [t for m in owners if m is not None for t in (*m.parameters(), *m.buffers())]
         before = [tensor.data for tensor in weights]
         with tentatively(nn.ModuleList(filter(None, owners))):
-            write(site, refit, self._student.frozen)
+            write_refit(site, refit, self._student.frozen)
             pairs = zip(weights, before, strict=True)
             return [
-                (t, widened(t.data) - old) for t, old in pairs if t.data_ptr() != old.data_ptr()
+                (t, to_float32(t.data) - old) for t, old in pairs if t.data_ptr() != old.data_ptr()
             ]
 
     def _run_trial(self, group: list[Layer], masks: Supports) -> None:
@@ -125,19 +125,21 @@ def trial_batches(calibration: Calibration, trials: int) -> list[Any]:
     tokens.
     """
     samples = calibration.samples
-    if calibration.task.scores_tokens:
+    if calibration.schema.scores_tokens:
         parts = [
-            part for batch in samples.measured for part in samples.parts(batch, TUNING.trial_tokens)
+            part
+            for batch in samples.measured
+            for part in samples.split_batch(batch, TUNING.trial_tokens)
         ]
-        return leading(parts, TUNING.trial_tokens, lambda part: tensors(part)[0].numel())
-    count = TUNING.trial_passes * sum(map(count_of, samples.fit)) / max(trials, 1)
+        return take_first_batches(parts, TUNING.trial_tokens, lambda part: tensors(part)[0].numel())
+    count = TUNING.trial_passes * sum(map(count_samples, samples.fit)) / max(trials, 1)
     count = min(max(round(count), TUNING.min_trial_samples), TUNING.max_trial_samples)
-    return leading(samples.measured, count)
+    return take_first_batches(samples.measured, count)
 
 
 def _measure_trial_error(validation: Validation, batches: list[Any]) -> float:
     """Return the student's current output error on `batches`, capped if it is huge or NaN."""
-    error = validation.distance(batches).held
+    error = validation.measure_distance(batches).bounded_error
     return error if error < _MAX_TRIAL_ERROR else _MAX_TRIAL_ERROR  # NaN fails the comparison too.
 
 

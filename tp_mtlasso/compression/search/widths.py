@@ -92,7 +92,7 @@ class AllowedWidths:
         return {i for pool in self.pools for i in pool.members}
 
 
-def allowed_widths(
+def find_allowed_widths(
     student: Student, limits: Limits, default_ratio: float | None = None
 ) -> AllowedWidths:
     """Return the widths, ranks and block removals that `limits` allow in the student.
@@ -139,7 +139,8 @@ def allowed_widths(
     options += [_list_allowed_ranks(layer.width, limits) for layer in student.factorable]
     # A block cannot be removed if the user gave a layer in it a ratio of its own.
     options += [
-        np.array([1] if in_block[fixed_layers].any() else [1, 0]) for in_block in student.held
+        np.array([1] if in_block[fixed_layers].any() else [1, 0])
+        for in_block in student.inside_blocks
     ]
     original = np.append(original, student.sizes.macs.full[len(layers) :])
     return AllowedWidths(options, original, pools, tuple(unmet))
@@ -166,7 +167,7 @@ def _list_allowed_widths(layer: HiddenLayer, original: int, limits: Limits) -> W
         # GroupNorm also normalises over positions, so two are enough.
         least = max(least, 2 if isinstance(port.module, nn.GroupNorm) or layer.heads else 4)
     narrower = [width for width in range(layer.width - 1, least - 1, -1) if width % step == 0]
-    narrower = sorted(set(narrower).intersection(layer.only or narrower), reverse=True)
+    narrower = sorted(set(narrower).intersection(layer.allowed_widths or narrower), reverse=True)
     return np.array([layer.width, *narrower], dtype=int)
 
 

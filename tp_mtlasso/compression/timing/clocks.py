@@ -14,10 +14,10 @@ from tp_mtlasso.data.signature import Signature
 from tp_mtlasso.errors import ArgumentError, FileError, ModelError
 from tp_mtlasso.io.onnx.axes import Axes
 from tp_mtlasso.io.onnx.export import save_graph
-from tp_mtlasso.io.onnx.latency import least_times
+from tp_mtlasso.io.onnx.latency import measure_shortest_times
 from tp_mtlasso.io.onnx.runtime import Runtime
 from tp_mtlasso.io.onnx.tracing import trace
-from tp_mtlasso.model.replacement.unpacked import pack
+from tp_mtlasso.model.replacement.unpacked import repack
 from tp_mtlasso.model.state import tentatively
 from tp_mtlasso.structure.size import Widths
 from tp_mtlasso.utils.arguments import as_number
@@ -50,7 +50,7 @@ class Clock(ABC):
         self._student, self._processes = student, processes
         self.shares: dict[tuple[int, ...], float] = {}
 
-    def share(self, widths: Widths) -> float:
+    def time_share(self, widths: Widths) -> float:
         """Return the share of the dense model's time that a model of `widths` takes.
 
         Each widths array is timed once, and the student is left unchanged.
@@ -83,7 +83,7 @@ class FunctionClock(Clock):
 
     def _measure_seconds(self) -> float:
         """Return `latency_fn` of the current student. Raise unless it is positive and finite."""
-        with self._student.edit.lent() as model:
+        with self._student.transaction.lending_model() as model:
             seconds = as_number("latency_fn", self._latency_fn(model))
         if not 0 < seconds < math.inf:
             raise ArgumentError(f"`latency_fn` must return a time above zero, not {seconds}.")
@@ -113,7 +113,7 @@ class OnnxClock(Clock):
     def _measure_share(self) -> float:
         """Export the current student, and return its shortest time over the dense model's."""
         inputs = self._signature.inputs(self._student.example)
-        dense, slim = least_times(
+        dense, slim = measure_shortest_times(
             [self._dense, self._export_student()], inputs, _TIMING_ROUNDS, _MIN_TIMING_SECONDS
         )
         return slim / dense
@@ -123,7 +123,7 @@ class OnnxClock(Clock):
         example = self._student.example
         fixed: Axes = [{} for _ in tensors(example)]  # Fixed axes halve the export time.
         with tempfile.TemporaryDirectory() as folder, tentatively(self._student.model):
-            pack(self._student.model)
+            repack(self._student.model)
             graph = trace(self._signature, example, self._signature(example), fixed)
             save_graph(graph, path := Path(folder, "model.onnx"))
             return Runtime(path, threads=1)

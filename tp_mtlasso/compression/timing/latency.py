@@ -24,7 +24,7 @@ _MIN_RATE = 0.05  # No fitted rate falls below this share of its prior value.
 _MULTIPLES = (64, 32, 16, 8, 4, 2)  # The kernel block sizes that are tested, largest first.
 
 
-def fitted(sizes: Sizes, clock: Clock) -> Size:
+def fit_latency_model(sizes: Sizes, clock: Clock) -> Size:
     """Fit a latency model to all of the measurements of `clock`.
 
     The result maps a widths array to the predicted share of the dense model's time.
@@ -37,7 +37,7 @@ def fitted(sizes: Sizes, clock: Clock) -> Size:
     )
     parts = [sizes.macs, sizes.activations, sizes.calls, constant]
     parts = [replace(part, amounts=part.amounts / part.total) for part in parts]
-    work = parts[0].joined(parts[1:])
+    work = parts[0].concatenate(parts[1:])
     kinds = np.repeat(np.eye(len(parts)), [len(part.amounts) for part in parts], 0)
     items = np.array([work.items(np.array(widths)) for widths in (work.full, *shares)])
     times = np.array([1.0, *shares.values()])
@@ -53,7 +53,7 @@ def fitted(sizes: Sizes, clock: Clock) -> Size:
     return replace(work, amounts=work.amounts * rates)
 
 
-def probes(student: Student, options: list[Widths], count: int) -> Iterator[Widths]:
+def draw_probe_shapes(student: Student, options: list[Widths], count: int) -> Iterator[Widths]:
     """Yield about `count` widths arrays to time, from which each layer's cost can be fitted.
 
     Each halves, or removes, a run of consecutive layers of one kind, and leaves the rest widest.
@@ -69,7 +69,7 @@ def probes(student: Student, options: list[Widths], count: int) -> Iterator[Widt
             yield widths
 
 
-def multiple_of(clock: Clock, student: Student) -> int:
+def find_width_step(clock: Clock, student: Student) -> int:
     """Return the number of channels that widths should be a multiple of in order to save time.
 
     Kernels work in blocks of channels. Unless the clock knows the block size, this finds by timing
@@ -85,7 +85,7 @@ def multiple_of(clock: Clock, student: Student) -> int:
         for width in (2 * step, 3 * step // 2, step):
             widths = student.sizes.macs.full.copy()
             widths[wide] = width
-            times.append(clock.share(widths))
+            times.append(clock.time_share(widths))
         if times[0] - times[1] < 0.2 * (times[0] - times[2]):
             return step
     return 1

@@ -63,7 +63,7 @@ class Copies:
         by_source: dict[SourceBatch, list[Piece]] = defaultdict(list)
         for piece in {piece.digest: piece for piece in pieces}.values():
             by_source[piece.source].append(piece)
-        parts = processes.chain(
+        parts = processes.gather_lists(
             [_read_contents(batch_pieces, padding) for batch_pieces in by_source.values()]
         )
         places = {d: i for i, d in enumerate(d for part in parts for d in part.digests)}
@@ -135,7 +135,7 @@ def _read_contents(pieces: list[Piece], padding: Padding) -> _Contents:
     A batch that cannot be split counts as one sample.
     """
     source, rows = pieces[0].source, [piece.row for piece in pieces]
-    masks = [real for _, real in padding.real(source.batch)]
+    masks = [real for _, real in padding.real_positions(source.batch)]
     inputs = tensors(source.batch)
     if any(source.stacked):
         inputs = [

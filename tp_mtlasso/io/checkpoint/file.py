@@ -16,7 +16,7 @@ from torch import Tensor
 from tp_mtlasso.errors import FileError
 from tp_mtlasso.io.checkpoint.layout import ModuleLayout, TensorLayout
 from tp_mtlasso.io.checkpoint.replaced import Replacement
-from tp_mtlasso.utils.files import PathLike, as_path, writing
+from tp_mtlasso.utils.files import PathLike, as_path, writing_atomically
 from tp_mtlasso.utils.fingerprint import fingerprint
 
 FORMAT_VERSION = 4
@@ -60,7 +60,7 @@ def write_checkpoint(checkpoint: Checkpoint, path: PathLike) -> None:
     # open as many files as possible.
     version = 4 if checkpoint.extra else max(versions, default=1)
     metadata |= {"format": "pt", _VERSION_KEY: str(version)}
-    with writing(path) as draft:
+    with writing_atomically(path) as draft:
         draft.touch()
         # Keep the default permissions, since safetensors makes a file readable by its owner only.
         mode = draft.stat().st_mode

@@ -32,7 +32,7 @@ from tp_mtlasso.structure.graph.factors import can_be_factorised
 Replacement = dict[str, Any]
 
 
-def replacements(
+def describe_replacements(
     model: nn.Module, initial_widths: Mapping[nn.Module, int]
 ) -> dict[str, Replacement]:
     """Return a JSON description of each module that pruning replaced or restructured, by name.
@@ -106,7 +106,7 @@ def _delete_removed_layers(
 def _unpack_module(model: nn.Module, name: str, module: Any) -> bool:
     """Replace packed attention or experts by plain layers, and return whether that succeeded."""
     for kind in (Attention, Experts):
-        if kind.takes(module):
+        if kind.can_replace(module):
             model.set_submodule(name, unpacked := kind(module))
             del unpacked.packed
             return True

@@ -29,10 +29,10 @@ from tp_mtlasso.io.checkpoint.layout import (
     tensor_mismatches,
     widths_of,
 )
-from tp_mtlasso.io.checkpoint.replaced import replace_modules, replacements
-from tp_mtlasso.model.calling import ForwardFn, Runner, evaluating
-from tp_mtlasso.model.checks import check_model, checked_run
-from tp_mtlasso.model.libraries.widths import following_widths
+from tp_mtlasso.io.checkpoint.replaced import describe_replacements, replace_modules
+from tp_mtlasso.model.calling import ForwardFn, Runner, inference_state
+from tp_mtlasso.model.checks import check_model, run_and_check
+from tp_mtlasso.model.libraries.widths import updating_width_attributes
 from tp_mtlasso.model.state import atomically, named_state, tentatively
 from tp_mtlasso.utils.files import PathLike, as_path
 from tp_mtlasso.utils.trees import map_tensors
@@ -83,7 +83,7 @@ def save(pruner: tp.pruner.BasePruner, path: PathLike) -> Path:
         for tensor, key in keys.items()
     }
     cuts = [[name, bool(out), list(map(int, cut))] for name, out, cut in pruner.pruning_history()]
-    replaced = replacements(pruner.model, pruner.layer_init_out_ch)
+    replaced = describe_replacements(pruner.model, pruner.layer_init_out_ch)
     write_checkpoint(
         Checkpoint(cuts, modules, tensors, values | extra_values, replaced, extra), path
     )
@@ -143,7 +143,7 @@ def load_untried(model: nn.Module, path: PathLike, *, strict: bool) -> None:
     Unlike `load`, this does not restore the model if it fails. `strict` is as for `load`.
     """
     checkpoint = read_checkpoint(path)
-    with torch.inference_mode(False), following_widths(model):
+    with torch.inference_mode(False), updating_width_attributes(model):
         _match_structure(model, checkpoint, path, strict)
         _install_state(model, checkpoint)
         if checkpoint.extra:
@@ -243,5 +243,5 @@ def _check_model_runs(run: Runner, example: Any, dense_dtype: torch.dtype | None
     """
     if (dtype := _dtype_of(run.model)) != dense_dtype:
         example = map_tensors(lambda t: t.to(dtype) if t.dtype == dense_dtype else t, example)
-    with tentatively(run.model), evaluating(run.model):
-        checked_run(run, example)
+    with tentatively(run.model), inference_state(run.model):
+        run_and_check(run, example)

@@ -33,13 +33,13 @@ def dynamic_axes(signature: Signature, example: Any, requested: DynamicShapes | 
     return list(axes.values())
 
 
-def sizes_of(batch: Any, axes: Axes) -> dict[str, int]:
+def axis_sizes(batch: Any, axes: Axes) -> dict[str, int]:
     """Return the size that each dynamic axis has in `batch`, by the name of the axis."""
     pairs = zip(tensors(batch), axes, strict=True)
     return {label: tensor.shape[axis] for tensor, labels in pairs for axis, label in labels.items()}
 
 
-def resized(batch: Any, axes: Axes, sizes: Mapping[str, int]) -> Any:
+def resize_axes(batch: Any, axes: Axes, sizes: Mapping[str, int]) -> Any:
     """Return `batch` with each dynamic axis that is named in `sizes` changed to that size.
 
     An axis shrinks by keeping its last entries, and grows by repeating its entries cyclically.
@@ -89,10 +89,10 @@ def _are_batch_axes(signature: Signature, example: Any, axes: Axes) -> bool:
     """
     together = tensors(signature(example))[0]
     try:
-        alone = tensors(signature(resized(example, axes, {BATCH: 1})))[0]
+        alone = tensors(signature(resize_axes(example, axes, {BATCH: 1})))[0]
     except Exception:
         return False
-    if len(alone) != 1 or len(together) != sizes_of(example, axes).get(BATCH):
+    if len(alone) != 1 or len(together) != axis_sizes(example, axes).get(BATCH):
         return False
     last = together[-1:]
     return alone.shape == last.shape and torch.allclose(alone, last, rtol=1e-2, atol=1e-4)

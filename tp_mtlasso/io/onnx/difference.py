@@ -12,7 +12,7 @@ from tp_mtlasso.model.comparison.distance import SIGNAL_SLACK, Distance, ErrorFn
 from tp_mtlasso.model.outputs.description import TaskName
 from tp_mtlasso.model.outputs.tensors import is_discrete, logits_of
 from tp_mtlasso.model.padding import Padding
-from tp_mtlasso.model.tasks.schema import Task
+from tp_mtlasso.model.tasks.schema import OutputSchema
 from tp_mtlasso.utils.trees import named_tensors
 
 # The relative error that single precision causes when a whole network sums in another order.
@@ -42,17 +42,19 @@ class Difference:
             error_fn: The user's own measure of error, if any.
         """
         self._run, self._error_fn = run, error_fn
-        self._task = Task.of(run, first_batch, Padding(), task)
-        self._main_error = OutputError(self._task, error_fn, _main_outputs, _ROUNDING_TOLERANCE)
+        self._schema = OutputSchema.of(run, first_batch, Padding(), task)
+        self._main_error = OutputError(self._schema, error_fn, _main_outputs, _ROUNDING_TOLERANCE)
         self._auxiliary_error = OutputError(
-            self._task, None, _auxiliary_outputs, _ROUNDING_TOLERANCE
+            self._schema, None, _auxiliary_outputs, _ROUNDING_TOLERANCE
         )
 
     def add(self, actual: Any, expected: Any, batch: Any) -> None:
         """Add the error of the file's output `actual` against the reference's, on one batch."""
-        self._task = replace(self._task, padding=self._task.padding.extended(self._run, batch))
+        self._schema = replace(
+            self._schema, padding=self._schema.padding.with_masks_of(self._run, batch)
+        )
         for error in (self._main_error, self._auxiliary_error):
-            error.task = self._task
+            error.schema = self._schema
             error.add(actual, expected, batch)
 
     @property
@@ -70,7 +72,7 @@ class Difference:
             yield "The output error is NaN: the file or the reference returns NaN or infinity."
         elif main.error > tolerance:
             yield f"The output error, {main.error:.3g}, is above the tolerance of {tolerance:g}."
-        elif signal and not main.held <= tolerance:
+        elif signal and not main.bounded_error <= tolerance:
             yield (
                 f"The signal error, {main.signal_error:.3g}, is above {SIGNAL_SLACK:g} times the "
                 "tolerance: the outputs are close in size, but vary differently among the samples."
@@ -78,10 +80,10 @@ class Difference:
         if self._error_fn is not None:
             return
         auxiliary = self._auxiliary_error.distance()
-        if not auxiliary.held <= tolerance:
+        if not auxiliary.bounded_error <= tolerance:
             yield (
-                f"The outputs beside the logits are off by {auxiliary.held:.3g} "
-                f"({auxiliary.worst})."
+                f"The outputs beside the logits are off by {auxiliary.bounded_error:.3g} "
+                f"({auxiliary.worst_output})."
             )
 
 

@@ -14,13 +14,20 @@ from torch import nn
 
 from tp_mtlasso.data.signature import Signature
 from tp_mtlasso.errors import DataError, FileError, ModelError, MTLassoWarning, first_line
-from tp_mtlasso.io.onnx.axes import BATCH, Axes, DynamicShapes, dynamic_axes, resized, sizes_of
+from tp_mtlasso.io.onnx.axes import (
+    BATCH,
+    Axes,
+    DynamicShapes,
+    axis_sizes,
+    dynamic_axes,
+    resize_axes,
+)
 from tp_mtlasso.io.onnx.difference import Difference
 from tp_mtlasso.io.onnx.initializers import read_graph
 from tp_mtlasso.io.onnx.runtime import Runtime
 from tp_mtlasso.io.onnx.tracing import trace
-from tp_mtlasso.model.calling import ForwardFn, device_of, evaluating
-from tp_mtlasso.utils.files import PathLike, as_path, writing
+from tp_mtlasso.model.calling import ForwardFn, device_of, inference_state
+from tp_mtlasso.utils.files import PathLike, as_path, writing_atomically
 from tp_mtlasso.utils.process import full_precision
 from tp_mtlasso.utils.trees import map_tensors, tensors
 
@@ -73,7 +80,7 @@ def export_onnx(
     """
     signature = Signature.of(model, forward_fn, "model")
     _check_model(signature.model)
-    with writing(path) as draft, evaluating(signature.model):
+    with writing_atomically(path) as draft, inference_state(signature.model):
         example = map_tensors(lambda t: t.detach().to(device_of(model)), example_inputs)
         output = _run_example(signature, example)
         axes = dynamic_axes(signature, example, dynamic_shapes)
@@ -135,10 +142,10 @@ def _grow_singleton_axes(signature: Signature, example: Any, axes: Axes) -> Any:
     Raises:
         ModelError: The model fails on the larger batch.
     """
-    ones = [label for label, size in sizes_of(example, axes).items() if size == 1]
+    ones = [label for label, size in axis_sizes(example, axes).items() if size == 1]
     if not ones:
         return example
-    example = resized(example, axes, dict.fromkeys(ones, 2))
+    example = resize_axes(example, axes, dict.fromkeys(ones, 2))
     try:
         signature(example)
     except Exception as error:
@@ -190,10 +197,10 @@ def _check_exported_file(path: Path, signature: Signature, example: Any, axes: A
             # is relative to that variation, would mean nothing.
             varies = len(torch.atleast_1d(tensors(batch)[0]).unique(dim=0)) > 1
             if any(difference.faults(_rounding_tolerance(signature.model), signal=varies)):
-                error = difference.distance.held
+                error = difference.distance.bounded_error
                 warnings.warn(
                     f"{path.name} differs from the model by {error:.2g} at sizes "
-                    f"{sizes_of(batch, axes)}. Look in `forward` for randomness, overflow or a "
+                    f"{axis_sizes(batch, axes)}. Look in `forward` for randomness, overflow or a "
                     "branch on a size, and run `verify_onnx` on real data.",
                     MTLassoWarning,
                     stacklevel=3,
@@ -208,13 +215,13 @@ def _trial_batches(signature: Signature, example: Any, axes: Axes) -> Iterator[t
 
     If no axis is dynamic, or the model accepts none of the other sizes, `example` itself is used.
     """
-    traced = sizes_of(example, axes)
+    traced = axis_sizes(example, axes)
     changes = [{BATCH: 1}, {BATCH: 2 if traced[BATCH] == 3 else 3}] if BATCH in traced else []
     if others := {label: size - 1 for label, size in traced.items() if label != BATCH}:
         changes.append({BATCH: 2} | others)
     tried = False
     for sizes in changes:
-        batch = resized(example, axes, sizes)
+        batch = resize_axes(example, axes, sizes)
         try:
             expected = signature(batch)
         except Exception:

@@ -28,7 +28,7 @@ _CHUNK_SIZE = 1 << 18
 
 
 @dataclass(frozen=True)
-class Account:
+class InitializerMatch:
     """The result of matching an ONNX file's initializers with a model's parameters by name.
 
     Their shapes may differ, since the file may hold a pruned version of the model.
@@ -69,7 +69,7 @@ def read_graph(path: Path) -> ir.Graph:
     return graph
 
 
-def account(graph: ir.Graph, model: nn.Module) -> Account:
+def match_initializers(graph: ir.Graph, model: nn.Module) -> InitializerMatch:
     """Match the initializers that `graph` uses with the parameters of `model`, by name.
 
     The result has the file's sum of squares for each parameter, and the names that do not match.
@@ -110,7 +110,7 @@ def account(graph: ir.Graph, model: nn.Module) -> Account:
             not_finite.append(full_name)
     absent = (name for name in first_name.values() if name not in squares)
     missing = [name for name in absent if not file_removals.covers(model_removals.dense_name(name))]
-    return Account(squares, missing, unknown, not_finite)
+    return InitializerMatch(squares, missing, unknown, not_finite)
 
 
 def _wrapper_prefix(initializers: Iterable[str], parameters: dict[str, str]) -> str:

@@ -10,14 +10,14 @@ from torch.utils.data import DataLoader
 from tp_mtlasso.data.parsing import BatchFn, Parser, is_indexed
 from tp_mtlasso.data.signature import Signature
 from tp_mtlasso.errors import DataError
-from tp_mtlasso.io.onnx.runtime import Port
+from tp_mtlasso.io.onnx.runtime import InputSpec
 from tp_mtlasso.utils.trees import map_tensors, tensors, with_tensors
 
 _BATCH_SIZE = 32  # An indexed data set is read in batches of this many samples.
 
 
-def batches(
-    inputs: Any, specs: list[Port], signature: Signature, batch_fn: BatchFn | None
+def read_check_batches(
+    inputs: Any, specs: list[InputSpec], signature: Signature, batch_fn: BatchFn | None
 ) -> Iterator[tuple[Any, Any]]:
     """Yield pairs of a batch that an ONNX file can take and the item of `inputs` that it came from.
 
@@ -58,7 +58,7 @@ def batches(
         yield batch, latest
 
 
-def _placeholder_example(item: Any, specs: list[Port]) -> Any:
+def _placeholder_example(item: Any, specs: list[InputSpec]) -> Any:
     """Return placeholder tensors for the file's inputs, for an item that has lists, not tensors.
 
     The placeholders show the parser the structure, dtypes and number of axes to convert to.
@@ -80,7 +80,7 @@ def _placeholder_example(item: Any, specs: list[Port]) -> Any:
     )
 
 
-def _select_file_inputs(batch: Any, specs: list[Port], signature: Signature) -> Any:
+def _select_file_inputs(batch: Any, specs: list[InputSpec], signature: Signature) -> Any:
     """Return `batch` without labels and anything else that the ONNX file does not take.
 
     Plain options such as flags are kept, because the torch model may need them.
@@ -105,7 +105,7 @@ def _select_file_inputs(batch: Any, specs: list[Port], signature: Signature) -> 
     return items[0] if is_single_tensor else items
 
 
-def _has_all_inputs(item: Any, specs: list[Port]) -> bool:
+def _has_all_inputs(item: Any, specs: list[InputSpec]) -> bool:
     """Return whether `item` is a dict with a key for every input of the ONNX file."""
     return isinstance(item, dict) and all(spec.name in item for spec in specs)
 
@@ -125,7 +125,7 @@ def _is_option(value: Any) -> bool:
     return value is None or isinstance(value, bool | int | float | str)
 
 
-def _cast_to_model_dtype(batch: Any, specs: list[Port], signature: Signature) -> Any:
+def _cast_to_model_dtype(batch: Any, specs: list[InputSpec], signature: Signature) -> Any:
     """Return `batch` with its floating-point tensors cast to a dtype that the model's weights have.
 
     This is mostly for NumPy data, whose float64 is seldom the model's precision.

@@ -34,10 +34,10 @@ def onnx_latencies(paths: Sequence[PathLike], inputs: Any, *, repeats: int = 50)
     """
     check_integer("repeats", repeats, 1)
     named = dict(named_tensors(map_tensors(lambda tensor: tensor.detach(), inputs)))
-    return least_times([Runtime(as_path(path)) for path in paths], named, repeats)
+    return measure_shortest_times([Runtime(as_path(path)) for path in paths], named, repeats)
 
 
-def least_times(
+def measure_shortest_times(
     runtimes: Sequence[Runtime], inputs: dict[str, Tensor], rounds: int, seconds: float = 0.0
 ) -> list[float]:
     """Run the sessions in turns on `inputs`, and return the shortest time of each, in seconds.
@@ -47,7 +47,7 @@ def least_times(
     shortest = [math.inf] * len(runtimes)
     while rounds > 0 or seconds > 0:
         for position, runtime in enumerate(runtimes):
-            given = runtime.ordered(inputs)
+            given = runtime.order_inputs(inputs)
             start = perf_counter()
             runtime.execute(given)
             elapsed = perf_counter() - start

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tp_mtlasso.data.signature import Signature
-from tp_mtlasso.model.outputs.tensors import unmasked
+from tp_mtlasso.model.outputs.tensors import zero_masked_entries
 from tp_mtlasso.utils.trees import map_tensors, named_tensors
 
 # Entries with these names are used only in training.
@@ -82,7 +82,7 @@ def _outputs_differ(actual: Any, expected: Any) -> bool:
         if (after := actual_tensors.get(name)) is None or after.shape != before.shape:
             continue
         epsilon = torch.finfo(before.dtype).eps if before.is_floating_point() else 0
-        before, after = (unmasked(y.real.double()) for y in (before, after))
+        before, after = (zero_masked_entries(y.real.double()) for y in (before, after))
         if (after - before).norm() > max(_ROUNDING_TOLERANCE, 4 * epsilon) * before.norm():
             return True
     return False

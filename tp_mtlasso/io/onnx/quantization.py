@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from tp_mtlasso.data.samples import leading
+from tp_mtlasso.data.samples import take_first_batches
 from tp_mtlasso.data.signature import Signature
 from tp_mtlasso.errors import ModelError, first_line
 from tp_mtlasso.io.onnx.difference import Difference
@@ -15,9 +15,9 @@ from tp_mtlasso.io.onnx.export import export_onnx
 from tp_mtlasso.io.onnx.initializers import read_graph
 from tp_mtlasso.io.onnx.latency import onnx_latencies
 from tp_mtlasso.io.onnx.runtime import Runtime
-from tp_mtlasso.model.calling import evaluating
+from tp_mtlasso.model.calling import inference_state
 from tp_mtlasso.model.comparison.distance import Distance
-from tp_mtlasso.utils.process import quietly
+from tp_mtlasso.utils.process import suppressing_warnings
 
 # Static quantisation takes the range of each activation from this many samples.
 _CALIBRATION_SAMPLES = 64
@@ -70,7 +70,10 @@ def quantize_and_compare(
         dense_file = export_onnx(
             dense, example, scratch / "dense.onnx", dynamic_shapes=dynamic_shapes
         )
-        feeds = [Signature(dense).inputs(batch) for batch in leading(fitted, _CALIBRATION_SAMPLES)]
+        feeds = [
+            Signature(dense).inputs(batch)
+            for batch in take_first_batches(fitted, _CALIBRATION_SAMPLES)
+        ]
         files = {
             "dense": dense_file,
             "dense int8": quantize_onnx(dense_file, feeds, scratch),
@@ -98,7 +101,7 @@ def quantize_and_compare(
 def _measure_distance(path: Path, dense: nn.Module, batches: list[Any]) -> Distance:
     """Return how far an ONNX file's outputs are from the dense model's on `batches`."""
     runtime, signature = Runtime(path), Signature(dense)
-    with evaluating(dense):
+    with inference_state(dense):
         difference = Difference(signature.run, batches[0])
         for batch in batches:
             inputs, expected = signature.inputs(batch), signature(batch)
@@ -141,7 +144,7 @@ def quantize_onnx(path: Path, feeds: list[dict[str, Tensor]], scratch: Path) -> 
     is_large = any(path.parent.glob(f"{path.name}.*.data"))
     options = {"per_channel": True, "reduce_range": True, "use_external_data_format": is_large}
     try:
-        with quietly():
+        with suppressing_warnings():
             if operators.count("Conv") <= operators.count("MatMul") + operators.count("Gemm"):
                 quantization.quantize_dynamic(path, target, ["MatMul", "Gather"], **options)
                 return target

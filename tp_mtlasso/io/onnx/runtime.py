@@ -13,7 +13,7 @@ from tp_mtlasso.utils.trees import named_tensors, shaped_like
 
 
 @dataclass(frozen=True)
-class Port:
+class InputSpec:
     """The name, dtype and shape of one input of an ONNX file.
 
     In `shape`, a dynamic axis has its name, or None, in place of a size.
@@ -73,7 +73,7 @@ class Runtime:
             ) from error
         self.inputs = [self._to_input_spec(node_arg) for node_arg in self._session.get_inputs()]
 
-    def _to_input_spec(self, node_arg: Any) -> Port:
+    def _to_input_spec(self, node_arg: Any) -> InputSpec:
         """Convert ONNX Runtime's description of an input to an `InputSpec` with a torch dtype."""
         kind = node_arg.type.removeprefix("tensor(").removesuffix(")")
         dtype = getattr(torch, kind, None)
@@ -82,9 +82,9 @@ class Runtime:
                 f"{self.name} takes {node_arg.name} as {node_arg.type}, which no torch model does. "
                 "Check that it is the right file."
             )
-        return Port(node_arg.name, dtype, tuple(node_arg.shape))
+        return InputSpec(node_arg.name, dtype, tuple(node_arg.shape))
 
-    def ordered(self, inputs: dict[str, Tensor]) -> list[Tensor]:
+    def order_inputs(self, inputs: dict[str, Tensor]) -> list[Tensor]:
         """Return the tensors of `inputs` as a list, in the order in which the file takes them."""
         return [inputs[name] for name in _match_names([spec.name for spec in self.inputs], inputs)]
 
@@ -97,8 +97,8 @@ class Runtime:
         Raises:
             FileError: The file fails to run, or its inputs or outputs do not match the model's.
         """
-        given = self.ordered(inputs)
-        if len(given) != len(self.inputs) or not all(map(Port.accepts, self.inputs, given)):
+        given = self.order_inputs(inputs)
+        if len(given) != len(self.inputs) or not all(map(InputSpec.accepts, self.inputs, given)):
             raise FileError(
                 f"{self.name} takes ({', '.join(map(str, self.inputs))}), but the model ran on "
                 f"({_describe_tensors(inputs)}). Check that it is this model's file; for sizes "
@@ -147,7 +147,7 @@ def _match_names(wanted: Sequence[str], offered: dict[str, Tensor]) -> Sequence[
 
 def _describe_tensors(named: dict[str, Tensor]) -> str:
     """Return the name, dtype and shape of each tensor, as text for an error message."""
-    return ", ".join(str(Port(name, t.dtype, tuple(t.shape))) for name, t in named.items())
+    return ", ".join(str(InputSpec(name, t.dtype, tuple(t.shape))) for name, t in named.items())
 
 
 def named_outputs(output: Any) -> dict[str, Tensor]:

@@ -17,10 +17,10 @@ from tp_mtlasso.errors import ModelError, first_line
 from tp_mtlasso.io.onnx.axes import Axes
 from tp_mtlasso.io.onnx.initializers import REMOVALS
 from tp_mtlasso.io.onnx.runtime import named_outputs
-from tp_mtlasso.model.calling import call, switched
+from tp_mtlasso.model.calling import call, overriding_attributes
 from tp_mtlasso.model.libraries.transformers import exportable_experts
 from tp_mtlasso.model.replacement.stand_ins import Removals
-from tp_mtlasso.utils.process import Muted, quietly
+from tp_mtlasso.utils.process import Muted, suppressing_warnings
 from tp_mtlasso.utils.trees import tensors, with_tensors
 
 if TYPE_CHECKING:
@@ -61,10 +61,10 @@ def trace(signature: Signature, example: Any, output: Any, axes: Axes) -> ir.Mod
     # Without copies, the exporter would treat a tensor that is passed twice as a single input.
     flat = [t.clone(memory_format=torch.contiguous_format) for t in tensors(example)]
     try:
-        # The lock in `quietly` stops two exports from running at once. Standard error is muted
-        # because a failed export prints its whole graph there.
-        experts = switched(exportable_experts(signature.model))
-        with quietly(), redirect_stderr(cast(Any, Muted(sys.stderr))), experts:
+        # The lock in `suppressing_warnings` stops two exports from running at once. Standard error
+        # is muted because a failed export prints its whole graph there.
+        experts = overriding_attributes(exportable_experts(signature.model))
+        with suppressing_warnings(), redirect_stderr(cast(Any, Muted(sys.stderr))), experts:
             program = torch.onnx.export(
                 _FlatModel(signature, example),
                 (flat,),
@@ -118,7 +118,7 @@ def _resolve_casts(model: ir.Model) -> None:
     import onnx_ir as ir
     from onnx_ir.passes import common
 
-    with quietly():
+    with suppressing_warnings():
         common.ShapeInferencePass(strict_mode=False, data_prop=False)(model)
     for node in model.graph.all_nodes():
         like = node.inputs[1] if node.op_type == "CastLike" else None

@@ -60,7 +60,7 @@ def _storages_of(candidates: list[Tensor]) -> Iterable[torch.UntypedStorage]:
     return (tensor.untyped_storage() for tensor in candidates if tensor.layout == torch.strided)
 
 
-def unused(parameters: dict[str, Tensor], forward: Callable[[], Any]) -> list[str]:
+def find_unused_parameters(parameters: dict[str, Tensor], forward: Callable[[], Any]) -> list[str]:
     """Call `forward`, and return the names of the `parameters` that do not affect its output."""
     if not parameters:
         return []

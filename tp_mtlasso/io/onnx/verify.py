@@ -13,16 +13,16 @@ from typing import Any, Literal, get_args
 from torch import nn
 
 from tp_mtlasso.data.parsing import BatchFn
-from tp_mtlasso.data.reading import own_randomness
+from tp_mtlasso.data.reading import private_random_state
 from tp_mtlasso.data.signature import Signature
 from tp_mtlasso.errors import ArgumentError, DataError, FileError, first_line
 from tp_mtlasso.io.onnx.difference import Difference
-from tp_mtlasso.io.onnx.initializers import account, read_graph
-from tp_mtlasso.io.onnx.inputs import batches
+from tp_mtlasso.io.onnx.initializers import match_initializers, read_graph
+from tp_mtlasso.io.onnx.inputs import read_check_batches
 from tp_mtlasso.io.onnx.omitted import find_omitted
 from tp_mtlasso.io.onnx.runtime import Runtime
-from tp_mtlasso.io.onnx.usage import unused
-from tp_mtlasso.model.calling import ForwardFn, device_of, evaluating
+from tp_mtlasso.io.onnx.usage import find_unused_parameters
+from tp_mtlasso.model.calling import ForwardFn, device_of, inference_state
 from tp_mtlasso.model.comparison.distance import ErrorFn
 from tp_mtlasso.model.cost import Decayed, decayed_parameters, sum_of_squares
 from tp_mtlasso.model.outputs.description import TaskName
@@ -147,13 +147,13 @@ def verify_onnx(
     counted = decayed_parameters(model, decayed)
     graph = read_graph(path)
     runtime = Runtime(path)
-    weights = account(graph, model)
-    with evaluating(model), full_precision(device_of(model)):
-        data = batches(inputs, runtime.inputs, signature, batch_fn)
-        with own_randomness("inputs", inputs, batch_fn):
+    weights = match_initializers(graph, model)
+    with inference_state(model), full_precision(device_of(model)):
+        data = read_check_batches(inputs, runtime.inputs, signature, batch_fn)
+        with private_random_state("inputs", inputs, batch_fn):
             difference, batch, omitted = _compare_outputs(runtime, signature, data, task, error_fn)
         absent = {name: model.get_parameter(name).data for name in weights.missing}
-        unused_names = unused(absent, lambda: signature(batch))
+        unused_names = find_unused_parameters(absent, lambda: signature(batch))
 
     error, signal_error = difference.distance.error, difference.distance.signal_error
     needed_but_missing = [name for name in weights.missing if name not in unused_names]

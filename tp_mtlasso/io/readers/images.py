@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tp_mtlasso.errors import DataError, MTLassoWarning
-from tp_mtlasso.utils.extras import optional
+from tp_mtlasso.utils.extras import import_optional
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
 
@@ -25,7 +25,7 @@ def read_images(folder: Path, count: int, seed: int) -> Iterator[Any]:
         raise DataError(
             f"{folder} is not a folder. This model takes a folder of images, or arrays."
         )
-    pillow = optional("PIL.Image", "images")
+    pillow = import_optional("PIL.Image", "images")
     suffixes = {s for s, kind in pillow.registered_extensions().items() if kind in _FORMATS}
     # `glob` leaves hidden files out, and follows links to folders.
     names = glob.glob("**/*", root_dir=folder, recursive=True)  # noqa: PTH207
@@ -51,7 +51,7 @@ def _open_readable_images(paths: list[Path], pillow: Any) -> Iterator[Any]:
 def _open_as_displayed(path: Path, pillow: Any) -> Any:
     """Return the image at `path` turned upright, in RGB, and on white where it is transparent."""
     with pillow.open(path) as stored:
-        image = optional("PIL.ImageOps", "images").exif_transpose(stored)
+        image = import_optional("PIL.ImageOps", "images").exif_transpose(stored)
     if image.mode in ("I", "F"):
         raise OSError("its pixels have 32 bits, and no fixed range")
     if image.mode.startswith("I"):  # This is 16-bit grey, which `convert` would clip to white.

@@ -13,7 +13,7 @@ from typing import Any
 
 from tp_mtlasso.errors import DataError, MTLassoError, first_line
 from tp_mtlasso.io.readers.tuning import TUNING
-from tp_mtlasso.utils.extras import optional
+from tp_mtlasso.utils.extras import import_optional
 
 Row = dict[str, Any]
 
@@ -93,7 +93,7 @@ def _read_json_lines(path: Path) -> Iterator[Row]:
 
 def _read_parquet(path: Path) -> Iterator[Row]:
     """Yield the rows of a Parquet file, with nested columns flattened."""
-    for batch in optional("pyarrow.parquet", "parquet").ParquetFile(path).iter_batches(1024):
+    for batch in import_optional("pyarrow.parquet", "parquet").ParquetFile(path).iter_batches(1024):
         yield from map(_flatten_row, batch.to_pylist())
 
 

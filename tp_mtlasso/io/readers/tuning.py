@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Tuning:
+class ReaderTuning:
     """The thresholds for finding a table's separator, its header and its column of text."""
 
     # How many rows at the top of a file are inspected to make these guesses.
@@ -20,4 +20,4 @@ class Tuning:
     max_label_variety: float = 0.2
 
 
-TUNING = Tuning()
+TUNING = ReaderTuning()

@@ -9,7 +9,7 @@ from tp_mtlasso.errors import ArgumentError, first_line
 from tp_mtlasso.io.sources.inputs.arrays import ArrayInputs
 from tp_mtlasso.io.sources.inputs.images import ImageInputs
 from tp_mtlasso.io.sources.source import SavedSource, Source
-from tp_mtlasso.utils.extras import optional
+from tp_mtlasso.utils.extras import import_optional
 
 _IMAGENET_MEAN_AND_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
@@ -40,7 +40,7 @@ class FactorySource(Source):
         if image_size is None:
             self.inputs = ArrayInputs(self.model)
         else:
-            tv = optional("torchvision.transforms", "images")
+            tv = import_optional("torchvision.transforms", "images")
             steps = [tv.Resize(image_size), tv.CenterCrop(image_size), tv.ToTensor()]
             prepare = tv.Compose([*steps, tv.Normalize(*_IMAGENET_MEAN_AND_STD)])
             self.inputs = ImageInputs(self.model, lambda image: prepare(image)[None])

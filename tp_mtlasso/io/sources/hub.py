@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from tp_mtlasso.utils.extras import optional
+from tp_mtlasso.utils.extras import import_optional
 
 
 def fetch_model_file(model: str, name: str) -> Path | None:
@@ -12,7 +12,7 @@ def fetch_model_file(model: str, name: str) -> Path | None:
     """
     if Path(model).is_dir():
         return path if (path := Path(model, name)).is_file() else None
-    hub = optional("huggingface_hub", "transformers")
+    hub = import_optional("huggingface_hub", "transformers")
     try:
         return Path(hub.hf_hub_download(model, name))
     except (OSError, ValueError, hub.errors.EntryNotFoundError):

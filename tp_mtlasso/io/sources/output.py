@@ -21,7 +21,7 @@ from tp_mtlasso.utils.files import (
     explain_write_error,
     is_disk_full,
     remove_abandoned_drafts,
-    writing,
+    writing_atomically,
 )
 
 # A path inside the folder, with forward slashes, and the SHA-256 of that file.
@@ -212,7 +212,7 @@ def _write_list(path: Path, entries: set[Entry]) -> None:
     """Write the names and checksums of a command's files to `path`, atomically, as JSON."""
     if path.is_symlink():  # Otherwise the link's target would be overwritten.
         path.unlink()
-    with writing(path) as draft:
+    with writing_atomically(path) as draft:
         draft.write_text(json.dumps(sorted(entries), indent=2), "utf-8")
 
 

@@ -9,7 +9,7 @@ from tp_mtlasso.io.sources.hub import fetch_model_file
 from tp_mtlasso.io.sources.inputs.images import ImageInputs
 from tp_mtlasso.io.sources.source import SavedSource, Source, load_weights
 from tp_mtlasso.io.sources.trust import check_timm_arguments
-from tp_mtlasso.utils.extras import optional
+from tp_mtlasso.utils.extras import import_optional
 
 _WEIGHTS = "model.safetensors"
 _LOCATIONS = ("file", "url", "state_dict")  # the keys of a `pretrained_cfg` that locate weights
@@ -37,7 +37,7 @@ class TimmSource(Source):
 
     def _build(self, name: str, **arguments: Any) -> None:
         """Set `model` to `timm.create_model(name, **arguments)`, and `inputs` to its images."""
-        timm = optional("timm", "timm")
+        timm = import_optional("timm", "timm")
         try:
             self.model = timm.create_model(name, **arguments)
         except (RuntimeError, OSError, ValueError, TypeError, AssertionError) as error:

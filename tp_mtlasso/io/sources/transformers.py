@@ -17,7 +17,7 @@ from tp_mtlasso.io.sources.sentences import Pooling
 from tp_mtlasso.io.sources.source import SavedSource, Source
 from tp_mtlasso.io.sources.trust import check_settings, check_weights, drop_named_code
 from tp_mtlasso.model.pretrained import update_config
-from tp_mtlasso.utils.extras import optional
+from tp_mtlasso.utils.extras import import_optional
 
 
 class TransformersSource(Source):
@@ -32,7 +32,7 @@ class TransformersSource(Source):
     kind = "transformers"
 
     def __init__(self, name: str, *, trusted: bool, with_weights: bool = True) -> None:
-        self._hf = optional("transformers", "transformers")
+        self._hf = import_optional("transformers", "transformers")
         self._trusted = trusted
         try:
             config = self._load_config(name)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Tuning:
+class SourceTuning:
     """The sample counts and batch sizes of the command's inputs."""
 
     # How many samples of each kind are drawn unless the user passes --samples.
@@ -26,4 +26,4 @@ class Tuning:
     varied_batch_sizes: tuple[int, ...] = (5, 1, 2)
 
 
-TUNING = Tuning()
+TUNING = SourceTuning()

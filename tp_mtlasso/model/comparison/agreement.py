@@ -7,7 +7,7 @@ from tp_mtlasso.model.metrics.intervals import Measure, estimate_r2
 from tp_mtlasso.model.metrics.tally import OutputPair
 from tp_mtlasso.model.outputs.tensors import main_outputs
 from tp_mtlasso.model.tasks.registry import find_tasks
-from tp_mtlasso.model.tasks.schema import Task
+from tp_mtlasso.model.tasks.schema import OutputSchema
 
 __all__ = ["Agreement", "Measure"]
 
@@ -15,10 +15,10 @@ __all__ = ["Agreement", "Measure"]
 class Agreement:
     """Accumulates the task's measures of one output, batch by batch."""
 
-    def __init__(self, schema: Task, name: str) -> None:
+    def __init__(self, schema: OutputSchema, name: str) -> None:
         """Start measuring the output called `name`, which `schema` describes."""
         self._schema, self._name = schema, name
-        self._tasks = find_tasks(schema.head(name))
+        self._tasks = find_tasks(schema.describe(name))
         self._tallies = [tally for task in self._tasks for tally in task.make_tallies()]
 
     def add(self, slim: Any, dense: Any, batch: Any, *, fitted: bool = False) -> None:
@@ -27,7 +27,7 @@ class Agreement:
         Samples that were `fitted` are not judged, but may be the neighbours of others.
         """
         slim_rows, dense_rows = (
-            self._schema.rows(self._name, main_outputs(output)[self._name], batch)
+            self._schema.to_rows(self._name, main_outputs(output)[self._name], batch)
             for output in (slim, dense)
         )
         if len(dense_rows.values):
@@ -41,7 +41,7 @@ class Agreement:
             distance: The errors on the same held-out samples, from which R² follows.
             gather: Returns a list with every process's value of its argument.
         """
-        available = {"r2": estimate_r2(distance.signal_error, distance.carriers)}
+        available = {"r2": estimate_r2(distance.signal_error, distance.effective_samples)}
         by_process = gather([tally.records for tally in self._tallies])
         for tally, *parts in zip(self._tallies, *by_process, strict=True):
             records = [record for part in parts for record in part]

@@ -17,7 +17,7 @@ from tp_mtlasso.errors import ArgumentError
 from tp_mtlasso.model.calling import Runner
 from tp_mtlasso.model.comparison.error_sums import ErrorSums, nan_last, safe_ratio
 from tp_mtlasso.model.outputs.tensors import is_discrete, main_outputs
-from tp_mtlasso.model.tasks.schema import Task
+from tp_mtlasso.model.tasks.schema import OutputSchema
 from tp_mtlasso.utils.dispatch.noise import Noise
 from tp_mtlasso.utils.trees import shaped_like, tensors
 
@@ -50,10 +50,10 @@ class Distance:
 
     error: float = math.nan
     signal_error: float = math.nan
-    held: float = math.nan
-    ceiling: float = math.nan
-    carriers: float = math.inf
-    worst: str = ""
+    bounded_error: float = math.nan
+    upper_bound: float = math.nan
+    effective_samples: float = math.inf
+    worst_output: str = ""
 
 
 class OutputError:
@@ -61,7 +61,7 @@ class OutputError:
 
     def __init__(
         self,
-        task: Task | None = None,
+        schema: OutputSchema | None = None,
         error_fn: ErrorFn | None = None,
         pick: Pick = main_outputs,
         rounding: float = 0.0,
@@ -77,7 +77,7 @@ class OutputError:
             last_digits: The same as a multiple of the output dtype's epsilon. The larger counts.
         """
         self._rounding, self._last_digits = rounding, last_digits
-        self.task, self._error_fn, self._pick = task or Task(), error_fn, pick
+        self.schema, self._error_fn, self._pick = schema or OutputSchema(), error_fn, pick
         self._sums: dict[str, ErrorSums] = defaultdict(ErrorSums)
         self._error_fn_sums = ErrorSums()
 
@@ -97,11 +97,14 @@ class OutputError:
                 self._sums[name].differing = math.inf
             elif y.numel():
                 slim_rows, dense_rows = (
-                    self.task.rows(name, t.to(y.device), batch) for t in (slim_outputs[name], y)
+                    self.schema.to_rows(name, t.to(y.device), batch)
+                    for t in (slim_outputs[name], y)
                 )
                 epsilon = 0.0 if is_discrete(y) else torch.finfo(y.dtype).eps
                 noise = max(self._rounding, self._last_digits * epsilon)
-                self._sums[name].add(slim_rows.values, dense_rows, self.task.head(name), noise)
+                self._sums[name].add(
+                    slim_rows.values, dense_rows, self.schema.describe(name), noise
+                )
 
     def _add_error_fn(self, error_fn: ErrorFn, slim: Any, dense: Any, *, by_slices: bool) -> None:
         """Add the value of `error_fn` on one batch, weighted by its number of samples."""
@@ -126,7 +129,9 @@ class OutputError:
         parts = gather((dict(self._sums), self._error_fn_sums))
         names = sorted({name for sums, _ in parts for name in sums})
         outputs = {n: reduce(ErrorSums.merge, (s[n] for s, _ in parts if n in s)) for n in names}
-        signals = {name: sums.signal_error(self.task.head(name)) for name, sums in outputs.items()}
+        signals = {
+            name: sums.signal_error(self.schema.describe(name)) for name, sums in outputs.items()
+        }
         worst = max(signals, key=lambda name: nan_last(signals[name]), default="")
         signal = signals.get(worst, 0.0)
         if self._error_fn is not None:
@@ -138,10 +143,12 @@ class OutputError:
         bounded = max(top.error, signal / SIGNAL_SLACK, key=nan_last)
         ceiling = max((math.sqrt(sums.upper_bound()) for sums in outputs.values()), default=0.0)
         for name, sums in outputs.items():
-            ceiling = max(ceiling, sums.signal_upper_bound(self.task.head(name)) / SIGNAL_SLACK)
+            ceiling = max(
+                ceiling, sums.signal_upper_bound(self.schema.describe(name)) / SIGNAL_SLACK
+            )
         samples = top.effective_samples()
         if worst in outputs and outputs[worst].by_group:
-            samples = outputs[worst].effective_samples(self.task.head(worst))
+            samples = outputs[worst].effective_samples(self.schema.describe(worst))
         return Distance(top.error, signal, bounded, ceiling, samples, worst)
 
 
@@ -172,7 +179,7 @@ def _select_samples(output: Any, rows: Tensor) -> Any:
 
 def _call_error_fn(error_fn: ErrorFn, slim: Any, dense: Any) -> float:
     """Return the value of `error_fn`, and raise unless it is one non-negative number."""
-    with Noise().supplied():
+    with Noise().active():
         value = error_fn(slim, dense)
     try:
         distance = float(value)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from tp_mtlasso.model.checks import is_finite
-from tp_mtlasso.model.outputs.description import Head, Rows
+from tp_mtlasso.model.outputs.description import OutputInfo, OutputRows
 from tp_mtlasso.model.outputs.tensors import cache_sized, centre_rows, is_discrete, masked_entries
 from tp_mtlasso.model.outputs.tuning import TUNING
 from tp_mtlasso.model.outputs.units import group_by_scale, has_separate_scales, sum_by_group
@@ -95,7 +95,7 @@ class ErrorSums:
     moments: _Moments | None = None
     by_group: list[Tensor] = field(default_factory=list)
 
-    def add(self, slim: Tensor, expected: Rows, info: Head, noise: float) -> None:
+    def add(self, slim: Tensor, expected: OutputRows, info: OutputInfo, noise: float) -> None:
         """Add one batch: the slim values as rows × columns, and the dense model's rows.
 
         `noise` is the relative rounding error that the signal error forgives.
@@ -166,13 +166,13 @@ class ErrorSums:
         relative = math.sqrt(safe_ratio(self.squared_error, self.squared_norm))
         return max(relative, safe_ratio(self.differing, self.count), key=nan_last)
 
-    def signal_error(self, info: Head) -> float:
+    def signal_error(self, info: OutputInfo) -> float:
         """Return the error relative to the dense values' variation, in the worst column group."""
         if self.moments is None or not math.isfinite(self.error):
             return self.error
         return math.sqrt(float(self._squared_signal_errors(self.moments, info).max()))
 
-    def signal_upper_bound(self, info: Head) -> float:
+    def signal_upper_bound(self, info: OutputInfo) -> float:
         """Return an upper confidence bound on the signal error of groups of unlike scale, or 0.
 
         The bound on the output error sees only the large values, while the error of scores that
@@ -188,7 +188,7 @@ class ErrorSums:
             return 0.0
         return math.sqrt(float((unexplained * (1 + margins)).max()))
 
-    def _squared_signal_errors(self, moments: _Moments, info: Head) -> Tensor:
+    def _squared_signal_errors(self, moments: _Moments, info: OutputInfo) -> Tensor:
         """Return the squared signal error of each group of columns."""
         moments = moments if moments.count.max() > 1 else moments.pool()
         squared_norm = (moments.variation + moments.count * moments.mean.square()).sum(0)
@@ -214,7 +214,7 @@ class ErrorSums:
         margin = float(2 * excess.norm() + excess.max())
         return safe_ratio(self.squared_error + margin, self.squared_norm)
 
-    def effective_samples(self, info: Head | None = None) -> float:
+    def effective_samples(self, info: OutputInfo | None = None) -> float:
         """Return the effective number of samples that the error comes from.
 
         It is 1 if one sample has all the error, and infinite if there is none. With `info`, only
@@ -237,7 +237,7 @@ def _sum_by_sample(rows: Tensor, samples: Tensor) -> Tensor:
     return rows.new_zeros(int(samples.max()) + 1, *rows.shape[1:]).index_add_(0, samples, rows)
 
 
-def _group_columns(info: Head, variation: Tensor) -> Tensor:
+def _group_columns(info: OutputInfo, variation: Tensor) -> Tensor:
     """Return the group that each column is judged in, given its sum of squared deviations."""
     if (units := info.units_for(variation)) is not None:
         return units.groups

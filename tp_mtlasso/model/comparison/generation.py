@@ -10,15 +10,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from tp_mtlasso.model.calling import Runner, device_of, evaluating, named_arguments
+from tp_mtlasso.model.calling import Runner, device_of, inference_state, named_arguments
 from tp_mtlasso.model.comparison.distance import Gather
 from tp_mtlasso.model.libraries.transformers import configs_of, is_pretrained
 from tp_mtlasso.model.metrics.intervals import Measure
-from tp_mtlasso.model.packing import settle
+from tp_mtlasso.model.packing import finalise_modules
 from tp_mtlasso.model.state import tentatively
 from tp_mtlasso.model.tasks.generation import Generation
 from tp_mtlasso.model.teacher import Teacher
-from tp_mtlasso.utils.process import quietly
+from tp_mtlasso.utils.process import suppressing_warnings
 
 MOST_NEW_TOKENS = 64
 # The limits on one batch. Source tokens bound the memory of the cache, and an image or a recording
@@ -75,7 +75,7 @@ def generate_greedily(
         -1 if settings.eos_token_id is None else settings.eos_token_id, device="cpu"
     )
     texts: dict[int, Tensor] = {}
-    with evaluating(model), quietly():
+    with inference_state(model), suppressing_warnings():
         for numbers in _group_prompts(prompts):
             batch = {
                 name: x.to(device)
@@ -132,7 +132,9 @@ def compare_texts(
     texts: list[Tensor] = []
     if expected:
         with tentatively(run.model):
-            settle(run.model)  # The cache needs the gaps that removed layers left to be closed.
+            finalise_modules(
+                run.model
+            )  # The cache needs the gaps that removed layers left to be closed.
             texts, _ = _generate_texts(run, batches)
     unchanged = [bool(texts) and text.equal(texts[number]) for number, text in enumerate(expected)]
     parts = gather((unchanged, doubts))

@@ -15,7 +15,7 @@ from torch import nn
 from tp_mtlasso.model.replacement.modules import ancestors
 from tp_mtlasso.model.replacement.stand_ins import delete_entries, stand_in_of
 from tp_mtlasso.utils import compat
-from tp_mtlasso.utils.process import quietly
+from tp_mtlasso.utils.process import suppressing_warnings
 from tp_mtlasso.utils.trees import tensors
 
 # Configurations state the number of layers under these keys.
@@ -253,7 +253,7 @@ def is_cache_consistent(model: Any, example: Any) -> bool:
     options = {"min_new_tokens": 3, "max_new_tokens": 3, "do_sample": False, "num_beams": 1}
     options |= {"output_logits": True, "return_dict_in_generate": True}
     try:
-        with quietly():
+        with suppressing_warnings():
             runs = [
                 model.generate(ids.to(model.device), use_cache=on, **options)
                 for on in (True, False)

@@ -10,7 +10,7 @@ from tp_mtlasso.model.libraries.timm import timm_width_updates
 
 
 @contextmanager
-def following_widths(model: nn.Module) -> Iterator[None]:
+def updating_width_attributes(model: nn.Module) -> Iterator[None]:
     """Update timm's and PEFT's width attributes after a block that changes layer widths.
 
     An example is timm's `num_features`. Nothing is updated if the block raises.

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tp_mtlasso.model.metrics.intervals import Measure, estimate_mean, estimate_share
-from tp_mtlasso.model.outputs.description import Rows
+from tp_mtlasso.model.outputs.description import OutputRows
 from tp_mtlasso.model.outputs.tensors import cache_sized
 
 Record = TypeVar("Record")
@@ -26,8 +26,8 @@ class OutputPair:
             may serve as context, such as the neighbours of held-out ones.
     """
 
-    slim: Rows
-    dense: Rows
+    slim: OutputRows
+    dense: OutputRows
     batch: Any
     fitted: bool
 

@@ -17,7 +17,7 @@ TaskName = Literal["classes", "multilabel", "tokens", "embeddings", "regression"
 
 
 @dataclass(frozen=True)
-class Head:
+class OutputInfo:
     """What is known of one output tensor of a model.
 
     Attributes:
@@ -30,7 +30,7 @@ class Head:
         tagging: What is known of the classes, if the output may give one to each token or pixel.
     """
 
-    kind: TaskName | None = None
+    task_name: TaskName | None = None
     axis: int = -1
     centred: bool = False
     probabilities: bool = False
@@ -48,7 +48,7 @@ class Head:
 
 
 @dataclass(frozen=True)
-class Rows:
+class OutputRows:
     """One output for one batch, as a table with a row for each position that is not padding.
 
     Attributes:
@@ -63,7 +63,9 @@ class Rows:
     positions: int
 
     @classmethod
-    def of(cls, output: Tensor, axis: int, real: Tensor | None, *, aligned: bool = True) -> Rows:
+    def of(
+        cls, output: Tensor, axis: int, real: Tensor | None, *, aligned: bool = True
+    ) -> OutputRows:
         """Flatten an output tensor to rows × columns, and drop its padded positions.
 
         Args:

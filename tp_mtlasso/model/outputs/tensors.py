@@ -78,7 +78,7 @@ def masked_entries(values: Tensor) -> Tensor | None:
     return masked if masked.any() else None
 
 
-def unmasked(values: Tensor) -> Tensor:
+def zero_masked_entries(values: Tensor) -> Tensor:
     """Return `values` with zeros in place of infinities and of fill values such as −1e9."""
     masked = masked_entries(values.detach())
     return values if masked is None else values.masked_fill(masked, 0)

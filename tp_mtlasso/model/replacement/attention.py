@@ -29,7 +29,7 @@ class Attention(Unpacked):
         self.take_over(packed, ("in_proj_weight", "in_proj_bias"))
 
     @classmethod
-    def takes(cls, module: nn.Module) -> bool:
+    def can_replace(cls, module: nn.Module) -> bool:
         """Return whether `module` is a plain `nn.MultiheadAttention` that this class can replace.
 
         It must have one packed input projection, and neither `add_bias_kv` nor `add_zero_attn`.

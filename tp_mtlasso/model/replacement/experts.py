@@ -39,7 +39,7 @@ class Experts(Unpacked):
         self.take_over(packed, _STACKED_NAMES)
 
     @classmethod
-    def takes(cls, module: nn.Module) -> bool:
+    def can_replace(cls, module: nn.Module) -> bool:
         """Return whether `module` stacks gated experts in a layout that this class replaces."""
         shapes = {name: p.shape for name, p in module.named_parameters()}
         if tuple(shapes) != _STACKED_NAMES or not hasattr(module, "act_fn"):

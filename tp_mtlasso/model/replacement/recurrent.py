@@ -86,7 +86,7 @@ class Unrolled(Unpacked):
         self.take_over(packed, dict(packed.named_parameters()))
 
     @classmethod
-    def takes(cls, module: nn.Module) -> bool:
+    def can_replace(cls, module: nn.Module) -> bool:
         """Return whether `module` runs the standard LSTM or GRU `forward`, without a projection."""
         return type(module).forward in (nn.LSTM.forward, nn.GRU.forward) and not module.proj_size
 

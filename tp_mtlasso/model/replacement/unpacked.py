@@ -27,7 +27,7 @@ class Unpacked(nn.Module, ABC):
 
     @classmethod
     @abstractmethod
-    def takes(cls, module: nn.Module) -> bool:
+    def can_replace(cls, module: nn.Module) -> bool:
         """Return whether this class can replace `module`."""
 
     @abstractmethod
@@ -74,7 +74,7 @@ def join_parameters(parameters: Sequence[Tensor], stack: bool = False) -> Tensor
     return values.requires_grad_(parameters[0].requires_grad)
 
 
-def pack(model: nn.Module) -> None:
+def repack(model: nn.Module) -> None:
     """Replace each `Unpacked` module in `model` with its original, which gets the new weights.
 
     A module whose original cannot hold the new shapes stays unpacked for good.

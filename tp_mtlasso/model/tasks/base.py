@@ -9,7 +9,7 @@ from torch import Tensor
 from tp_mtlasso.model.metrics.criterion import Criterion
 from tp_mtlasso.model.metrics.intervals import Measure
 from tp_mtlasso.model.metrics.tally import Tally
-from tp_mtlasso.model.outputs.description import Head, TaskName
+from tp_mtlasso.model.outputs.description import OutputInfo, TaskName
 from tp_mtlasso.model.outputs.tensors import centre_rows, masked_entries
 
 # Every output has an R², so any task can fall back on it.
@@ -38,13 +38,13 @@ class BaseTask:
     judges_each_column: ClassVar[bool] = False
     squared_error_weight: ClassVar[float] = 1.0
 
-    def __init__(self, info: Head) -> None:
+    def __init__(self, info: OutputInfo) -> None:
         self.info = info
 
     @classmethod
-    def applies_to(cls, info: Head) -> bool:
+    def applies_to(cls, info: OutputInfo) -> bool:
         """Return whether the output that `info` describes is judged by this task."""
-        return info.kind == cls.name
+        return info.task_name == cls.name
 
     def make_tallies(self) -> list[Tally[Any]]:
         """Return new accumulators for the task's measures. R² needs none."""

@@ -17,7 +17,7 @@ from tp_mtlasso.model.metrics.tally import (
 )
 from tp_mtlasso.model.outputs.description import TaskName
 from tp_mtlasso.model.outputs.rare import count_rare, count_usual, tabulate_classes, tabulate_labels
-from tp_mtlasso.model.outputs.tensors import centre_rows, unmasked
+from tp_mtlasso.model.outputs.tensors import centre_rows, zero_masked_entries
 from tp_mtlasso.model.outputs.tuning import TUNING
 from tp_mtlasso.model.tasks.base import R2, BaseTask
 
@@ -98,7 +98,7 @@ class Classes(Classifier):
         A classifier is too confident on the samples that it was trained on for its unsoftened
         probabilities to teach much.
         """
-        return max(float(centre_rows(unmasked(dense)).std()), 1.0)
+        return max(float(centre_rows(zero_masked_entries(dense)).std()), 1.0)
 
     def sum_divergence(self, slim: Tensor, dense: Tensor, temperature: float) -> Tensor:
         """Return the KL divergence between the softened class distributions, summed over rows."""

@@ -9,7 +9,7 @@ from torch import Tensor
 from tp_mtlasso.model.metrics.criterion import Criterion
 from tp_mtlasso.model.metrics.intervals import Measure, estimate_share
 from tp_mtlasso.model.metrics.tally import OutputPair, Tally
-from tp_mtlasso.model.outputs.tensors import unmasked
+from tp_mtlasso.model.outputs.tensors import zero_masked_entries
 from tp_mtlasso.model.tasks.base import BaseTask
 
 NEIGHBOURS = Criterion("neighbours", 0.9, 0.7, "keeps {value} of the nearest neighbours", ".1%")
@@ -47,7 +47,9 @@ class NeighbourTally(Tally[tuple[bool, Tensor]]):
         collected = sum(len(vectors) for fitted, vectors in self.records if fitted == pair.fitted)
         if pair.dense.values.shape[1] < self._min_columns or collected >= _MAX_EMBEDDINGS:
             return
-        both = torch.stack([unmasked(pair.slim.values), unmasked(pair.dense.values)], 1)
+        both = torch.stack(
+            [zero_masked_entries(pair.slim.values), zero_masked_entries(pair.dense.values)], 1
+        )
         pooled = pair.dense.sum_by_sample(both)[:_MAX_EMBEDDINGS]
         self.records.append((pair.fitted, F.normalize(pooled, dim=2)))
 

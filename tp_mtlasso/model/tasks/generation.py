@@ -6,7 +6,7 @@ import torch
 
 from tp_mtlasso.model.metrics.criterion import Criterion
 from tp_mtlasso.model.metrics.intervals import Measure, estimate_share
-from tp_mtlasso.model.outputs.description import Head
+from tp_mtlasso.model.outputs.description import OutputInfo
 from tp_mtlasso.model.tasks.base import BaseTask
 
 
@@ -24,7 +24,7 @@ class Generation(BaseTask):
     )
 
     @classmethod
-    def applies_to(cls, info: Head) -> bool:
+    def applies_to(cls, info: OutputInfo) -> bool:
         """Return False, since generation belongs to a whole model and not to one output."""
         return False
 

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 from tp_mtlasso.model.metrics.criterion import Criterion
 from tp_mtlasso.model.metrics.intervals import Measure
-from tp_mtlasso.model.outputs.description import Head, TaskName
+from tp_mtlasso.model.outputs.description import OutputInfo, TaskName
 from tp_mtlasso.model.tasks.base import BaseTask
 from tp_mtlasso.model.tasks.classes import Classes
 from tp_mtlasso.model.tasks.embeddings import Embeddings
 from tp_mtlasso.model.tasks.generation import Generation
 from tp_mtlasso.model.tasks.multilabel import MultiLabel
 from tp_mtlasso.model.tasks.next_token import NextToken
-from tp_mtlasso.model.tasks.regression import Regression
+from tp_mtlasso.model.tasks.regression import Quantities
 from tp_mtlasso.model.tasks.tagging import Tagging
 from tp_mtlasso.model.tasks.unknown import Unknown
 
@@ -21,19 +21,19 @@ TASKS: tuple[type[BaseTask], ...] = (
     MultiLabel,
     NextToken,
     Embeddings,
-    Regression,
+    Quantities,
     Unknown,
     Tagging,
     Generation,
 )
 
 
-def find_tasks(info: Head) -> list[BaseTask]:
+def find_tasks(info: OutputInfo) -> list[BaseTask]:
     """Return every task that judges the output which `info` describes, the main one first."""
     return [task(info) for task in TASKS if task.applies_to(info)]
 
 
-def find_main_task(info: Head) -> BaseTask:
+def find_main_task(info: OutputInfo) -> BaseTask:
     """Return the task that gives an output its loss and its basic measures."""
     return find_tasks(info)[0]
 

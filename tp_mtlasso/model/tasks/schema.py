@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from tp_mtlasso.model.calling import Runner
-from tp_mtlasso.model.outputs.description import Head, Rows, TaskName
+from tp_mtlasso.model.outputs.description import OutputInfo, OutputRows, TaskName
 from tp_mtlasso.model.padding import Padding
 from tp_mtlasso.model.tasks.base import BaseTask
 from tp_mtlasso.model.tasks.guessing.evidence import describe_outputs
@@ -17,7 +17,7 @@ from tp_mtlasso.model.tasks.registry import find_main_task
 
 
 @dataclass(frozen=True)
-class Task:
+class OutputSchema:
     """What each of a model's outputs means, and which of its positions are padding.
 
     Attributes:
@@ -26,10 +26,10 @@ class Task:
     """
 
     padding: Padding = field(default_factory=Padding)
-    heads: Mapping[str, Head] = field(default_factory=dict)
+    outputs: Mapping[str, OutputInfo] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, run: Runner, batch: Any, padding: Padding, stated: TaskName | None) -> Task:
+    def of(cls, run: Runner, batch: Any, padding: Padding, stated: TaskName | None) -> OutputSchema:
         """Detect what a model's outputs mean from one run on `batch`.
 
         `stated` is the user's `task` keyword, which applies to the first output only.
@@ -39,22 +39,24 @@ class Task:
     @property
     def scores_tokens(self) -> bool:
         """Whether the model outputs logits for each token, so that one sample gives many scores."""
-        return any(self.task_of(name).scores_tokens for name in self.heads)
+        return any(self.task_of(name).scores_tokens for name in self.outputs)
 
     @property
     def mixes_units(self) -> bool:
         """Whether some output holds quantities of very different scales."""
-        return any(info.units is not None and info.units.differ for info in self.heads.values())
+        return any(info.units is not None and info.units.differ for info in self.outputs.values())
 
-    def head(self, name: str) -> Head:
+    def describe(self, name: str) -> OutputInfo:
         """Return the description of the output `name`, which is blank if it was never seen."""
-        return self.heads.get(name, Head())
+        return self.outputs.get(name, OutputInfo())
 
     def task_of(self, name: str) -> BaseTask:
         """Return the main task of the output `name`."""
-        return find_main_task(self.head(name))
+        return find_main_task(self.describe(name))
 
-    def rows(self, name: str, y: Tensor, batch: Any) -> Rows:
+    def to_rows(self, name: str, y: Tensor, batch: Any) -> OutputRows:
         """Return `y`, the output `name` on `batch`, as rows × columns without padded positions."""
         real = self.padding.at_output(batch, name, y)
-        return Rows.of(y, self.head(name).axis, real, aligned=not self.task_of(name).scores_tokens)
+        return OutputRows.of(
+            y, self.describe(name).axis, real, aligned=not self.task_of(name).scores_tokens
+        )

@@ -9,7 +9,7 @@ from torch import Tensor
 from tp_mtlasso.model.metrics.criterion import Criterion
 from tp_mtlasso.model.metrics.intervals import Measure, estimate_share
 from tp_mtlasso.model.metrics.tally import OutputPair, Tally
-from tp_mtlasso.model.outputs.description import Head
+from tp_mtlasso.model.outputs.description import OutputInfo
 from tp_mtlasso.model.outputs.entities import TagScheme
 from tp_mtlasso.model.tasks.base import BaseTask
 from tp_mtlasso.utils.trees import tensors
@@ -31,13 +31,13 @@ class Tagging(BaseTask):
         Criterion("entities", 0.99, 0.9, "finds the dense model's entities with an F1 of {value}"),
     )
 
-    def __init__(self, info: Head) -> None:
+    def __init__(self, info: OutputInfo) -> None:
         super().__init__(info)
         assert info.tagging is not None
         self._scheme = info.tagging
 
     @classmethod
-    def applies_to(cls, info: Head) -> bool:
+    def applies_to(cls, info: OutputInfo) -> bool:
         """Return whether the output may give a class to each token or pixel."""
         return info.tagging is not None
 

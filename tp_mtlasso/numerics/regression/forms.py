@@ -112,7 +112,7 @@ class SampleForm:
             chunk = slice(first, first + TUNING.kernel_chunk_columns)
             scaled = self.features[..., chunk] * penalty[:, None, chunk].double().rsqrt()
             linalg.add_upper_gram(kernel, scaled.mT)
-        return _shifted_cholesky(1.0, linalg.mirrored(kernel))
+        return _shifted_cholesky(1.0, linalg.mirror_upper(kernel))
 
     def solve_ridge(self, factor: Tensor, penalty: Tensor, centre: Tensor) -> Tensor:
         """Return the weights B that minimise ‖Y − XB‖² + Σⱼ penaltyⱼ‖Bⱼ − centreⱼ‖².

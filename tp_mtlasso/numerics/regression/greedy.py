@@ -22,7 +22,7 @@ from torch import Tensor
 from tp_mtlasso.numerics.regression.least_squares import LeastSquares
 from tp_mtlasso.numerics.regression.tuning import TUNING
 from tp_mtlasso.numerics.solvers.problem import submatrix
-from tp_mtlasso.utils.linalg import STRIP, cholesky_inverse
+from tp_mtlasso.utils.linalg import STRIP_ROWS, cholesky_inverse
 
 
 class Tableau:
@@ -284,7 +284,7 @@ def _build_table(term: LeastSquares, order: Tensor, kept: int) -> Tensor:
     rows = _neuron_rows(order, size // len(order))
     edge = kept * size // len(order)
     table = term.gram.new_empty(size, size + term.cross.shape[1])
-    for strip_rows, part in zip(rows.split(STRIP), table.split(STRIP), strict=True):
+    for strip_rows, part in zip(rows.split(STRIP_ROWS), table.split(STRIP_ROWS), strict=True):
         torch.gather(term.gram[strip_rows], 1, rows.expand(len(strip_rows), -1), out=part[:, :size])
     table[:, size:] = term.cross[rows]
     inverse, right = table[:edge, :edge], table[:edge, edge:]

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from tp_mtlasso.numerics.regression.moments import Rows
+from tp_mtlasso.numerics.regression.moments import RegressionRows
 from tp_mtlasso.numerics.regression.tuning import TUNING
 from tp_mtlasso.utils.linalg import gram
 
@@ -25,11 +25,11 @@ class Pair:
     out_weights: Tensor  # K×D
     out_bias: Tensor  # D
 
-    def activations(self, rows: Rows) -> Tensor:
+    def activations(self, rows: RegressionRows) -> Tensor:
         """Return the N×K activations of the hidden neurons on the rows' features."""
         return torch.addmm(self.in_bias, rows.features[0], self.in_weights).relu_()
 
-    def residuals(self, rows: Rows, hidden: Tensor) -> Tensor:
+    def residuals(self, rows: RegressionRows, hidden: Tensor) -> Tensor:
         """Return the targets minus the pair's outputs (N×D), given the `hidden` activations.
 
         If a ReLU follows the pair, the part of each residual that it hides is left out.
@@ -38,7 +38,9 @@ class Pair:
         return (errors if rows.slack is None else errors - rows.hidden_by_relu(errors))[0].neg_()
 
 
-def refit_pair(pair: Pair, rows: Rows, held_out: Rows, importance: Tensor) -> tuple[Pair, float]:
+def refit_pair(
+    pair: Pair, rows: RegressionRows, held_out: RegressionRows, importance: Tensor
+) -> tuple[Pair, float]:
     """Refit both layers of a Linear-ReLU-Linear pair to `rows`, by a few Gauss-Newton steps.
 
     Args:
@@ -100,7 +102,7 @@ def refit_pair(pair: Pair, rows: Rows, held_out: Rows, importance: Tensor) -> tu
     return best, best_loss / initial_loss if initial_loss else 1.0
 
 
-def _refit_out_weights(pair: Pair, rows: Rows, hidden: Tensor, weights: Tensor) -> Pair:
+def _refit_out_weights(pair: Pair, rows: RegressionRows, hidden: Tensor, weights: Tensor) -> Pair:
     """Return the pair with its out-weights and output bias refitted by damped least squares.
 
     `hidden` holds the N×K activations on `rows`, and `weights` the N×1 sample weights, which sum to

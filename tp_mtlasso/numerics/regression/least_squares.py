@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from tp_mtlasso.numerics.regression.forms import Form, SampleForm, take_rows
-from tp_mtlasso.numerics.regression.moments import Moments, Rows
+from tp_mtlasso.numerics.regression.moments import Moments, RegressionRows
 from tp_mtlasso.numerics.regression.tuning import TUNING
 from tp_mtlasso.utils import linalg
 
@@ -53,12 +53,12 @@ class Regression:
     prior: Tensor
     has_intercept: bool
     importance: Tensor
-    held_out: Rows | None = None
-    rectified: Sequence[Rows] = ()
+    held_out: RegressionRows | None = None
+    relu_rows: Sequence[RegressionRows] = ()
     taps: int = 1
 
     @cached_property
-    def spread(self) -> Tensor:
+    def feature_variance(self) -> Tensor:
         """The scale of each feature's damping penalty, of shape groups × P.
 
         It is the average of the feature's variance and the median variance, so that weak features
@@ -96,7 +96,7 @@ class Regression:
             return 10 * damping
         while damping < _ALWAYS_SAFE_DAMPING:
             gram = form.gram.to(torch.float64, copy=True)
-            gram.diagonal(dim1=1, dim2=2).add_(self.spread, alpha=damping / 2)
+            gram.diagonal(dim1=1, dim2=2).add_(self.feature_variance, alpha=damping / 2)
             if linalg.cholesky(gram) is not None:
                 break
             damping *= 4
@@ -111,9 +111,12 @@ class Regression:
         """
         cross_norm = self.moments.about_zero(not self.has_intercept).cross.norm()
         prior_norm = self.prior.norm()
-        return max(float(self.spread.mean()), float(cross_norm / prior_norm) if prior_norm else 0.0)
+        return max(
+            float(self.feature_variance.mean()),
+            float(cross_norm / prior_norm) if prior_norm else 0.0,
+        )
 
-    def choice(
+    def selection_problems(
         self, columns: Tensor, others: Tensor, damping: float | None = None
     ) -> list[LeastSquares]:
         """Build the damped least-squares problems on which a hidden layer's neurons are selected.
@@ -130,7 +133,7 @@ class Regression:
         used = torch.cat([columns.flatten(), others])
         form = self.moments.about_zero(not self.has_intercept, used)
         prior = take_rows(self.prior, used)
-        damping_scale = self.spread[:, used]
+        damping_scale = self.feature_variance[:, used]
         if (
             isinstance(form, SampleForm)
             and len(used) > max(TUNING.max_selection_features, len(columns))

@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Rows:
+class RegressionRows:
     """A batch of N weighted samples of a regression.
 
     Attributes:
@@ -37,15 +37,15 @@ class Rows:
     weights: Tensor
     slack: Tensor | None = None
 
-    def double(self) -> Rows:
+    def double(self) -> RegressionRows:
         """Return the rows in double precision, without their ReLU slack."""
-        return Rows(self.features.double(), self.targets.double(), self.weights.double())
+        return RegressionRows(self.features.double(), self.targets.double(), self.weights.double())
 
-    def on_features(self, columns: Tensor) -> Rows:
+    def on_features(self, columns: Tensor) -> RegressionRows:
         """Return the rows with only the features whose indices are `columns`."""
         return replace(self, features=take_columns(self.features, columns))
 
-    def on_outputs(self, outputs: slice | Tensor) -> Rows:
+    def on_outputs(self, outputs: slice | Tensor) -> RegressionRows:
         """Return the rows with only the target columns `outputs`."""
         slack = None if self.slack is None else self.slack[..., outputs]
         return replace(self, targets=self.targets[..., outputs], slack=slack)
@@ -61,12 +61,12 @@ class Rows:
         return torch.minimum(errors * side, self.slack.abs()).mul_(side)
 
     @staticmethod
-    def joined(parts: list[Rows]) -> Rows:
+    def concatenate(parts: list[RegressionRows]) -> RegressionRows:
         """Concatenate batches of rows. The ReLU slack is kept only if every batch has one."""
         if len(parts) == 1:
             return parts[0]
         slacks = [part.slack for part in parts if part.slack is not None]
-        return Rows(
+        return RegressionRows(
             torch.cat([part.features for part in parts], 1),
             torch.cat([part.targets for part in parts], 1),
             torch.cat([part.weights for part in parts]),
@@ -104,10 +104,10 @@ class Moments:
 class ProcessGroup(Protocol):
     """The processes among which the rows are divided, each with an accumulator of its own."""
 
-    def chain(self, items: list[T]) -> list[T]:
+    def gather_lists(self, items: list[T]) -> list[T]:
         """Return the `items` of all processes, concatenated in the order of their ranks."""
 
-    def add_up(self, part: Tensor) -> None:
+    def sum_in_place(self, part: Tensor) -> None:
         """Replace `part`, in place, with its sum over all processes."""
 
 
@@ -134,7 +134,7 @@ class _Sums:
         """The five tensors of sums, which are to be added up across processes."""
         return self.total, self.x, self.y, self.upper, self.cross
 
-    def add(self, rows: Rows) -> None:
+    def add(self, rows: RegressionRows) -> None:
         """Add a batch of rows to the sums, in place."""
         root = rows.weights.sqrt()
         x = (rows.features - self.origin[0]).mul_(root[:, None])
@@ -162,7 +162,7 @@ class _Sums:
     def as_moments(self, count: int) -> Moments:
         """Convert the sums of `count` rows to means and centred moments, overwriting the sums."""
         x, y, upper, cross = (part.div_(self.total) for part in self.parts[1:])
-        gram = linalg.mirrored(upper).baddbmm_(x.mT, x, alpha=-1)
+        gram = linalg.mirror_upper(upper).baddbmm_(x.mT, x, alpha=-1)
         form = GramForm(gram, cross.baddbmm_(x.mT, y, alpha=-1))
         return Moments(form, x + self.origin[0], y + self.origin[1], count)
 
@@ -175,11 +175,11 @@ class Accumulator:
     """
 
     def __init__(self) -> None:
-        self._rows: list[Rows] = []
+        self._rows: list[RegressionRows] = []
         self._sums: _Sums | None = None
         self._count = 0
 
-    def add(self, rows: Rows) -> None:
+    def add(self, rows: RegressionRows) -> None:
         """Add a batch of rows, which is buffered until there are enough to add to the sums."""
         self._rows.append(rows)
         self._count += len(rows.weights)
@@ -194,17 +194,19 @@ class Accumulator:
 
         Every process must call this, and the accumulator cannot be used afterwards.
         """
-        shares = processes.chain([(self._count, self._origin())] if self._count else [])
+        shares = processes.gather_lists([(self._count, self._origin())] if self._count else [])
         if not shares:
             return None
         count = sum(count for count, _ in shares)
         origin = shares[0][1]
         if count < origin[0].shape[2]:
-            return _moments_in_sample_form(Rows.joined(processes.chain(self._rows)))
+            return _moments_in_sample_form(
+                RegressionRows.concatenate(processes.gather_lists(self._rows))
+            )
         self._sums = _Sums.zeros(*origin) if self._sums is None else self._sums.move_origin(*origin)
         self._flush()
         for part in self._sums.parts:
-            processes.add_up(part)
+            processes.sum_in_place(part)
         return self._sums.as_moments(count)
 
     def _origin(self) -> tuple[Tensor, Tensor]:
@@ -214,7 +216,7 @@ class Accumulator:
         """
         if self._sums is not None:
             return self._sums.origin
-        rows = Rows.joined(self._rows)
+        rows = RegressionRows.concatenate(self._rows)
         self._rows = [rows]
         return rows.features.mean(1, keepdim=True), rows.targets.mean(1, keepdim=True)
 
@@ -222,11 +224,11 @@ class Accumulator:
         """Add the buffered rows to the running sums, and empty the buffer."""
         if self._rows:
             self._sums = self._sums or _Sums.zeros(*self._origin())
-            rows, self._rows = Rows.joined(self._rows), []
+            rows, self._rows = RegressionRows.concatenate(self._rows), []
             self._sums.add(rows)
 
 
-def _moments_in_sample_form(rows: Rows) -> Moments:
+def _moments_in_sample_form(rows: RegressionRows) -> Moments:
     """Return the moments of `rows` in sample form: centred, and scaled by their weights' roots."""
     weights = rows.weights / rows.weights.sum()
     mean_x, mean_y = (weights @ rows.features)[:, None], (weights @ rows.targets)[:, None]

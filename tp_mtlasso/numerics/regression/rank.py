@@ -8,7 +8,7 @@ from tp_mtlasso.numerics.regression.least_squares import Regression
 from tp_mtlasso.utils.linalg import gram
 
 
-def ranks(regression: Regression, columns: Tensor, rtol: float) -> tuple[int, int]:
+def measure_ranks(regression: Regression, columns: Tensor, rtol: float) -> tuple[int, int]:
     """Return the numerical ranks (r_Φ, r_Ψ) of a layer's features Φ and of its outputs Ψ.
 
     Φ holds the features whose indices are `columns`, and Ψ is Φ times the layer's current weights.

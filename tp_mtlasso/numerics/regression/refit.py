@@ -12,7 +12,7 @@ from torch import Tensor
 from tp_mtlasso.numerics.regression.forms import Form, GramForm, take_rows
 from tp_mtlasso.numerics.regression.least_squares import Regression
 from tp_mtlasso.numerics.regression.low_rank import LowRank, Rank
-from tp_mtlasso.numerics.regression.moments import Rows
+from tp_mtlasso.numerics.regression.moments import RegressionRows
 from tp_mtlasso.numerics.regression.tuning import TUNING
 from tp_mtlasso.utils.linalg import cholesky_solve
 
@@ -52,9 +52,9 @@ def refit(
         output_subset = fit.select_outputs(slice(None, None, stride))
         system = _search_damping(output_subset, system, regression.clamp_damping)
     best = fit.solve(system)
-    if tune and regression.rectified and isinstance(fit.form, GramForm):
+    if tune and regression.relu_rows and isinstance(fit.form, GramForm):
         best = fit.refine_for_relu(
-            best, system, [rows.on_features(kept) for rows in regression.rectified]
+            best, system, [rows.on_features(kept) for rows in regression.relu_rows]
         )
     if rank is not None:
         best = fit.reduce_rank(best, system, rank)
@@ -97,7 +97,7 @@ class _KeptRegression:
     target_mean: Tensor
     intercept_share: float
     importance: Tensor
-    held_out: Rows | None
+    held_out: RegressionRows | None
 
     @classmethod
     def from_regression(cls, regression: Regression, kept: Tensor, ridge: float) -> _KeptRegression:
@@ -108,7 +108,7 @@ class _KeptRegression:
         return cls(
             moments.about_zero(1 - intercept_share, kept).as_smallest(),
             take_rows(regression.prior, kept),
-            regression.spread[:, kept],
+            regression.feature_variance[:, kept],
             ridge,
             moments.feature_mean[:, :, kept],
             moments.target_mean,
@@ -139,7 +139,9 @@ class _KeptRegression:
         centre = self.prior * (1 - self.ridge / penalty)[..., None] if self.ridge else self.prior
         return self._score(self.form.solve_ridge(system.factor, penalty, centre), self.target_mean)
 
-    def refine_for_relu(self, plain: Refit, system: _DampedSystem, batches: list[Rows]) -> Refit:
+    def refine_for_relu(
+        self, plain: Refit, system: _DampedSystem, batches: list[RegressionRows]
+    ) -> Refit:
         """Improve the least-squares fit `plain` by ignoring errors that the following ReLU hides.
 
         Each round moves the targets of the fitted rows, `batches`, by the hidden part of the errors

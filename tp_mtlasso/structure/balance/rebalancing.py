@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from tp_mtlasso.data.example import read_example
 from tp_mtlasso.errors import ModelError, MTLassoWarning
 from tp_mtlasso.model.calling import ForwardFn, Runner, result_or_error, rounding_tolerance
-from tp_mtlasso.model.checks import check_model, checked_run
+from tp_mtlasso.model.checks import check_model, run_and_check
 from tp_mtlasso.model.comparison.distance import OutputError
 from tp_mtlasso.model.cost import Decayed, decayed_set
 from tp_mtlasso.model.state import tentatively
@@ -133,7 +133,7 @@ def find_homogeneous_layers(run: Runner, example: Any, decayed: Decayed) -> list
     looks like ReLU if all its neurons are off, and so does ELU if all are on. So each layer is also
     tested on strong noise of both signs, and a narrow layer with its neurons negated.
     """
-    checked_run(run, example)
+    run_and_check(run, example)
     probe = _add_noise(example, 1, 0)
     layers = find_structure(
         run, example, probe, Scope(homogeneous_only=True, decayed=decayed)
@@ -171,10 +171,10 @@ def _keep_homogeneous(run: Runner, probe: Any, layers: list[HiddenLayer]) -> lis
 
     If the model fails on that input, all the layers are returned.
     """
-    if isinstance(result_or_error(lambda: checked_run(run, probe)), Exception):
+    if isinstance(result_or_error(lambda: run_and_check(run, probe)), Exception):
         return layers  # The model rejects this input, so it proves nothing.
     guesses = {replace(layer, sources=()): [layer.sources] for layer in layers}
-    return [layer for layer in Trials(run, probe).homogeneous(guesses) if layer.homogeneous]
+    return [layer for layer in Trials(run, probe).mark_homogeneous(guesses) if layer.homogeneous]
 
 
 def _is_homogeneous_when_negated(run: Runner, probe: Any, layer: HiddenLayer) -> bool:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from tp_mtlasso.data.processes import Processes
 from tp_mtlasso.data.reading import Data
-from tp_mtlasso.data.samples import arrange
+from tp_mtlasso.data.samples import arrange_samples
 from tp_mtlasso.errors import ArgumentError, ModelError, MTLassoWarning
 from tp_mtlasso.model.calling import Runner
 from tp_mtlasso.model.cost import decayed_set
@@ -26,7 +26,7 @@ from tp_mtlasso.structure.graph.adapters import find_adapter
 from tp_mtlasso.structure.graph.layer import HiddenLayer, Port, Role
 from tp_mtlasso.structure.graph.structure import Scope, find_structure
 from tp_mtlasso.utils.arguments import check_number
-from tp_mtlasso.utils.half import widened
+from tp_mtlasso.utils.half import to_float32
 
 
 class Regularizer:
@@ -116,7 +116,7 @@ class Regularizer:
         """Trace the model and return its homogeneous layers, or raise `ModelError` if none."""
         run, data, decayed = self._run, self._data, self._scope.decayed
         with tentatively(self._model), transaction(self._model):
-            probe = arrange(run, data.batches, 0.0, self._seed, Processes()).probe
+            probe = arrange_samples(run, data.batches, 0.0, self._seed, Processes()).probe
             layers = find_structure(run, data.example, probe, self._scope).layers
         if not layers:
             raise ModelError(
@@ -138,7 +138,7 @@ class _NeuronParameter:
 
     def squares(self) -> Tensor:
         """Return the sum of squares of each neuron's entries in this parameter."""
-        view, axis = self._standard_view(widened(self.parameter).square())
+        view, axis = self._standard_view(to_float32(self.parameter).square())
         others = [other for other in range(1, view.dim()) if other != axis]
         return view.sum(others).flatten()[self.index].sum(1)
 

@@ -21,7 +21,7 @@ from tp_mtlasso.structure.graph.grouping import (
     role_of,
 )
 from tp_mtlasso.structure.graph.layer import HiddenLayer, Port, Role
-from tp_mtlasso.structure.graph.tracing import Node, Trace, operation, shape_of
+from tp_mtlasso.structure.graph.tracing import Node, Trace, operation_name, shape_of
 
 # These are the names under which attention modules commonly store their sizes.
 _HEAD_COUNTS = ("num_heads", "num_attention_heads", "n_heads", "n_head", "nhead", "heads")
@@ -42,12 +42,12 @@ def find_attention_groups(
     """
     seen: set[Node] = set()
     for node in trace.nodes():
-        kind = operation(node)
+        kind = operation_name(node)
         if node in seen or not ("Softmax" in kind or "ScaledDotProduct" in kind):
             continue
         inside, boundary = _find_enclosed_region(node)
         seen |= inside
-        kinds = {operation(other) for other in inside}
+        kinds = {operation_name(other) for other in inside}
         # A softmax without a batched product is not attention. Projections through `F.linear`, as
         # in torchvision's Swin, leave no layer at which to cut.
         if ("Softmax" in kind and "Bmm" not in kinds) or kinds & {"Addmm", "Mm"}:
@@ -79,7 +79,7 @@ def _find_enclosed_region(start: Node) -> tuple[set[Node], list[Any]]:
         for dependency in pending.pop().dependencies:
             node = dependency.target
             # A norm of the queries or keys counts as part of the attention.
-            if not operation(node) and not is_joint_norm(node.module):
+            if not operation_name(node) and not is_joint_norm(node.module):
                 boundary.setdefault((node, dependency.handler), dependency)
             elif node not in inside:
                 inside.add(node)
@@ -126,7 +126,7 @@ def _guess_head_layers(
     if (
         len(widths) != 1
         or (len(consumers) > 1 and not shares_table)
-        or any(operation(n) == "Output" for n in inside)
+        or any(operation_name(n) == "Output" for n in inside)
     ):
         raise Unsupported(
             "its heads do not go to one output projection and nowhere else; if the model returns "

@@ -16,7 +16,7 @@ import torch
 from numpy.typing import NDArray
 
 from tp_mtlasso.structure.graph.cutting import MultiplierPruner
-from tp_mtlasso.structure.graph.tracing import Node, Trace, operation, shape_of
+from tp_mtlasso.structure.graph.tracing import Node, Trace, operation_name, shape_of
 from tp_mtlasso.utils import compat
 
 # The *root* is the layer whose outputs are followed. For each channel at a node, this array holds
@@ -81,9 +81,9 @@ class ChannelFollower:
                 owners = np.where(known < 0, owners, known)
             group.owners[key] = owners
             group.dependencies.setdefault(key, dependency)
-            if operation(node) in _SPLITS and _splits_channels(node, len(owners)):
+            if operation_name(node) in _SPLITS and _splits_channels(node, len(owners)):
                 group.splits.add(len(compat.output_shapes(node.grad_fn)))
-            elif operation(node) == "Glu":
+            elif operation_name(node) == "Glu":
                 group.splits.add(2)
             for position, onward in enumerate(node.dependencies):
                 if onward.is_triggered_by(dependency.handler):
@@ -94,7 +94,7 @@ class ChannelFollower:
 
     def _find_links(self, parent: Node, child: Node) -> list[tuple[int, int]]:
         """Return how `parent` feeds `child`, as pairs of child argument and parent output index."""
-        if not operation(child):
+        if not operation_name(child):
             return [(0, 0)]
         traced = [
             (argument, output)
@@ -112,15 +112,17 @@ class ChannelFollower:
         """
         for argument, output in self._find_links(parent, child):
             part = owners
-            if operation(parent) in _SPLITS and _splits_channels(parent, len(owners)):
+            if operation_name(parent) in _SPLITS and _splits_channels(parent, len(owners)):
                 part = owners[_part_slice(_split_sizes(parent), output)]
-            if operation(child) == "Cat" and self._concatenated_sizes(child)[argument] == len(part):
+            if operation_name(child) == "Cat" and self._concatenated_sizes(child)[argument] == len(
+                part
+            ):
                 part = _embed_part(part, self._concatenated_sizes(child), argument)
-            elif operation(child) in _RESHAPES:
+            elif operation_name(child) in _RESHAPES:
                 part = _map_through_flatten(part, child)
-            elif operation(child) == "Glu":
+            elif operation_name(child) == "Glu":
                 part = part[: len(part) // 2]
-            elif operation(child) == "PixelShuffle":
+            elif operation_name(child) == "PixelShuffle":
                 part = part[:: _pixel_shuffle_ratio(child)]
             yield np.repeat(part, self._depth_multiplier(child))
 
@@ -132,17 +134,19 @@ class ChannelFollower:
         """
         for argument, output in self._find_links(parent, child):
             part = owners[:: self._depth_multiplier(child)]
-            if operation(child) == "Glu":
+            if operation_name(child) == "Glu":
                 part = np.tile(owners, 2)
-            elif operation(child) == "PixelShuffle":
+            elif operation_name(child) == "PixelShuffle":
                 part = np.repeat(owners, _pixel_shuffle_ratio(child))
-            elif operation(child) == "Cat" and sum(self._concatenated_sizes(child)) == len(owners):
+            elif operation_name(child) == "Cat" and sum(self._concatenated_sizes(child)) == len(
+                owners
+            ):
                 part = owners[_part_slice(self._concatenated_sizes(child), argument)]
-            elif operation(child) in _RESHAPES | _BROADCASTING and not _has_axis_of_size(
+            elif operation_name(child) in _RESHAPES | _BROADCASTING and not _has_axis_of_size(
                 parent, output, len(owners)
             ):
                 continue  # This is a broadcast operand, or the input of a flatten.
-            if operation(parent) in _SPLITS and _split_sizes(parent)[output] == len(part):
+            if operation_name(parent) in _SPLITS and _split_sizes(parent)[output] == len(part):
                 part = _embed_part(part, _split_sizes(parent), output)
             yield part
 
@@ -169,7 +173,7 @@ class ChannelFollower:
 
 def _pixel_shuffle_ratio(node: Node) -> int:
     """Return how many input channels the PixelShuffle at `node` turns into one output channel."""
-    return int(compat.saved(node.grad_fn, "upscale_factor")) ** 2
+    return int(compat.saved_argument(node.grad_fn, "upscale_factor")) ** 2
 
 
 def _as_tuple(parts: Any) -> tuple[Any, ...]:
@@ -179,7 +183,7 @@ def _as_tuple(parts: Any) -> tuple[Any, ...]:
 
 def _axis_of(node: Node) -> int:
     """Return the axis along which `node` concatenates or splits, as a non-negative index."""
-    dim = int(compat.saved(node.grad_fn, "dim"))
+    dim = int(compat.saved_argument(node.grad_fn, "dim"))
     # Autograd reports a negative axis as an unsigned 64-bit integer.
     return dim - 2**64 + len(shape_of(node)) if dim >= 2**63 else dim % len(shape_of(node))
 
@@ -229,7 +233,10 @@ def _map_through_flatten(owners: Owners, reshape: Node) -> Owners:
     first or last of the axes that are flattened, each owner is repeated for all its positions.
     After any other reshape, `owners` is returned unchanged.
     """
-    before, after = tuple(compat.saved(reshape.grad_fn, "self_sym_sizes")), shape_of(reshape)
+    before, after = (
+        tuple(compat.saved_argument(reshape.grad_fn, "self_sym_sizes")),
+        shape_of(reshape),
+    )
     last_axis = len(after) - 1
     if last_axis < 1 or len(before) <= len(after) or len(owners) in before[1:last_axis]:
         return owners

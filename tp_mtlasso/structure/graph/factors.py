@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from tp_mtlasso.model.calling import Runner, failing, rounding_tolerance
+from tp_mtlasso.model.calling import Runner, find_failing, rounding_tolerance
 from tp_mtlasso.model.comparison.distance import output_error
 from tp_mtlasso.model.cost import sum_of_squares
 from tp_mtlasso.model.libraries.peft import is_adapted
@@ -231,4 +231,4 @@ def _find_irreplaceable(layers: list[Factorable], run: Runner, probe: Any) -> li
         )
 
     expected = run(probe) if layers else None
-    return failing(layers, can_wrap)
+    return find_failing(layers, can_wrap)

@@ -20,7 +20,7 @@ from tp_mtlasso.structure.graph.adapters import adapter_of, find_adapter
 from tp_mtlasso.structure.graph.channels import ChannelFollower, CoupledGroup, Owners
 from tp_mtlasso.structure.graph.cutting import is_joint_norm
 from tp_mtlasso.structure.graph.layer import HiddenLayer, Port, Role
-from tp_mtlasso.structure.graph.tracing import Node, Trace, operation, shape_of
+from tp_mtlasso.structure.graph.tracing import Node, Trace, operation_name, shape_of
 from tp_mtlasso.utils import compat
 
 _WIDTH_ATTRIBUTE = re.compile("chan|dim|size|feat|width|hidden|planes|d_model")
@@ -76,7 +76,7 @@ def find_candidate_groups(
             trace.name(node),
         )
         taken.update(member for member in members if isinstance(member, nn.Module))
-        if any(operation(node) == "Output" for node, _ in group.owners):
+        if any(operation_name(node) == "Output" for node, _ in group.owners):
             yield CandidateGroup(name, members, reason=OUTPUTS)
             continue
         try:
@@ -88,7 +88,7 @@ def find_candidate_groups(
 def members_losing_outputs(trace: Trace, dependencies: list[Any]) -> list[Any]:
     """Return the modules and bare parameters whose output channels `dependencies` would cut."""
     cut = (d.target for d in dependencies if trace.is_out_channel_pruning_fn(d.handler))
-    return [node.module for node in cut if not operation(node)]
+    return [node.module for node in cut if not operation_name(node)]
 
 
 def role_of(trace: Trace, dependency: Any, *, in_stream: bool = False) -> Role:
@@ -181,10 +181,10 @@ def _guess_hidden_layers(
     """
     if makes_rank(name):
         raise Unsupported("it is the rank of a LoRA adapter, which its configuration fixes")
-    modules = [node.module for node, _ in group.owners if not operation(node)]
+    modules = [node.module for node, _ in group.owners if not operation_name(node)]
     norms = [module for module in modules if is_joint_norm(module)]
     is_stream = sum(not isinstance(norm, nn.GroupNorm) for norm in norms) > 1 and any(
-        operation(node) == "Add" and len(node.inputs) > 1 for node, _ in group.owners
+        operation_name(node) == "Add" and len(node.inputs) > 1 for node, _ in group.owners
     )
     if is_stream and not streams:
         raise Unsupported(f"it is a residual width that several norms share; {_HIDDEN_SIZE_ADVICE}")
@@ -195,7 +195,8 @@ def _guess_hidden_layers(
             owners,
         )
         for key, owners in group.owners.items()
-        if not operation(key[0]) and _count_channels(trace, group.dependencies[key]) is not None
+        if not operation_name(key[0])
+        and _count_channels(trace, group.dependencies[key]) is not None
     ]
     matrix_layers = [d.target.module for d, role, _ in members if role is not Role.CARRIER]
     norm_groups = [

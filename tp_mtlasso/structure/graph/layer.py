@@ -13,7 +13,7 @@ import torch_pruning as tp
 from torch import Tensor, nn
 
 from tp_mtlasso.model.libraries.transformers import set_size
-from tp_mtlasso.model.libraries.widths import following_widths
+from tp_mtlasso.model.libraries.widths import updating_width_attributes
 from tp_mtlasso.model.state import assign
 from tp_mtlasso.structure.graph.adapters import adapter_of, find_adapter
 
@@ -87,7 +87,7 @@ class Port:
             tensors = [adapter.weight(self.module), adapter.bias(self.module)]
         return [parameter for parameter in tensors if parameter is not None]
 
-    def spread(self, factors: Tensor) -> Tensor:
+    def expand_factors(self, factors: Tensor) -> Tensor:
         """Expand one factor per neuron into one per channel of the module, with 1 for the rest.
 
         The result is in float64, on the CPU.
@@ -99,10 +99,12 @@ class Port:
     def scale(self, factors: Tensor) -> None:
         """Multiply each neuron's weights in this module by its entry in `factors`."""
         if (adapter := find_adapter(self.module)) is not None:
-            adapter.scale(self.module, self.spread(factors), inputs=self.role is Role.CONSUMER)
+            adapter.scale(
+                self.module, self.expand_factors(factors), inputs=self.role is Role.CONSUMER
+            )
             return
         for parameter in self.parameters():
-            assign(parameter, parameter * self.spread(factors).to(parameter))
+            assign(parameter, parameter * self.expand_factors(factors).to(parameter))
 
 
 @dataclass(frozen=True, eq=False)
@@ -137,7 +139,7 @@ class HiddenLayer:
     attributes: tuple[tuple[nn.Module, str], ...] = ()
     stream: bool = False
     leader: str | None = None
-    only: tuple[int, ...] | None = None
+    allowed_widths: tuple[int, ...] | None = None
 
     @property
     def homogeneous(self) -> bool:
@@ -224,7 +226,7 @@ def cut(model: nn.Module, layers: Iterable[HiddenLayer], supports: Supports) -> 
     cut once for all its hidden layers, so that no offset in a concatenation goes stale.
     """
     removed = removed_channels(supports)
-    with preserve_tied_parameters(model), following_widths(model):
+    with preserve_tied_parameters(model), updating_width_attributes(model):
         for port, channels in removed.values():
             _cut_port(model, port, channels.tolist())
         sizes = {

@@ -9,7 +9,7 @@ from tp_mtlasso.model.replacement.unpacked import Unpacked
 from tp_mtlasso.structure.graph.layer import HiddenLayer
 
 
-def tied(model: nn.Module, layers: Sequence[HiddenLayer]) -> list[HiddenLayer]:
+def tie_peer_widths(model: nn.Module, layers: Sequence[HiddenLayer]) -> list[HiddenLayer]:
     """Return `layers`, with those of each packed module constrained to share one width.
 
     A packed module, such as an LSTM or a stack of experts, stores several layers in one kernel. The
@@ -22,7 +22,9 @@ def tied(model: nn.Module, layers: Sequence[HiddenLayer]) -> list[HiddenLayer]:
             continue
         if members := [layer for layer in layers if layer.owns(module.peers())]:
             first, *others = members
-            updated[first] = replace(first, only=tuple(range(0, first.width, module.multiple)))
+            updated[first] = replace(
+                first, allowed_widths=tuple(range(0, first.width, module.multiple))
+            )
             updated |= {x: replace(x, leader=first.name) for x in others if x.width == first.width}
     return list(updated.values())
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from tp_mtlasso.structure.graph.adapters import Adapter, adapter_of
-from tp_mtlasso.structure.graph.tracing import Node, Trace, operation, shape_of
+from tp_mtlasso.structure.graph.tracing import Node, Trace, operation_name, shape_of
 from tp_mtlasso.utils import compat
-from tp_mtlasso.utils.half import widened
+from tp_mtlasso.utils.half import to_float32
 
 _GATHER_OPERATIONS = {"Index", "IndexSelect", "MaskedSelect"}
 _SCATTER_OPERATIONS = {
@@ -53,17 +53,17 @@ class Site:
 
     def matrix(self) -> Tensor:
         """Return the layer's weight as groups × features × outputs, in at least float32."""
-        return widened(self.adapter.matrix(self.module))
+        return to_float32(self.adapter.matrix(self.module))
 
     def gain(self) -> Tensor:
         """Return the factor by which the following BatchNorm scales each output, or else ones."""
         if self.norm is None or self.norm.running_var is None:
             weight = self.adapter.weight(self.module)
-            return widened(weight.new_ones(self.adapter.get_out_channels(self.module)))
+            return to_float32(weight.new_ones(self.adapter.get_out_channels(self.module)))
         gain = torch.rsqrt(self.norm.running_var + self.norm.eps)
         return gain * self.norm.weight if self.norm.affine else gain
 
-    def normalised(self, outputs: Tensor) -> Tensor:
+    def apply_norm(self, outputs: Tensor) -> Tensor:
         """Apply the following BatchNorm, if any, in eval mode to `outputs` of rows × channels."""
         if self.norm is None or self.norm.running_mean is None:
             return outputs
@@ -100,7 +100,7 @@ def find_sites(trace: Trace) -> dict[nn.Module, Site]:
     return sites
 
 
-def downstream(trace: Trace, modules: Iterable[nn.Module]) -> set[nn.Module]:
+def find_downstream(trace: Trace, modules: Iterable[nn.Module]) -> set[nn.Module]:
     """Return `modules` and every module whose input depends on their outputs."""
     pending = [trace.module2node[module] for module in modules]
     seen = set(pending)
@@ -117,10 +117,10 @@ def _find_routed_nodes(trace: Trace) -> set[Node]:
     That pattern marks the experts in a mixture of experts.
     """
     routed: set[Node] = set()
-    for start in (node for node in trace.nodes() if operation(node) in _GATHER_OPERATIONS):
+    for start in (node for node in trace.nodes() if operation_name(node) in _GATHER_OPERATIONS):
         between, pending, is_scattered = set[Node](), [start], False
         while pending and len(between) < _MAX_EXPERT_NODES:
-            if operation(node := pending.pop()) in _SCATTER_OPERATIONS:
+            if operation_name(node := pending.pop()) in _SCATTER_OPERATIONS:
                 is_scattered = True
             elif node not in between:
                 between.add(node)
@@ -134,14 +134,14 @@ def _only_reader(node: Node) -> Node | None:
     """Return the one node that reads `node`, looking past clones, or None unless there is one."""
     while len(node.outputs) == 1:
         node = node.outputs[0]
-        if operation(node) != "Clone":
+        if operation_name(node) != "Clone":
             return node
     return None
 
 
 def _is_rectified(node: Node) -> bool:
     """Return whether a ReLU is the only reader of the output of `node`."""
-    return (reader := _only_reader(node)) is not None and operation(reader) == "Relu"
+    return (reader := _only_reader(node)) is not None and operation_name(reader) == "Relu"
 
 
 def _norm_after(node: Node) -> Node | None:
@@ -163,7 +163,7 @@ def _sum_after(node: Node) -> Node | None:
     output.
     """
     reader = node.outputs[0] if len(node.outputs) == 1 else None
-    if reader is None or operation(reader) != "Add" or len(reader.inputs) != 2:
+    if reader is None or operation_name(reader) != "Add" or len(reader.inputs) != 2:
         return None
-    plain = compat.saved(reader.grad_fn, "alpha") == 1
+    plain = compat.saved_argument(reader.grad_fn, "alpha") == 1
     return reader if plain and shape_of(reader) == shape_of(node) else None

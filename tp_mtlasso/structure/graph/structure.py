@@ -25,7 +25,7 @@ from tp_mtlasso.structure.graph.grouping import (
 )
 from tp_mtlasso.structure.graph.layer import HiddenLayer
 from tp_mtlasso.structure.graph.sites import Site, find_sites
-from tp_mtlasso.structure.graph.tracing import Node, Trace, TraceOptions, operation
+from tp_mtlasso.structure.graph.tracing import Node, Trace, TraceOptions, operation_name
 from tp_mtlasso.structure.graph.trials import Trials
 
 _PRODUCT = re.compile("(?i)mm|convolution")
@@ -111,7 +111,7 @@ def find_structure(run: Runner, example: Any, probe: Any, scope: Scope) -> Struc
 
     trials = Trials(run, probe)
     layers, skipped = _select_cuttable_layers(groups, trials)
-    layers = trials.homogeneous({layer: guess_source_ports(layer) for layer in layers})
+    layers = trials.mark_homogeneous({layer: guess_source_ports(layer) for layer in layers})
     decayed = decayed_set(run.model, scope.decayed)
     layers = [
         layer if _is_decayed_on_both_sides(layer, decayed) else replace(layer, sources=())
@@ -238,6 +238,7 @@ def _explain_untraced_layers(trace: Trace) -> dict[str, str]:
 def _is_multiplied(node: Node) -> bool:
     """Return whether `node` feeds a matrix product or convolution, directly or through views."""
     return any(
-        _PRODUCT.search(kind := operation(reader)) or (kind in _VIEWS and _is_multiplied(reader))
+        _PRODUCT.search(kind := operation_name(reader))
+        or (kind in _VIEWS and _is_multiplied(reader))
         for reader in node.outputs
     )

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from tp_mtlasso.errors import ModelError
 from tp_mtlasso.model.calling import Runner, only_input
-from tp_mtlasso.model.checks import checked_run
+from tp_mtlasso.model.checks import run_and_check
 from tp_mtlasso.model.replacement.experts import is_stack_of_experts
 from tp_mtlasso.model.state import tentatively
 from tp_mtlasso.structure.graph.adapters import Adapter, find_adapter, pruning_functions
@@ -23,7 +23,7 @@ from tp_mtlasso.structure.graph.cutting import (
 )
 from tp_mtlasso.utils import compat
 from tp_mtlasso.utils.linalg import product
-from tp_mtlasso.utils.process import quietly
+from tp_mtlasso.utils.process import suppressing_warnings
 from tp_mtlasso.utils.trees import tensors
 
 Node = Any  # This is Torch-Pruning's graph node, which has no type annotations.
@@ -92,7 +92,7 @@ class Trace(compat.DependencyGraph):
         self._replacement_pruners: dict[Any, Any] = {}
         model = run.model
         norms = {type(m): JointNormPruner() for m in model.modules() if is_joint_norm(m)}
-        with tentatively(model), torch.enable_grad(), quietly():
+        with tentatively(model), torch.enable_grad(), suppressing_warnings():
             for parameter in model.parameters():
                 parameter.requires_grad_(parameter.is_floating_point())
             for module in model.modules():
@@ -104,7 +104,7 @@ class Trace(compat.DependencyGraph):
             self.build_dependency(
                 model,
                 example,
-                forward_fn=lambda _, batch: checked_run(run, batch),
+                forward_fn=lambda _, batch: run_and_check(run, batch),
                 output_transform=lambda output: _clone_outputs(output, options.output_transform),
                 unwrapped_parameters=list(options.unwrapped_parameters),
                 customized_pruners={
@@ -118,7 +118,7 @@ class Trace(compat.DependencyGraph):
 
     def name(self, node: Node) -> str:
         """Return the qualified name of the node's module or parameter, or else its operation's."""
-        return self.name_of(node.module) or operation(node)
+        return self.name_of(node.module) or operation_name(node)
 
     def nodes(self) -> list[Node]:
         """Return all nodes of the graph: layers, bare parameters and operations."""
@@ -205,7 +205,7 @@ class Trace(compat.DependencyGraph):
         # an endless loop. `channels.py` reads them from the tensors' shapes instead, and marking
         # every operation as elementwise turns the guessing off.
         for node in nodes.values():
-            if operation(node):
+            if operation_name(node):
                 node.type = tp.ops.OPTYPE.ELEMENTWISE
 
     def _find_shared_parameters(self) -> set[Tensor]:
@@ -231,7 +231,7 @@ def saving_shapes() -> AbstractContextManager[None]:
     return torch.autograd.graph.saved_tensors_hooks(shape_only, lambda tensor: tensor)
 
 
-def operation(node: Node) -> str:
+def operation_name(node: Node) -> str:
     """Return autograd's name for the operation at `node`, such as "Add".
 
     The name is "Output" for an output of the model, and empty for a layer or a bare parameter.

@@ -90,7 +90,9 @@ class Trials:
             failed |= _find_failing_layers(remaining, self._try_training, confirm=True)
         return failed
 
-    def homogeneous(self, guesses: dict[HiddenLayer, list[tuple[int, ...]]]) -> list[HiddenLayer]:
+    def mark_homogeneous(
+        self, guesses: dict[HiddenLayer, list[tuple[int, ...]]]
+    ) -> list[HiddenLayer]:
         """Return all the hidden layers, with `sources` set on those that can be rescaled.
 
         `guesses` lists, for each layer, the tuples of port indices that may hold its in-weights.
@@ -153,7 +155,9 @@ class Trials:
                     factors = 2 ** cycle[torch.arange(layer.width, device="cpu") % len(cycle)]
                     layer.rescale(factors, 1 / factors)
                     for port in layer.source_ports:
-                        gains[port.module] = gains.get(port.module, 1) * port.spread(factors)
+                        gains[port.module] = gains.get(port.module, 1) * port.expand_factors(
+                            factors
+                        )
                 failure = self._compare_with_record(layers, reference, gains)
             if failure is not None:
                 return failure

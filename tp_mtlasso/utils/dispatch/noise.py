@@ -48,7 +48,7 @@ class Noise(compat.DispatchMode):
         return {device: generator.get_state() for device, generator in self.generators.items()}
 
     @contextmanager
-    def supplied(self) -> Iterator[None]:
+    def active(self) -> Iterator[None]:
         """Make this thread's random operators draw from the private generators inside the block."""
         if self._is_active or self.never_draws:  # Intercepting every operator takes time.
             yield

@@ -15,7 +15,7 @@ from tp_mtlasso.io.sources.inputs.base import (
     NamedTensors,
     name_bare_tensor,
 )
-from tp_mtlasso.model.calling import evaluating
+from tp_mtlasso.model.calling import inference_state
 from tp_mtlasso.model.comparison.generation import (
     MOST_NEW_TOKENS,
     generate_greedily,
@@ -87,7 +87,7 @@ class EncoderDecoderInputs(Inputs):
         if "input_ids" not in sample or "decoder_input_ids" not in arguments:
             return False
         try:
-            with evaluating(self._core):
+            with inference_state(self._core):
                 self._core(**sample)
         except (ValueError, TypeError):
             return True

@@ -18,7 +18,7 @@ from tp_mtlasso.io.sources.inputs.base import (
     name_bare_tensor,
 )
 from tp_mtlasso.io.sources.tuning import TUNING
-from tp_mtlasso.utils.extras import optional
+from tp_mtlasso.utils.extras import import_optional
 
 _PER_PIXEL = ("pixel_values", "pixel_mask")
 
@@ -42,7 +42,9 @@ class ImageInputs(ArrayInputs):
 
     def example(self) -> Any:
         """Return a transformed image of a grey gradient."""
-        return self._transform(optional("PIL.Image", "images").linear_gradient("L").convert("RGB"))
+        return self._transform(
+            import_optional("PIL.Image", "images").linear_gradient("L").convert("RGB")
+        )
 
 
 class ProcessorImageInputs(ImageInputs):

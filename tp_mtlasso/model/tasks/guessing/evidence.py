@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from tp_mtlasso.model.calling import Runner
-from tp_mtlasso.model.outputs.description import Head, Rows, TaskName
+from tp_mtlasso.model.outputs.description import OutputInfo, OutputRows, TaskName
 from tp_mtlasso.model.outputs.entities import TagScheme, read_labels, read_padding_id
-from tp_mtlasso.model.outputs.tensors import is_discrete, logits_of, unmasked
+from tp_mtlasso.model.outputs.tensors import is_discrete, logits_of, zero_masked_entries
 from tp_mtlasso.model.outputs.tuning import TUNING as COLUMNS
 from tp_mtlasso.model.outputs.units import Units, find_units, measure_contrast
 from tp_mtlasso.model.padding import Padding
@@ -39,7 +39,7 @@ _DECLARED_TASKS: dict[object, TaskName] = {
 
 def describe_outputs(
     run: Runner, batch: Any, padding: Padding, stated: TaskName | None
-) -> dict[str, Head]:
+) -> dict[str, OutputInfo]:
     """Run the model on `batch`, and return a description of each floating-point output, by name.
 
     Any logits come first. `stated` is the user's `task` keyword, and applies to the first output.
@@ -48,7 +48,7 @@ def describe_outputs(
     outputs = {n: y for n, y in named_tensors(output) if not is_discrete(y) and y.numel()}
     if (logits := logits_of(output)) is not None:
         outputs = {"logits": logits} | outputs
-    described: dict[str, Head] = {}
+    described: dict[str, OutputInfo] = {}
     for name, y in outputs.items():
         values = torch.view_as_real(y) if y.is_complex() else y
         is_logits = logits is not None and name == "logits"
@@ -56,7 +56,7 @@ def describe_outputs(
         x = tensors(batch)[0]
         evidence = _Evidence(run.model, name, x, values, is_logits, axis, producer, norm)
         real = padding.at_output(batch, name, y)
-        by_axis = {axis: Rows.of(y.detach(), axis, real) for axis in evidence.possible_axes()}
+        by_axis = {axis: OutputRows.of(y.detach(), axis, real) for axis in evidence.possible_axes()}
         described[name] = evidence.describe(by_axis, None if described else stated)
     return described
 
@@ -90,11 +90,11 @@ class _Evidence:
         is_settled = self.producer or self.y.dim() < 3 or self.is_logits
         return [likely] if is_settled else [likely, -likely]
 
-    def describe(self, by_axis: dict[int, Rows], stated: TaskName | None) -> Head:
+    def describe(self, by_axis: dict[int, OutputRows], stated: TaskName | None) -> OutputInfo:
         """Return the output's description, given its rows for each possible axis of the columns."""
         (axis, rows), *others = by_axis.items()
         if not len(rows.values) or (self.y.dim() < 2 and stated not in ("classes", "multilabel")):
-            return Head(stated or "regression")
+            return OutputInfo(stated or "regression")
         info = self._describe_along(axis, rows, stated)
         known = stated or self._find_known_task(subsample_rows(rows), info.probabilities)
         if not others or known not in (None, "regression"):
@@ -102,7 +102,7 @@ class _Evidence:
         # No layer shows the axis along which boxes and scores were joined, but their scales do.
         ((other_axis, other_rows),) = others
         contrast, other_contrast = (
-            measure_contrast(unmasked(r.values)) for r in (rows, other_rows)
+            measure_contrast(zero_masked_entries(r.values)) for r in (rows, other_rows)
         )
         needed = TUNING.likely_units_ratio if self.axis is None else TUNING.overruling_ratio
         if other_contrast > max(2 * contrast, needed):
@@ -110,7 +110,7 @@ class _Evidence:
             return transposed if transposed.units is not None else info
         return info
 
-    def _describe_along(self, axis: int, rows: Rows, stated: TaskName | None) -> Head:
+    def _describe_along(self, axis: int, rows: OutputRows, stated: TaskName | None) -> OutputInfo:
         """Return the output's description, supposing that its columns lie along `axis`."""
         subset = subsample_rows(rows)
         columns = subset.shape[1]
@@ -129,8 +129,10 @@ class _Evidence:
         units = None
         if may_have_units:
             if is_wide and len(rows.values) < TUNING.min_rows:
-                return Head(kind, axis, probabilities=probabilities, units_unknown=True)
-            units = find_units(unmasked(rows.values), rows.positions, stated=known is not None)
+                return OutputInfo(kind, axis, probabilities=probabilities, units_unknown=True)
+            units = find_units(
+                zero_masked_entries(rows.values), rows.positions, stated=known is not None
+            )
             kind = kind if units is None else "regression"
         has_sigmoid = kind == "multilabel" or (kind == "classes" and columns == 1)
         if has_sigmoid:
@@ -138,7 +140,7 @@ class _Evidence:
         has_softmax = kind in ("classes", "tokens") and not has_sigmoid
         centred = self.is_logits and has_softmax and self.axis is not None
         tagging = self._find_tag_scheme(subset, kind, units) if known in (None, "classes") else None
-        return Head(kind, axis, centred, probabilities, units, tagging=tagging)
+        return OutputInfo(kind, axis, centred, probabilities, units, tagging=tagging)
 
     def _comes_from_norm(self, rows: Tensor) -> bool:
         """Return whether `rows` are a final norm's features, of which a few are often huge."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from tp_mtlasso.model.calling import Runner
-from tp_mtlasso.model.checks import checked_run
+from tp_mtlasso.model.checks import run_and_check
 from tp_mtlasso.model.state import tentatively
 from tp_mtlasso.utils import compat
 
@@ -54,7 +54,7 @@ def record_layer_calls(run: Runner, batch: Any) -> tuple[Any, list[LayerCall], n
                 module.register_forward_hook(record)
             elif _NORM.search(type(module).__name__):
                 module.register_forward_hook(lambda norm, _, __: norms.append(norm))
-        output = checked_run(run, batch, finite=False)
+        output = run_and_check(run, batch, finite=False)
     return output, calls[::-1], norms[-1] if norms else None
 
 

@@ -2,15 +2,15 @@
 
 from torch import Tensor
 
-from tp_mtlasso.model.outputs.description import Rows, TaskName
-from tp_mtlasso.model.outputs.tensors import unmasked
+from tp_mtlasso.model.outputs.description import OutputRows, TaskName
+from tp_mtlasso.model.outputs.tensors import zero_masked_entries
 from tp_mtlasso.model.outputs.tuning import TUNING as COLUMNS
 from tp_mtlasso.model.tasks.guessing.tuning import TUNING
 
 
-def subsample_rows(rows: Rows) -> Tensor:
+def subsample_rows(rows: OutputRows) -> Tensor:
     """Return a few evenly spaced rows in double precision, with zeros for masked entries."""
-    return unmasked(rows.values[:: len(rows.values) // TUNING.max_rows + 1].double())
+    return zero_masked_entries(rows.values[:: len(rows.values) // TUNING.max_rows + 1].double())
 
 
 def guess_task_from_values(rows: Tensor) -> TaskName | None:
