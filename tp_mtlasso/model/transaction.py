@@ -174,7 +174,7 @@ def _trial_fails(model: nn.Module, trial: Callable[[], object]) -> bool:
 
 
 def _begin_transaction(model: nn.Module, half: HalfLayers) -> Transaction:
-    """Freeze the model's tensors, upcast those in half precision, and record how they were.
+    """Turn off the model's gradients, upcast half precision, and record how to undo both.
 
     The weights of the layers in `half` keep their dtype.
     """

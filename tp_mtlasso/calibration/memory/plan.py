@@ -140,8 +140,8 @@ class MemoryPlan:
     ) -> RegressionShape:
         """Return the dimensions of the regression that refits the layer `site`.
 
-        With `exact`, every position is a row. With `restoring`, the targets are the layer's inputs
-        and not its outputs.
+        With `exact`, every position is a row. With `restoring`, the regression predicts the input
+        that the layer has in the dense model from its input in the slim one, and not its output.
         """
         weight = site.adapter.weight(site.module)
         groups, *taps, outputs = site.adapter.arranged(site.module, weight).shape

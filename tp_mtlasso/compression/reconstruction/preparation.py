@@ -128,7 +128,11 @@ class MemoryPlanner:
         schedule: Schedule,
         layers: list[HiddenLayer],
     ) -> MemoryPlan:
-        """Return the plan that shares the rest of the memory among the layers' regressions."""
+        """Return the plan that divides the memory among the layers' regressions.
+
+        They get what remains of the limit after `overhead` and a forward pass's `activations`. The
+        size of each regression follows from `samples` and from the layer's entry in `schedule`.
+        """
         return MemoryPlan(
             self._limit,
             self._aim,

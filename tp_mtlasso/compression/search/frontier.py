@@ -38,7 +38,7 @@ def search_frontier(context: Context, limits: Limits, target: Target) -> Iterato
         search = Search.start(context, allowed)
         size = target.size(student.sizes) if isinstance(target, Budget) else student.sizes.macs
     for widths in _pick_frontier_widths(
-        search.cheapest_path(search.options_after_pooling(), size), size
+        search.cheapest_path(search.options_after_global_ratios(), size), size
     ):
         candidate = (
             speed.build_timed_candidate(search, widths) if speed else search.build_candidate(widths)

@@ -46,7 +46,7 @@ class _Bisection:
         """Prepare to search for a score that is at most `drop` worse than the dense model's."""
         self._search, self._macs = search, macs
         self._scorer, self._drop = scorer, drop
-        self._path = search.cheapest_path(search.options_after_pooling(), self._macs)
+        self._path = search.cheapest_path(search.options_after_global_ratios(), self._macs)
         # The first position is known to pass only if fixed ratios have cut nothing there.
         self._passing = 0 if self._share(0) == 1 else -1
         self.saw_nan = self.saw_failure = False

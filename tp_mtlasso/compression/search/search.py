@@ -200,8 +200,11 @@ class Search:
         """Return the path that narrows hidden layers uniformly, and makes no other kind of cut."""
         return even_path(self._restrict_to_channels(options), self.allowed.original)
 
-    def options_after_pooling(self) -> list[Widths]:
-        """Return each layer's allowed widths, with globally pruned layers fixed at one width."""
+    def options_after_global_ratios(self) -> list[Widths]:
+        """Return each layer's allowed widths, once the ratios of `global_pruning` are applied.
+
+        Layers that share such a ratio are each left with the one width that meets it best.
+        """
         widths, pooled = self._narrow_pools(self.cheapest_path), self.allowed.pooled
         return [
             widths[[i]] if i in pooled else choices

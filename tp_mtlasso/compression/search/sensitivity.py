@@ -139,9 +139,14 @@ def _is_wide(site: Site) -> bool:
 def _build_curve(
     layer: HiddenLayer, ranked: tuple[Tensor, Tensor], consumers: _Consumers, scales: Scaling
 ) -> Curve:
-    """Return a layer's unscaled loss curve, and queue a trial cut of the layer in `scales`.
+    """Return how much a hidden layer's readers lose at each of its widths.
 
-    `ranked` has the neurons in order of removal, and the loss that each removal adds.
+    That loss is local. To learn how much of it reaches the model's output, one trial cut of the
+    layer is added to `scales`, which runs the trials later.
+
+    Args:
+        ranked: The neurons in order of removal, and the loss that each removal adds.
+        consumers: The layers that read the neurons, each with its regression.
     """
     order, rises = ranked[0].cpu(), ranked[1].cpu().double()
     losses = torch.cat([rises.new_zeros(1), rises.clamp(min=0).cumsum(0)]).flip(0)

@@ -52,7 +52,7 @@ class SpeedSearch:
         # An impossible target should fail before the slow measurements.
         self._check_reach(speedup, self.allowed.options)
         search = self.start()
-        self._check_reach(speedup, options := search.options_after_pooling())
+        self._check_reach(speedup, options := search.options_after_global_ratios())
         latency, share = self.fit_latency_model(), 1 / speedup
 
         def realise(route: Route, route_options: list[Widths]) -> Candidate | None:

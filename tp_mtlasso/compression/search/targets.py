@@ -124,7 +124,7 @@ class Budget(NumericTarget):
         # An impossible budget should fail before the slow measurements.
         self._check_reach(student, allowed.options, budget)
         search = Search.start(context, allowed)
-        self._check_reach(student, options := search.options_after_pooling(), budget)
+        self._check_reach(student, options := search.options_after_global_ratios(), budget)
 
         def fits(widths: Widths) -> bool:
             return size(widths) <= budget

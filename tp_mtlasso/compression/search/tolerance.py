@@ -69,7 +69,7 @@ class _ToleranceSearch:
         """Return the smallest passing candidate on the cheapest path, or with even widths."""
         self._validation.needs_variance = True
         search, size = self._search, self._size
-        options = search.options_after_pooling()
+        options = search.options_after_global_ratios()
         path, even = search.cheapest_path(options, size), search.even_path(options, size)
         guess = _last_predicted_within(search, path, self._tolerance)
         best = self._close_in(path, guess, 0) or self._fall_back_to_widest(path[0])

@@ -40,6 +40,7 @@ class _FlatModel(nn.Module):
         self._signature, self._example = signature, example
 
     def forward(self, flat: list[Tensor]) -> list[Tensor]:
+        """Call the model on `flat`, nested like the example, and return its output's tensors."""
         output = call(self.model, with_tensors(self._example, flat), self._signature.forward_fn)
         # An output may be the same tensor as an input or another output. A copy can have its own
         # name in the graph.

@@ -205,7 +205,10 @@ class _RegularizedLayer:
         self._balance_step = TUNING.self_feeding_step if self_feeding else 1.0
 
     def norms(self) -> tuple[Tensor, Tensor]:
-        """Return the norms ‖wₖ‖ and ‖vₖ‖ of each neuron's decayed in-weights and out-weights."""
+        """Return the norms ‖wₖ‖ and ‖vₖ‖ of each neuron's in-weights and out-weights.
+
+        Only the weights that weight decay applies to are counted.
+        """
         inward, outward = (
             torch.stack([weights.squares() for weights in side if weights.decayed]).sum(0).sqrt()
             for side in (self._inward, self._outward)
