@@ -48,7 +48,7 @@ from tp_mtlasso.numerics.regression.selection import Selector
 from tp_mtlasso.structure.counts import Sizes
 from tp_mtlasso.structure.graph.layer import HiddenLayer, Supports
 from tp_mtlasso.structure.graph.structure import Scope
-from tp_mtlasso.structure.stock import describe
+from tp_mtlasso.structure.stock import update_stock_config
 from tp_mtlasso.utils.safeguard import SAFEGUARD
 
 
@@ -93,7 +93,7 @@ def prune(
             best = target.search(context, limits)
             SAFEGUARD.protect()  # From here on, the command has a model to save.
             result = _commit_and_report(_recover_and_score(best, context), context)
-        _finalize_for_user(model, scope)
+        _finalise_for_user(model, scope)
     return result
 
 
@@ -118,7 +118,7 @@ def apply(model: nn.Module, result: StepResult, scope: Scope) -> None:
     with atomically(model):
         with transaction(model):
             result.state.restore()
-        _finalize_for_user(model, scope)
+        _finalise_for_user(model, scope)
 
 
 def survey(model: nn.Module, example: Any, scope: Scope) -> Survey:
@@ -280,10 +280,10 @@ def _commit_and_report(best: Candidate, context: Context) -> StepResult:
     )
 
 
-def _finalize_for_user(model: nn.Module, scope: Scope) -> None:
+def _finalise_for_user(model: nn.Module, scope: Scope) -> None:
     """Put the slim model in its final form and, with `stock`, update its configuration."""
     finalise_modules(model)
-    if scope.stock and not describe(model):
+    if scope.stock and not update_stock_config(model):
         raise ModelError(
             "No configuration describes these cuts together, although each kind of cut can be "
             "described alone. Turn off `prune_hidden_size`, `prune_num_heads` or `stock`."

@@ -68,7 +68,7 @@ from tp_mtlasso.utils.arguments import (
 
 
 class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
-    """A pruner that narrows a trained model in place, with no labels and no fine-tuning.
+    """A pruner that narrows a trained model in place, with no labels.
 
     For each hidden layer, `step` chooses the neurons to keep with a multi-task lasso on the
     layer's activations. It then refits the later layers to the dense model's outputs, and
@@ -79,9 +79,9 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
     Pass at most one target: `tolerance`, `pruning_ratio`, `target_macs`, `target_params`,
     `speedup`, `max_drop`, `lam_ratio` or `exact`. With none, the target is `tolerance=0.01`.
 
-    The arguments from `global_pruning` to `output_transform` are Torch-Pruning's, and keep their
-    meanings. Those from `validation` on are the *shared keywords*, which `refit`, `recover`,
-    `compare` and `MultiTaskLassoImportance` also take.
+    The arguments from `global_pruning` to `output_transform` are Torch-Pruning's. They keep their
+    meanings, except for two that are marked as not supported. Those from `validation` on are the
+    *shared keywords*, which `refit`, `recover`, `compare` and `MultiTaskLassoImportance` also take.
 
     Example:
         >>> pruner = mtl.MultiTaskLassoPruner(model, x[:1], calibration=x, target_macs=0.5)
@@ -176,8 +176,9 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
         max_cost_ratio: The most that the slim model's weight-decay cost may be, as a multiple of
             the dense model's (default 1.0). None removes the cap.
         repair: Whether to also refit the later layers that lose no inputs (default True).
-        selection: How neurons are chosen: "polished" (the default), or one part of that method,
-            "lasso", "reweighted" or "greedy".
+        selection: How neurons are chosen. The default, "polished", takes the lasso's choice and
+            improves it by greedy removals and swaps. "lasso", "reweighted" and "greedy" each use
+            one part of that method.
         solver: The lasso solver: "newton" (the default), or "cvxpy", a slow reference.
         rank_rtol: The fraction of the largest singular value above which a singular value counts
             towards a reported rank (default 0.001).
@@ -302,16 +303,16 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
         self.layer_init_in_ch = {m: a.get_in_channels(m) for m, a in adapters.items()}
         self.layer_init_out_ch = {m: a.get_out_channels(m) for m, a in adapters.items()}
         self._scope = Scope(
-            self.ignored_layers,
-            self.root_module_types,
-            self.num_heads if prune_num_heads else None,
-            homogeneous_only,
-            self._settings.decayed,
-            parse_trace_options(output_transform, customized_pruners, unwrapped_parameters),
-            factorize,
-            prune_blocks,
-            prune_hidden_size,
-            stock,
+            ignored=self.ignored_layers,
+            root_types=self.root_module_types,
+            num_heads=self.num_heads if prune_num_heads else None,
+            homogeneous_only=homogeneous_only,
+            decayed=self._settings.decayed,
+            tracing=parse_trace_options(output_transform, customized_pruners, unwrapped_parameters),
+            factorize=factorize,
+            prune_blocks=prune_blocks,
+            prune_hidden_size=prune_hidden_size,
+            stock=stock,
         )
         if calibration is None:
             raise DataError(

@@ -152,7 +152,7 @@ def _scope_from_pruner(pruner: Any, graph: Any, model: nn.Module, settings: Sett
     ignored = {id(part) for part in pruner.ignored_layers}
     names = [name for name, module in pruner.model.named_modules() if id(module) in ignored]
     return Scope(
-        [model.get_submodule(name) for name in names],
+        ignored=[model.get_submodule(name) for name in names],
         decayed=settings.decayed,
         tracing=copy_trace_options(graph, model),
     )

@@ -38,7 +38,7 @@ class Passes:
         return [self.student] if self.teacher is None else [self.student, self.teacher.stream]
 
     @contextmanager
-    def reading(self, sampling: Sampling) -> Iterator[None]:
+    def reading_layer(self, sampling: Sampling) -> Iterator[None]:
         """Prepare to read one layer with `pair_calls` in the `with` block, and allot its memory.
 
         The model must not be changed inside the block.

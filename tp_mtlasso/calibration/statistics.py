@@ -231,7 +231,7 @@ class Collector:
         The flag is False for held-out rows.
         """
         sampling = request.sampling
-        with self.passes.reading(sampling):
+        with self.passes.reading_layer(sampling):
             for number in sampling.shares:
                 for part in self._rows_of_batch(request, number):
                     fitted = number < len(self.calibration.samples.fit)

@@ -94,7 +94,7 @@ class Size:
         slopes: Floats = (counted * outputs) @ self.inputs + (counted * inputs) @ self.outputs
         return slopes
 
-    def factors_save(self, widths: Widths) -> Flags:
+    def is_worth_factorising(self, widths: Widths) -> Flags:
         """Return whether each factorable layer's rank in `widths` is low enough to save MACs.
 
         Only such layers are factorised. The answer depends on how many of the layer's inputs and
@@ -127,7 +127,7 @@ class Size:
         """Return each item's amount under the ranks and blocks in `widths`, with no neuron cut."""
         if not len(ranks := widths[self.ranks]):
             return self._amounts_in_kept_blocks(widths)
-        factorised = self.factors_save(widths)
+        factorised = self.is_worth_factorising(widths)
         # The rows follow the order of `CountedWhen`.
         times = np.stack([np.ones(len(factorised)), ~factorised, factorised, factorised * ranks])
         counted: Floats = self._amounts_in_kept_blocks(widths) * times[self.when, self.layer]

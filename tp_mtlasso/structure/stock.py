@@ -28,7 +28,7 @@ def stock_layers(model: nn.Module, layers: Sequence[HiddenLayer]) -> list[Hidden
     """Return the hidden layers that can be narrowed while a config still describes the model.
 
     A config has one size for all layers of a kind. So the first layer of each kind lists the widths
-    that it may have in `only`, and the others name it as their `leader` and take its width.
+    that it may have in `allowed_widths`, and the others name it as their `leader` and take its width.
     """
     kinds: dict[object, list[HiddenLayer]] = defaultdict(list)
     for layer in layers:
@@ -63,7 +63,7 @@ def stock_blocks(model: nn.Module, blocks: Sequence[Block]) -> list[Block]:
     def can_describe_removal(chosen: list[Block]) -> bool:
         with tentatively(model):
             remove(model, stand_ins_of(chosen))
-            return describe(model)
+            return update_stock_config(model)
 
     failed = find_failing(entire_layers[::2], can_describe_removal) + find_failing(
         entire_layers[1::2], can_describe_removal
@@ -71,7 +71,7 @@ def stock_blocks(model: nn.Module, blocks: Sequence[Block]) -> list[Block]:
     return [block for block in entire_layers if block not in failed]
 
 
-def describe(model: nn.Module) -> bool:
+def update_stock_config(model: nn.Module) -> bool:
     """Update the model's transformers config to match its shapes, and return whether that worked.
 
     The model is first put into its final form and given its own copy of the config, so that models
@@ -90,4 +90,4 @@ def _can_describe_cut(model: nn.Module, layers: list[HiddenLayer], width: int) -
     """
     with tentatively(model):
         cut(model, (), dict.fromkeys(layers, torch.arange(width, device="cpu")))
-        return describe(model)
+        return update_stock_config(model)

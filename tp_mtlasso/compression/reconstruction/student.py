@@ -127,7 +127,7 @@ class Student:
         remaining = {
             x: int(w) for x, w, g in zip(self.choosable, widths, is_removed, strict=True) if not g
         }
-        factorised = compress(self.factorable, macs.factors_save(widths))
+        factorised = compress(self.factorable, macs.is_worth_factorising(widths))
         return (
             {layer: remaining[layer] for layer in self.layers if layer in remaining},
             {layer: remaining[layer] for layer in factorised if layer in remaining},

@@ -34,7 +34,7 @@ def find_untouched_modules(student: Student, best: Candidate) -> dict[str, str]:
     return by_name
 
 
-def out_of_reach(student: Student) -> dict[str, float]:
+def find_unprunable_macs(student: Student) -> dict[str, float]:
     """Return the shares of the dense MACs that no cut can reduce, by reason, largest first."""
     macs, reasons, shares = student.sizes.macs, _collect_reasons(student), Counter[str]()
     movable = macs.inputs.any(1) | macs.outputs.any(1) | macs.inside.any(1) | (macs.when > 0)

@@ -8,7 +8,7 @@ from tp_mtlasso.compression.reconstruction.candidates import Candidate
 from tp_mtlasso.compression.reconstruction.ranks import Ranks
 from tp_mtlasso.compression.report.doubts import find_doubts
 from tp_mtlasso.compression.report.layers import LayerReport
-from tp_mtlasso.compression.report.reach import find_untouched_modules, out_of_reach
+from tp_mtlasso.compression.report.reach import find_untouched_modules, find_unprunable_macs
 from tp_mtlasso.compression.report.report import PruningReport
 from tp_mtlasso.compression.report.verdict import Verdict
 from tp_mtlasso.compression.report.warnings import find_warnings
@@ -75,7 +75,7 @@ def summarise(best: Candidate, context: Context) -> PruningReport:
             name: "; ".join(filter(None, (student.skipped.get(name), reason)))
             for name, reason in student.intact_reasons.items()
         },
-        out_of_reach=out_of_reach(student),
+        out_of_reach=find_unprunable_macs(student),
         notes=(NOTE,) * (student.run.forward_fn is before_postprocessing)
         + (_TIMED_ON_THE_CPU,) * (is_timed_in_onnx and device_of(student.model).type != "cpu"),
         ranks={layer.name: rank for layer, rank in best.ranks.items()},

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tp_mtlasso.compression.reconstruction.student import Student
-from tp_mtlasso.compression.report.reach import out_of_reach
+from tp_mtlasso.compression.report.reach import find_unprunable_macs
 from tp_mtlasso.compression.report.report import skipped_lines
 from tp_mtlasso.utils.tables import Table
 
@@ -50,7 +50,7 @@ class Survey:
             len(student.factorable),
             len(student.blocks),
             student.intact_reasons | student.skipped,
-            out_of_reach(student),
+            find_unprunable_macs(student),
             float(shares @ touched.any(1)),
             float(shares @ touched[:, plain].any(1)),
         )

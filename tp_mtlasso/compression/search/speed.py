@@ -115,7 +115,7 @@ class SpeedSearch:
         factorised = np.array([choices[-1] for choices in options], dtype=int)
         unfactorised, ranks = factorised.copy(), self._student.sizes.macs.ranks
         unfactorised[ranks] = self._student.sizes.macs.full[ranks]
-        distinct = self._student.sizes.macs.factors_save(factorised).any()
+        distinct = self._student.sizes.macs.is_worth_factorising(factorised).any()
         return min(
             [unfactorised, factorised] if distinct else [unfactorised], key=self.clock.time_share
         )

@@ -79,7 +79,7 @@ class NumericTarget(Target):
 class Tolerance(NumericTarget):
     """The target of the fewest parameters with an output error of at most `value`."""
 
-    keyword, interval, shares_out = "tolerance", "(0, inf)", True
+    keyword, interval, chooses_where_to_cut = "tolerance", "(0, inf)", True
 
     def search(self, context: Context, limits: Limits) -> Candidate:
         """Return the smallest candidate found whose output error is within the tolerance."""
@@ -109,7 +109,8 @@ class Budget(NumericTarget):
     The budget is spent by sensitivity, unless uniform widths measure better.
     """
 
-    interval, iterative, shares_out = "(0, 1]", True, True
+    interval, iterative, chooses_where_to_cut = "(0, 1]", True, True
+    unit: ClassVar[str]  # what is counted, for messages
 
     @abstractmethod
     def size(self, sizes: Sizes) -> Size:
@@ -137,7 +138,8 @@ class Budget(NumericTarget):
         if least > budget:
             reasons = [*student.skipped.items(), *student.intact_reasons.items()][:3]
             raise InfeasibleError(
-                f"`{self.keyword}` allows {budget:,.0f}, but the narrowest model has {least:,.0f}. "
+                f"`{self.keyword}` allows {budget:,.0f} {self.unit}, but the narrowest model has "
+                f"{least:,.0f}, which is {least / self.size(student.sizes).total:.2g} of them. "
                 "Raise the target, or relax `ignored_layers`, `max_pruning_ratio` or `round_to`."
                 + "".join(f" {name!r} is skipped: {why}." for name, why in reasons)
             )
@@ -146,7 +148,7 @@ class Budget(NumericTarget):
 class Macs(Budget):
     """The target of keeping a share of the multiply-accumulates (MACs)."""
 
-    keyword = "target_macs"
+    keyword, unit = "target_macs", "MACs"
 
     def size(self, sizes: Sizes) -> Size:
         """Return the model's MACs as a function of its widths."""
@@ -156,7 +158,7 @@ class Macs(Budget):
 class Parameters(Budget):
     """The target of keeping a share of the parameters."""
 
-    keyword = "target_params"
+    keyword, unit = "target_params", "parameters"
 
     def size(self, sizes: Sizes) -> Size:
         """Return the model's parameter count as a function of its widths."""
@@ -166,8 +168,8 @@ class Parameters(Budget):
 class Speedup(NumericTarget):
     """The target of being measured at `value` times the speed of the dense model."""
 
-    keyword, interval, shares_out = "speedup", "(1, inf)", True
-    in_half = False  # The models that it times are exported.
+    keyword, interval, chooses_where_to_cut = "speedup", "(1, inf)", True
+    allows_half_precision = False  # The models that it times are exported.
 
     def search(self, context: Context, limits: Limits) -> Candidate:
         """Return the most accurate candidate found that is measured to reach the speed-up."""
@@ -177,7 +179,7 @@ class Speedup(NumericTarget):
 class MaxDrop(NumericTarget):
     """The target of the fewest MACs with a drop of at most `value` in the user's score."""
 
-    keyword, interval, shares_out = "max_drop", "[0, inf)", True
+    keyword, interval, chooses_where_to_cut = "max_drop", "[0, inf)", True
 
     def check(self, fit: FitOptions, recovery: RecoveryOptions, scoring: ScoringOptions) -> None:
         """Raise `ArgumentError` if the user gave no `evaluate` function."""
@@ -200,7 +202,7 @@ class Lasso(NumericTarget):
     It applies to the layers that have no ratio of their own.
     """
 
-    keyword, interval, in_half = "lam_ratio", "(0, 1)", False
+    keyword, interval, allows_half_precision = "lam_ratio", "(0, 1)", False
 
     def check(self, fit: FitOptions, recovery: RecoveryOptions, scoring: ScoringOptions) -> None:
         """Raise `ArgumentError` if the user chose a `selection` other than the default."""

@@ -1,4 +1,4 @@
-"""The tuned constants of the search, including every switch on the model's family."""
+"""The tuned constants of the search, including its switches on the model's family."""
 
 from dataclasses import dataclass
 

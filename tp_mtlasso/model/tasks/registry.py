@@ -11,7 +11,7 @@ from tp_mtlasso.model.tasks.embeddings import Embeddings
 from tp_mtlasso.model.tasks.generation import Generation
 from tp_mtlasso.model.tasks.multilabel import MultiLabel
 from tp_mtlasso.model.tasks.next_token import NextToken
-from tp_mtlasso.model.tasks.regression import Quantities
+from tp_mtlasso.model.tasks.regression import RegressionTask
 from tp_mtlasso.model.tasks.tagging import Tagging
 from tp_mtlasso.model.tasks.unknown import Unknown
 
@@ -21,7 +21,7 @@ TASKS: tuple[type[BaseTask], ...] = (
     MultiLabel,
     NextToken,
     Embeddings,
-    Quantities,
+    RegressionTask,
     Unknown,
     Tagging,
     Generation,

@@ -3,7 +3,7 @@
 from tp_mtlasso.model.tasks.base import BaseTask
 
 
-class Quantities(BaseTask):
+class RegressionTask(BaseTask):
     """A model of quantities, which is judged by the R² of its worst column or group of columns."""
 
     name = "regression"

@@ -32,7 +32,7 @@ _PRODUCT = re.compile("(?i)mm|convolution")
 _VIEWS = {"T", "Transpose", "Permute", "Select", "Expand", "View"}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Scope:
     """The options that decide which parts of a model may be cut.
 
