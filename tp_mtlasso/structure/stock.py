@@ -28,7 +28,8 @@ def stock_layers(model: nn.Module, layers: Sequence[HiddenLayer]) -> list[Hidden
     """Return the hidden layers that can be narrowed while a config still describes the model.
 
     A config has one size for all layers of a kind. So the first layer of each kind lists the widths
-    that it may have in `allowed_widths`, and the others name it as their `leader` and take its width.
+    that it may have in `allowed_widths`, and the others name it as their `leader` and take its
+    width.
     """
     kinds: dict[object, list[HiddenLayer]] = defaultdict(list)
     for layer in layers:

@@ -8,7 +8,7 @@ from tp_mtlasso.compression.reconstruction.candidates import Candidate
 from tp_mtlasso.compression.reconstruction.ranks import Ranks
 from tp_mtlasso.compression.report.doubts import find_doubts
 from tp_mtlasso.compression.report.layers import LayerReport
-from tp_mtlasso.compression.report.reach import find_untouched_modules, find_unprunable_macs
+from tp_mtlasso.compression.report.reach import find_unprunable_macs, find_untouched_modules
 from tp_mtlasso.compression.report.report import PruningReport
 from tp_mtlasso.compression.report.verdict import Verdict
 from tp_mtlasso.compression.report.warnings import find_warnings
