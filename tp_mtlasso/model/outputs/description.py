@@ -13,7 +13,16 @@ from tp_mtlasso.model.outputs.tensors import is_discrete
 from tp_mtlasso.model.outputs.units import Units
 
 # The values of the public `task` keyword.
-TaskName = Literal["classes", "multilabel", "tokens", "embeddings", "regression"]
+TaskName = Literal[
+    "classes",
+    "multilabel",
+    "tokens",
+    "embeddings",
+    "regression",
+    "ranking",
+    "answers",
+    "transcripts",
+]
 
 
 @dataclass(frozen=True)
