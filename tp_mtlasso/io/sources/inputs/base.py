@@ -1,54 +1,90 @@
 """The interface between the user's data and a model's inputs."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from itertools import islice
+from typing import Any, Literal
 
 from torch import Tensor
 
 from tp_mtlasso.errors import ArgumentError
+from tp_mtlasso.io.readers.records import DataRequest
+from tp_mtlasso.io.sources.tuning import TUNING
+from tp_mtlasso.model.outputs.description import TaskName
+from tp_mtlasso.model.outputs.tensors import logits_of
 from tp_mtlasso.utils.trees import tensors
 
 NamedTensors = dict[str, Tensor]  # a sample or a batch, as keyword arguments of `forward`
 DynamicAxes = dict[str, dict[int, str]]  # for each input, the name of each axis whose size varies
+AnswerKind = Literal["class", "score", "tags", "span", "numbers"]
 
 
 @dataclass(frozen=True)
-class DataRequest:
-    """The data that the user has named, and how much of it to read.
+class Example:
+    """One sample of the user's data, with what is needed to score the model on it.
 
     Attributes:
-        path: A file, or a folder of images.
-        samples: How many samples to draw. None means the default for the kind of input.
-        seed: The seed of the draw.
-        column: The name or number of the column or array to read. None lets the reader choose.
-        length: The maximum sequence length, in tokens.
+        sample: The model's input, as a batch of one.
+        label: The right answer as the user's file has it, or None if labels were not asked for.
+        group: A key that related examples share, such as a reranker's query. A group is fitted or
+            held out as a whole.
+        details: Whatever `Inputs.answer` needs besides the model's output.
     """
 
-    path: Path
-    samples: int | None = None
-    seed: int = 0
-    column: str | None = None
-    length: int = 256
+    sample: Any
+    label: Any = None
+    group: str | None = None
+    details: Any = None
 
 
 class Inputs(ABC):
-    """One kind of model input: how it is read, shown, batched, varied and exported.
+    """One kind of model input: how it is read, shown, batched, varied, exported and answered.
 
     A *sample* is a batch of one without padding: a tensor, or a dict of keyword arguments.
 
     To add a kind, subclass this or the nearest existing kind, and let a `Source` choose the new
-    class. Only `read` is required. The other defaults suit tensors of one fixed shape.
+    class. Only `stream` is required. The other defaults suit tensors of one fixed shape.
+
+    The attributes may depend on the data, so look at them after reading it.
+
+    Attributes:
+        task: The pruner's `task` keyword. None lets the library find the task.
+        answer_kind: What `answer` returns, or None if labels cannot score this model.
+        class_names: The name of each of the model's classes or tags, if it states them.
     """
 
+    task: TaskName | None = None
+    answer_kind: AnswerKind | None = None
+    class_names: Sequence[str] | None = None
+
     @abstractmethod
-    def read(self, request: DataRequest) -> list[Any]:
-        """Return samples of the user's data, in a random order that the seed decides.
+    def stream(self, request: DataRequest) -> Iterator[Example]:
+        """Yield all of the user's data lazily, in a random order that the seed decides.
 
         Raises:
             DataError: The data is unreadable, or of a kind that the model does not take.
         """
+
+    def read(self, request: DataRequest) -> list[Example]:
+        """Return the first `request.samples` examples, or this kind's default number of them."""
+        return list(islice(self.stream(request), request.samples or self.default_count(request)))
+
+    def default_count(self, request: DataRequest) -> int:
+        """Return how many examples are read from this data unless the user passes --samples."""
+        return TUNING.default_array_rows
+
+    def answer(self, output: Any, example: Example) -> Any:
+        """Return the model's `output` for `example.sample` in the terms of the user's labels.
+
+        By `answer_kind`, that is the index of a "class", a float for a "score", a list of "tags"
+        with a name for each word, the text of a "span", or a list of "numbers". The default
+        handles the kinds that need no details of the example.
+        """
+        values = main_output(output).flatten().float()
+        if self.answer_kind == "class":
+            return int(values.argmax() if len(values) > 1 else values > 0)
+        return float(values) if self.answer_kind == "score" else values.tolist()
 
     def describe(self, sample: Any) -> str:
         """Return a short description of a sample, so the user can see that it was read correctly.
@@ -93,3 +129,9 @@ def has_input(sample: Any, name: str) -> bool:
 def name_bare_tensor(sample: Any, name: str) -> Any:
     """Return `{name: sample}` if the sample is a bare tensor, and otherwise the sample itself."""
     return {name: sample} if isinstance(sample, Tensor) else sample
+
+
+def main_output(output: Any) -> Tensor:
+    """Return the logits in a model's output, or else its first tensor."""
+    logits = logits_of(output)
+    return tensors(output)[0] if logits is None else logits
