@@ -17,9 +17,20 @@ class SourceTuning:
     min_samples: int = 8
     # The share of the samples that is held out from fitting, to judge the slim model on.
     held_out_share: float = 1 / 8
-    # How many texts are read to fill one window of a language model. This is enough even if the
-    # lines are short.
-    texts_per_window: int = 32
+    # An array is a table if its samples are flat and at most this wide. Wider ones are signals,
+    # such as recordings, of which thousands would take too much memory.
+    max_table_columns: int = 4096
+    # How many examples are looked at to see what the labels are, or whether chats fit --length.
+    inspected_examples: int = 128
+    # How many samples an encoder-decoder generates for at a time, which bounds the read-ahead.
+    generation_chunk: int = 64
+    # The most tokens in an answer, and the overlap of a long context's windows. Both are the values
+    # with which BERT was trained and scored on SQuAD.
+    max_answer_tokens: int = 30
+    context_overlap: int = 128
+    # The fitted samples that nearly copy held-out ones are left out, unless they are more than this
+    # share. The pruner then leaves out the held-out ones instead.
+    max_dropped_share: float = 1 / 2
     # How many texts are padded into one batch.
     text_batch_size: int = 32
     # The sizes of the batches of texts that are added to check an ONNX file.

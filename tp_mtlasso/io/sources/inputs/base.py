@@ -3,8 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
-from typing import Any, Literal
+from itertools import chain, islice
+from typing import Any, Literal, TypeVar
 
 from torch import Tensor
 
@@ -15,6 +15,7 @@ from tp_mtlasso.model.outputs.description import TaskName
 from tp_mtlasso.model.outputs.tensors import logits_of
 from tp_mtlasso.utils.trees import tensors
 
+T = TypeVar("T")
 NamedTensors = dict[str, Tensor]  # a sample or a batch, as keyword arguments of `forward`
 DynamicAxes = dict[str, dict[int, str]]  # for each input, the name of each axis whose size varies
 AnswerKind = Literal["class", "score", "tags", "span", "numbers"]
@@ -57,6 +58,7 @@ class Inputs(ABC):
     task: TaskName | None = None
     answer_kind: AnswerKind | None = None
     class_names: Sequence[str] | None = None
+    _class_threshold = 0.0  # A model with one output answers class 1 above this value.
 
     @abstractmethod
     def stream(self, request: DataRequest) -> Iterator[Example]:
@@ -83,7 +85,7 @@ class Inputs(ABC):
         """
         values = main_output(output).flatten().float()
         if self.answer_kind == "class":
-            return int(values.argmax() if len(values) > 1 else values > 0)
+            return int(values.argmax() if len(values) > 1 else values > self._class_threshold)
         return float(values) if self.answer_kind == "score" else values.tolist()
 
     def describe(self, sample: Any) -> str:
@@ -129,6 +131,12 @@ def has_input(sample: Any, name: str) -> bool:
 def name_bare_tensor(sample: Any, name: str) -> Any:
     """Return `{name: sample}` if the sample is a bare tensor, and otherwise the sample itself."""
     return {name: sample} if isinstance(sample, Tensor) else sample
+
+
+def peek(items: Iterator[T], count: int = 1) -> tuple[list[T], Iterator[T]]:
+    """Return the first `count` items, and an iterator that still yields all of the items."""
+    first = list(islice(items, count))
+    return first, chain(first, items)
 
 
 def main_output(output: Any) -> Tensor:

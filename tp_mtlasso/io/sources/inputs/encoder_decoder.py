@@ -1,6 +1,9 @@
-"""Inputs of an encoder-decoder, such as a model that translates or summarises texts."""
+"""Inputs of an encoder-decoder, such as a model that translates, transcribes or captions."""
 
 import inspect
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import torch
@@ -8,13 +11,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tp_mtlasso.errors import ModelError, first_line
+from tp_mtlasso.io.readers.records import DataRequest
 from tp_mtlasso.io.sources.inputs.base import (
-    DataRequest,
     DynamicAxes,
+    Example,
     Inputs,
     NamedTensors,
+    has_input,
     name_bare_tensor,
 )
+from tp_mtlasso.io.sources.tuning import TUNING
 from tp_mtlasso.model.calling import inference_state
 from tp_mtlasso.model.comparison.generation import (
     MOST_NEW_TOKENS,
@@ -30,13 +36,14 @@ class EncoderDecoderInputs(Inputs):
     Args:
         model: The model that is pruned.
         core: The transformers model, which is `model` itself unless a pooling wraps it.
-        encoder_inputs: What the encoder takes: usually texts, but images or arrays work too.
+        encoder_inputs: What the encoder takes: texts, recordings, images or arrays.
     """
 
     def __init__(self, model: nn.Module, core: Any, encoder_inputs: Inputs) -> None:
         self._model = model
         self._core = core
         self._encoder_inputs = encoder_inputs
+        self._copy_attributes()
 
     @staticmethod
     def applies_to(model: nn.Module, core: Any) -> bool:
@@ -44,21 +51,50 @@ class EncoderDecoderInputs(Inputs):
         arguments = inspect.signature(model.forward).parameters
         return is_generator(core) or any(name.startswith("decoder_") for name in arguments)
 
-    def read(self, request: DataRequest) -> list[Any]:
-        """Return the encoder's samples, with decoder inputs added where the model needs them."""
-        samples = self._encoder_inputs.read(request)
-        if is_generator(self._core):
-            samples = [name_bare_tensor(sample, self._core.main_input_name) for sample in samples]
-        return self._add_decoder_inputs(samples, min(request.length, MOST_NEW_TOKENS))
+    def stream(self, request: DataRequest) -> Iterator[Example]:
+        """Yield the encoder's examples, with decoder inputs added where the model needs them.
+
+        The model generates for one chunk of examples at a time, with the weights that it has then.
+        """
+        examples = self._encoder_inputs.stream(request)
+        size = min(request.samples or TUNING.generation_chunk, TUNING.generation_chunk)
+        new_tokens = min(request.length, MOST_NEW_TOKENS)
+        while chunk := list(islice(examples, size)):
+            self._copy_attributes()
+            samples = [self._name_input(example.sample) for example in chunk]
+            lacking = [sample for sample in samples if not has_input(sample, "decoder_input_ids")]
+            completed = iter(self._add_decoder_inputs(lacking, new_tokens))
+            for example, sample in zip(chunk, samples, strict=True):
+                has_target = has_input(sample, "decoder_input_ids")
+                yield replace(example, sample=sample if has_target else next(completed))
+
+    def _copy_attributes(self) -> None:
+        """Take over what the encoder's inputs know of the task, which may change as they read."""
+        inputs = self._encoder_inputs
+        self.task, self.class_names = inputs.task, inputs.class_names
+        self.answer_kind = None if is_generator(self._core) else inputs.answer_kind
+
+    def _name_input(self, sample: Any) -> Any:
+        """Return a sample as keyword arguments, so that decoder inputs can be added to it."""
+        return name_bare_tensor(sample, self._core.main_input_name)
+
+    def default_count(self, request: DataRequest) -> int:
+        """Return the default number of examples for the encoder's kind of input."""
+        return self._encoder_inputs.default_count(request)
+
+    def answer(self, output: Any, example: Example) -> Any:
+        """Return the answer of a model that classifies or extracts, and does not generate."""
+        return self._encoder_inputs.answer(output, example)
 
     def _add_decoder_inputs(self, samples: list[Any], new_tokens: int) -> list[Any]:
         """Add what generation feeds the decoder: the start token and the model's own output.
 
-        At most `new_tokens` are generated for a sample. Samples stay unchanged if they have
-        decoder inputs already, or if the model makes its own.
+        That includes the tokens which generation forces, such as Whisper's language and task. At
+        most `new_tokens` are generated for a sample. Samples stay unchanged if the model makes its
+        own decoder inputs.
         """
         core = self._core
-        if not samples or not isinstance(samples[0], dict) or "decoder_input_ids" in samples[0]:
+        if not samples:
             return samples
         if is_generator(core):
             try:
@@ -76,7 +112,7 @@ class EncoderDecoderInputs(Inputs):
             rows = [F.pad(sample["input_ids"], (1, -1), value=start) for sample in samples]
         else:
             return samples
-        return [_add_decoder_ids(sample, ids) for sample, ids in zip(samples, rows, strict=True)]
+        return [add_decoder_ids(sample, ids) for sample, ids in zip(samples, rows, strict=True)]
 
     def _needs_decoder_inputs(self, sample: NamedTensors) -> bool:
         """Return whether the model fails on `sample` because it has no `decoder_input_ids`.
@@ -99,12 +135,12 @@ class EncoderDecoderInputs(Inputs):
 
     def example(self) -> Any:
         """Return a synthetic sample for the encoder, with decoder inputs if they are needed."""
-        sample = self._encoder_inputs.example()
+        sample = self._name_input(self._encoder_inputs.example())
         if not is_generator(self._core):
             return self._add_decoder_inputs([sample], 0)[0]
         # Any tokens show the structure, whereas generation could end after a single one.
         ids = F.pad(torch.arange(3, 9, device="cpu")[None], (1, 0), value=start_token(self._core))
-        return _add_decoder_ids(sample, ids)
+        return add_decoder_ids(sample, ids)
 
     def batch(self, samples: list[Any]) -> list[Any]:
         """Group samples into batches, as the encoder's kind of input does."""
@@ -122,6 +158,6 @@ class EncoderDecoderInputs(Inputs):
         return axes or None
 
 
-def _add_decoder_ids(sample: NamedTensors, ids: Tensor) -> NamedTensors:
+def add_decoder_ids(sample: NamedTensors, ids: Tensor) -> NamedTensors:
     """Return `sample` with `ids`, of shape (1, length), as its decoder's unmasked input."""
     return sample | {"decoder_input_ids": ids, "decoder_attention_mask": torch.ones_like(ids)}

@@ -1,7 +1,7 @@
 """Inputs that are images."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any
 
@@ -9,10 +9,11 @@ import torch
 from torch import nn
 
 from tp_mtlasso.io.readers.images import read_images
+from tp_mtlasso.io.readers.records import DataRequest
 from tp_mtlasso.io.sources.inputs.arrays import ArrayInputs
 from tp_mtlasso.io.sources.inputs.base import (
-    DataRequest,
     DynamicAxes,
+    Example,
     NamedTensors,
     has_input,
     name_bare_tensor,
@@ -35,10 +36,14 @@ class ImageInputs(ArrayInputs):
         super().__init__(model)
         self._transform = transform
 
-    def _read_raw(self, request: DataRequest) -> list[Any]:
-        """Return transformed images from the folder that `request` names."""
-        images = read_images(request.path, request.samples or TUNING.default_images, request.seed)
-        return list(map(self._transform, images))
+    def _stream_raw(self, request: DataRequest) -> Iterator[Example]:
+        """Yield the transformed images of a folder, labelled with their class folders' names."""
+        for record in read_images(request):
+            yield Example(self._transform(*record.values), record.label)
+
+    def default_count(self, request: DataRequest) -> int:
+        """Return the default number of images."""
+        return TUNING.default_images
 
     def example(self) -> Any:
         """Return a transformed image of a grey gradient."""
@@ -56,7 +61,7 @@ class ProcessorImageInputs(ImageInputs):
     def __init__(self, model: nn.Module, processor: Any) -> None:
         super().__init__(model, self._process_image)
         self._processor = processor
-        self._sizes_vary = False  # among the images that were read last
+        self._shapes: set[torch.Size] = set()  # of all the images that were read
 
     def _process_image(self, image: Any) -> NamedTensors:
         """Run the processor on a PIL image, and keep the outputs that the model takes."""
@@ -64,12 +69,12 @@ class ProcessorImageInputs(ImageInputs):
         processed = self._processor(image, return_tensors="pt")
         return {name: value for name, value in processed.items() if name in arguments}
 
-    def read(self, request: DataRequest) -> list[Any]:
-        """Return the user's images as samples, and record whether their sizes vary."""
-        samples = super().read(request)
-        shapes = {s["pixel_values"].shape for s in samples if has_input(s, "pixel_values")}
-        self._sizes_vary = len(shapes) > 1
-        return samples
+    def stream(self, request: DataRequest) -> Iterator[Example]:
+        """Yield the user's images, and record their sizes."""
+        for example in super().stream(request):
+            if has_input(example.sample, "pixel_values"):
+                self._shapes.add(example.sample["pixel_values"].shape)
+            yield example
 
     def complete(self, sample: Any) -> Any:
         """Add a `pixel_mask` of ones to a sample that has none, if the processor gives masks."""
@@ -90,7 +95,7 @@ class ProcessorImageInputs(ImageInputs):
 
     def dynamic_axes(self, example: Any) -> DynamicAxes | None:
         """Return the height and width axes if the images that were read vary in size, else None."""
-        if not self._sizes_vary:
+        if len(self._shapes) < 2:
             return None
         return {name: {-2: "height", -1: "width"} for name in example if name in _PER_PIXEL}
 

@@ -2,18 +2,22 @@
 
 import inspect
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 
+from tp_mtlasso.errors import DataError, ModelError
+from tp_mtlasso.io.readers.records import DataRequest, Record
 from tp_mtlasso.io.readers.texts import read_texts
 from tp_mtlasso.io.sources.inputs.arrays import ArrayInputs
 from tp_mtlasso.io.sources.inputs.base import (
-    DataRequest,
+    AnswerKind,
     DynamicAxes,
+    Example,
     NamedTensors,
     has_input,
     name_bare_tensor,
@@ -25,6 +29,10 @@ _PER_TOKEN = ("input_ids", "token_type_ids", "attention_mask")
 
 class TokenArrayInputs(ArrayInputs):
     """Arrays of token ids, for a transformers text model that comes without a tokenizer."""
+
+    def default_count(self, request: DataRequest) -> int:
+        """Return the default number of texts."""
+        return TUNING.default_texts
 
     def example(self) -> Any:
         """Return a sample of eight arbitrary tokens."""
@@ -38,28 +46,26 @@ class TokenArrayInputs(ArrayInputs):
 
 
 class TextInputs(TokenArrayInputs):
-    """One text in each sample, with every input that the tokenizer gives and the model takes.
+    """A text or a pair in each sample, with every input that both tokenizer and model know.
+
+    This class suits an encoder, and `text_tasks` extends it for each kind of head. To tokenise in
+    another way, override `_encode`. To read other data, override `_stream_raw`.
 
     Args:
         model: The model that is pruned.
         core: The transformers model, which is `model` itself unless a pooling wraps it.
         tokenizer: The model's tokenizer. Calling it changes its truncation, so pass a copy.
         max_length: A limit on the sequence length that the model's configuration omits, or None.
-        single_texts: Whether the model is known to be used on single texts, and never on pairs.
     """
 
+    answer_kind: AnswerKind | None = None
+
     def __init__(
-        self,
-        model: nn.Module,
-        core: Any,
-        tokenizer: Any,
-        *,
-        max_length: int | None,
-        single_texts: bool,
+        self, model: nn.Module, core: Any, tokenizer: Any, *, max_length: int | None = None
     ) -> None:
         super().__init__(model)
         self._tokenizer = tokenizer
-        positions = getattr(core.config, "max_position_embeddings", 0)
+        positions = _count_positions(core)
         limits = max_length, tokenizer.model_max_length, positions
         self._max_length = min(limit for limit in limits if limit and limit > 0)
         offered = {"input_ids", "attention_mask", *tokenizer.model_input_names}
@@ -67,37 +73,49 @@ class TextInputs(TokenArrayInputs):
         self._names = [name for name in arguments if name in offered and name in _PER_TOKEN]
         segments = getattr(core.config, "type_vocab_size", 2)
         self._has_segments = "token_type_ids" in self._names and segments > 1
-        self._takes_pairs = self._has_segments and not single_texts
+        self._takes_pairs = self._has_segments and model is core  # A pooling embeds one text.
 
-    def _read_raw(self, request: DataRequest) -> list[Any]:
-        """Return the user's texts as tokenised samples, without those that have no tokens."""
-        length = min(request.length, self._max_length)
-        count = request.samples or TUNING.default_texts
-        texts = read_texts(request.path, count, request.seed, request.column)
-        samples = [self._encode(self._split_into_segments(text), length) for text in texts]
-        return [sample for sample in samples if sample["input_ids"].numel()]
+    def _stream_raw(self, request: DataRequest) -> Iterator[Example]:
+        """Yield the user's texts or pairs as tokenised samples, except those without tokens."""
+        for record in self._read_records(request):
+            if len(record.values) > 1 and not self._takes_pairs:
+                raise DataError(
+                    f"{request.path} gives pairs of texts, and this model takes one text at a "
+                    "time. Name one column with --column."
+                )
+            sample = self._encode(record.values, self._length(request))
+            if sample["input_ids"].numel():
+                yield Example(sample, record.label, record.group)
 
-    def _split_into_segments(self, text: str) -> list[str]:
-        """Return a text as one segment, or as a pair of segments if the model takes pairs.
+    def _read_records(self, request: DataRequest) -> Iterator[Record]:
+        """Yield the user's texts or pairs. A text with the separator token in it is a pair."""
+        separator = self._tokenizer.sep_token if self._takes_pairs else None
+        for record in read_texts(request, "text"):
+            if separator and len(record.values) == 1:
+                record = replace(record, values=_split_at(separator, record.values[0]))
+            yield record
 
-        A model with segment embeddings may be deployed on pairs, such as a query and a passage.
-        So a text is split at the tokenizer's separator if it has one, and half of the other texts
-        are split at random. The model is then fitted and judged on both kinds.
-        """
-        if not self._takes_pairs:
-            return [text]
-        separator = self._tokenizer.sep_token
-        if separator and separator in text:
-            return text.split(separator, 1)
-        draw = random.Random(text)  # Seeding by the text splits all its copies in the same way.
-        return _split_text(text, draw) if draw.random() < 0.5 else [text]
+    def _length(self, request: DataRequest) -> int:
+        """Return the most tokens in a sample: the user's --length, within the model's limit."""
+        return int(min(request.length, self._max_length))
 
     def _encode(self, segments: Sequence[str], length: int) -> NamedTensors:
         """Tokenise one text or a pair of texts into a sample of at most `length` tokens."""
-        encoded = self._tokenizer(*segments, truncation=True, max_length=length)
+        return self._make_sample(self._tokenizer(*segments, truncation=True, max_length=length))
+
+    def _make_sample(self, encoded: Mapping[str, Sequence[int]]) -> NamedTensors:
+        """Return a sample from what the tokenizer gives for one sequence."""
         names = (name for name in self._names if name in encoded)
         sample = {name: torch.tensor([encoded[name]], device="cpu").long() for name in names}
         return self._add_default_inputs(sample)
+
+    def _require_offsets(self) -> None:
+        """Raise `ModelError` unless the tokenizer says where in the text each token comes from."""
+        if not self._tokenizer.is_fast:
+            raise ModelError(
+                f"{type(self._tokenizer).__name__} cannot map tokens back to the text, which this "
+                "task needs. Save a tokenizer.json with the model, or prune it from Python."
+            )
 
     def complete(self, sample: Any) -> Any:
         """Add the attention mask and segment ids that a sample of token ids lacks."""
@@ -187,10 +205,16 @@ def _can_pad(sample: Any) -> bool:
     return is_per_token and has_masks and all(x.dim() == 2 for x in sample.values())
 
 
-def _split_text(text: str, draw: random.Random) -> list[str]:
-    """Split a text in two between words, or between characters in a script without spaces."""
-    units, glue = (text.split(), " ") if " " in text or text.isascii() else (list(text), "")
-    if len(units) < 2:
-        return [text]
-    cut = draw.randint(1, len(units) // 2)  # The first text of a pair is seldom the longer one.
-    return [glue.join(units[:cut]), glue.join(units[cut:])]
+def _split_at(separator: str, text: str) -> tuple[str, ...]:
+    """Return the texts before and after `separator`, or only `text` if it does not join two."""
+    parts = [part.strip() for part in text.split(separator) if part.strip()]
+    return (parts[0], f" {separator} ".join(parts[1:])) if len(parts) > 1 else (text,)
+
+
+def _count_positions(core: Any) -> int:
+    """Return the most tokens that a model has positions for, or at most 0 if it has no limit."""
+    table = getattr(getattr(core.base_model, "embeddings", None), "position_embeddings", None)
+    # RoBERTa and its relatives number their positions from after the padding token's index.
+    padding = getattr(table, "padding_idx", None)
+    reserved = 0 if padding is None else padding + 1
+    return int(getattr(core.config, "max_position_embeddings", None) or 0) - reserved
