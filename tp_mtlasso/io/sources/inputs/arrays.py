@@ -2,10 +2,8 @@
 
 import inspect
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -47,11 +45,11 @@ class ArrayInputs(Inputs):
         is_arrays = is_array_file(request.path)
         examples = self._stream_arrays(request) if is_arrays else self._stream_raw(request)
         first, examples = peek(examples, TUNING.inspected_examples if request.wants_labels else 0)
-        if first and self.answer_kind in ("class", "numbers"):
-            match = match_labels(self._model, first)
+        labelled = [example for example in first if example.label is not None]
+        if labelled and self.answer_kind in ("class", "numbers"):
+            match = match_labels(self._model, labelled)
             self.answer_kind, self._class_threshold = match.kind, match.threshold
-            if match.one_hot:
-                examples = (replace(e, label=int(np.argmax(e.label))) for e in examples)
+            examples = map(match.convert_label, examples)
         yield from examples
 
     def _stream_arrays(self, request: DataRequest) -> Iterator[Example]:

@@ -23,7 +23,7 @@ _HEADS: dict[str, type[TextInputs]] = {
     "ForTokenClassification": TagInputs,
     "ForQuestionAnswering": QuestionInputs,
 }
-_SECOND_OF_AUDIO = 16_000  # samples, at the rate of wav2vec2 and its relatives
+_AUDIO_NAMES = ("input_values", "input_features")
 
 
 def choose_inputs(
@@ -48,11 +48,12 @@ def choose_inputs(
         inputs = _choose_text_inputs(model, core, tokenizer)
     elif image_processor is not None:
         inputs = ProcessorImageInputs(model, image_processor)
-    elif feature_extractor is not None:
+    elif core.main_input_name == "pixel_values":
+        inputs = PixelArrayInputs(model, _find_image_shape(core.config))
+    elif core.main_input_name in _AUDIO_NAMES:
         inputs = AudioInputs(model, core, feature_extractor)
     else:
-        kind = PixelArrayInputs if core.main_input_name == "pixel_values" else ArrayInputs
-        inputs = kind(model, _find_input_shape(core))
+        inputs = ArrayInputs(model)
     if EncoderDecoderInputs.applies_to(model, core):
         return EncoderDecoderInputs(model, core, inputs)
     return inputs
@@ -69,14 +70,10 @@ def _choose_text_inputs(model: nn.Module, core: Any, tokenizer: Any) -> Inputs:
     return kind(model, core, copy.deepcopy(tokenizer))
 
 
-def _find_input_shape(core: Any) -> tuple[int, ...] | None:
-    """Return the shape of one image or recording, if the model's configuration states it."""
-    config = getattr(core.config, "encoder", core.config)
-    if core.main_input_name == "input_values" and hasattr(config, "conv_kernel"):
-        return (_SECOND_OF_AUDIO,)
-    if config.model_type == "whisper":  # Its convolutions halve the number of frames.
-        return config.num_mel_bins, 2 * config.max_source_positions
-    if core.main_input_name == "pixel_values" and (size := getattr(config, "image_size", None)):
-        sides = (size, size) if isinstance(size, int) else size
-        return getattr(config, "num_channels", 3), *sides
-    return None
+def _find_image_shape(config: Any) -> tuple[int, ...] | None:
+    """Return the channels, height and width of an image, if the configuration states them."""
+    config = getattr(config, "encoder", config)
+    if not (size := getattr(config, "image_size", None)):
+        return None
+    sides = (size, size) if isinstance(size, int) else size
+    return getattr(config, "num_channels", 3), *sides

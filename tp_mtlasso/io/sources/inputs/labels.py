@@ -1,7 +1,7 @@
 """Deciding from a model's outputs and the user's labels whether it predicts classes or numbers."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,12 @@ class LabelMatch:
     kind: AnswerKind | None
     threshold: float = 0.0
     one_hot: bool = False
+
+    def convert_label(self, example: Example) -> Example:
+        """Return `example`, with the index of its class in place of a one-hot label."""
+        if not self.one_hot or example.label is None:
+            return example
+        return replace(example, label=int(np.array(example.label, dtype=float).argmax()))
 
 
 def read_class_names(model: nn.Module) -> list[str] | None:
@@ -65,8 +71,8 @@ def match_labels(model: nn.Module, examples: Sequence[Example]) -> LabelMatch:
     if is_single and width == 1 and numbers is not None:
         return LabelMatch("numbers")
     raise DataError(
-        f"The model has {width} output(s), which labels such as {labels[0]!r} cannot score. A label "
-        "must be a class, or a number for each output. Check --label-column."
+        f"The model has {width} output(s), which labels such as {labels[0]!r} cannot score. A "
+        "label must be a class, or a number for each output. Check --label-column."
     )
 
 

@@ -41,27 +41,24 @@ class ClassifierInputs(TextInputs):
         needs_pairs: bool = False,
     ) -> None:
         super().__init__(model, core, tokenizer, max_length=max_length)
-        self._config = core.config
         self._has_one_output = core.config.num_labels == 1
         self._takes_pairs = True  # Even without segment ids, as RoBERTa shows.
         self._needs_pairs = needs_pairs or _is_made_for_pairs(core.config)
-        self._set_task(on_pairs=self._needs_pairs)
+        is_multilabel = core.config.problem_type == "multi_label_classification"
+        self.answer_kind = None if is_multilabel and not self._has_one_output else "class"
+        if self._has_one_output and self._needs_pairs:
+            self._become_ranker()
 
-    def _set_task(self, *, on_pairs: bool) -> None:
-        """Set `task` and `answer_kind` for a model that is given pairs, or single texts."""
-        if self._has_one_output and on_pairs:
-            self.task, self.answer_kind = "ranking", "score"
-        else:
-            is_multilabel = self._config.problem_type == "multi_label_classification"
-            self.task = None
-            self.answer_kind = None if is_multilabel and not self._has_one_output else "class"
+    def _become_ranker(self) -> None:
+        """Treat the model's one output as the score of a pair from now on."""
+        self.task, self.answer_kind, self._needs_pairs = "ranking", "score", True
 
     def _read_records(self, request: DataRequest) -> Iterator[Record]:
         """Yield the texts or pairs, with a reranker's pairs grouped by their queries."""
         first, records = peek(self._open_records(request))
-        on_pairs = any(len(record.values) > 1 for record in first)
-        self._set_task(on_pairs=on_pairs or self._needs_pairs)
-        if first and self._has_one_output and self.task != "ranking":
+        if first and self._has_one_output and len(first[0].values) > 1:
+            self._become_ranker()
+        elif first and self._has_one_output and not self._needs_pairs:
             warnings.warn(
                 f"The model has one output, as a reranker has, but {request.path} gives single "
                 "texts. If the model is used on pairs, the verdict will not hold for them. "
@@ -70,7 +67,7 @@ class ClassifierInputs(TextInputs):
                 stacklevel=1,
             )
         for record in records:
-            if len(record.values) == 1 and (self._needs_pairs or self.task == "ranking"):
+            if len(record.values) == 1 and self._needs_pairs:
                 raise DataError(
                     f"This model takes pairs of texts, but {request.path} gives the single text "
                     f"{record.values[0][:60]!r}. {_NAME_THE_PAIR}"

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Iterable, Iterator
 from functools import cached_property
-from itertools import groupby, takewhile
+from itertools import groupby, islice, takewhile
 from typing import Any
 
 from tp_mtlasso.errors import DataError, MTLassoWarning, first_line
@@ -32,8 +32,9 @@ class LanguageInputs(TextInputs):
         length = self._length(request)
         items = (_only_value(record.values) for record in read_texts(request, "chat"))
         for is_prose, run in groupby(items, lambda item: isinstance(item, str)):
-            rows = self._cut_windows(run, length) if is_prose else self._encode_chats(run, length)
-            yield from (Example(self._make_sample({"input_ids": ids})) for ids in rows)
+            encode = self._cut_windows if is_prose else self._encode_chats
+            for ids in encode(run, length):
+                yield Example(self._make_sample({"input_ids": ids}))
 
     def _cut_windows(self, texts: Iterable[str], length: int) -> Iterator[list[int]]:
         """Join texts with line breaks, and yield windows of `length` tokens that start with BOS.
@@ -49,7 +50,7 @@ class LanguageInputs(TextInputs):
         size = max(length - len(self._start), 2)
         first, tokens_again = peek(tokens, size * TUNING.min_samples)
         size = max(len(first) // TUNING.min_samples, 2)
-        for window in zip(*[tokens_again] * size, strict=False):
+        while len(window := list(islice(tokens_again, size))) == size:
             yield [*self._start, *window]
 
     @cached_property
@@ -72,9 +73,8 @@ class LanguageInputs(TextInputs):
             )
         first, chats = peek(chats, TUNING.inspected_examples)
         prompts = (list(takewhile(lambda turn: turn["role"] != "assistant", c)) for c in first)
-        if 2 * sum(bool(p) and len(self._apply_template(p)) >= length for p in prompts) > len(
-            first
-        ):
+        too_long = sum(len(self._apply_template(prompt)) >= length for prompt in prompts if prompt)
+        if 2 * too_long > len(first):
             warnings.warn(
                 f"Most chats have no reply within their first {length} tokens, so the model is "
                 "fitted and judged on prompts alone. Raise --length.",

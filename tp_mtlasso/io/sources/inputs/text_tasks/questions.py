@@ -69,7 +69,7 @@ class QuestionInputs(TextInputs):
             question, context = record.values
             if not (windows := self._cut_windows(question, context, self._length(request))):
                 continue
-            if request.wants_labels:
+            if record.label is not None:
                 self._may_abstain |= not any(record.label)
                 window = max(windows, key=self._rate) if len(windows) > 1 else windows[0]
             else:
