@@ -15,6 +15,7 @@ from tp_mtlasso.io.onnx.runtime import Runtime
 from tp_mtlasso.model.calling import Runner, inference_state
 from tp_mtlasso.model.comparison.agreement import Agreement
 from tp_mtlasso.model.comparison.distance import OutputError
+from tp_mtlasso.model.outputs.description import TaskName
 from tp_mtlasso.model.outputs.tensors import main_outputs, side_outputs
 from tp_mtlasso.model.padding import Padding
 from tp_mtlasso.model.tasks.schema import OutputSchema
@@ -34,7 +35,11 @@ class ApproximateCheck:
 
 
 def check_approximation(
-    path: Path, model: nn.Module, batches: list[Any], varied: list[Any]
+    path: Path,
+    model: nn.Module,
+    batches: list[Any],
+    varied: list[Any],
+    task: TaskName | None = None,
 ) -> ApproximateCheck:
     """Check that an ONNX file runs, and that the verdict on it against `model` is not "damaged".
 
@@ -43,24 +48,25 @@ def check_approximation(
         model: The model to compare with.
         batches: The user's data. The finding is about these, unless only `varied` fails.
         varied: The same batches, together with the synthetic ones of `Inputs.vary`.
+        task: What the model's first output is. By default it is inferred from the model.
     """
     synthetic = [batch for batch in varied if not any(batch is given for given in batches)]
     try:
-        verdict = _judge_file(path, model, batches)
+        verdict = _judge_file(path, model, batches, task)
         if synthetic and verdict.grade != "damaged":
-            varied_verdict = _judge_file(path, model, varied)
+            varied_verdict = _judge_file(path, model, varied, task)
             verdict = varied_verdict if varied_verdict.grade == "damaged" else verdict
     except (FileError, DataError) as error:
         return ApproximateCheck(False, str(error))
     return ApproximateCheck(verdict.grade != "damaged", verdict.finding(which=""))
 
 
-def _judge_file(path: Path, model: nn.Module, batches: list[Any]) -> Verdict:
+def _judge_file(path: Path, model: nn.Module, batches: list[Any], task: TaskName | None) -> Verdict:
     """Run an ONNX file and `model` on `batches`, and return the verdict on their agreement."""
     runtime, signature = Runtime(path), Signature(model)
     with inference_state(model):
         schema = OutputSchema.of(
-            signature.run, batches[0], Padding.of(signature.run, batches), None
+            signature.run, batches[0], Padding.of(signature.run, batches), task
         )
         first_output = next(iter(main_outputs(signature(batches[0]))))
         error = OutputError(schema, pick=lambda output: main_outputs(output) | side_outputs(output))
@@ -74,7 +80,7 @@ def _judge_file(path: Path, model: nn.Module, batches: list[Any]) -> Verdict:
     return Verdict.of(
         schema.describe(first_output).task_name,
         agreement.measures(distance, lambda part: [part]),
-        distance.signal_error,
+        distance.graded_signal_error,
         sum(map(count_samples, batches)),
         held_out=True,
         untried=(),

@@ -169,8 +169,9 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
         forward_fn: A function `forward_fn(model, inputs)` that calls the model.
         error_fn: A function `error_fn(slim_output, dense_output)` that replaces the output error.
             It is also called on parts of a batch.
-        task: What the first output is: "classes", "multilabel", "tokens", "embeddings" or
-            "regression". By default it is inferred from the model.
+        task: What the first output is: "classes", "multilabel", "tokens", "embeddings",
+            "regression", "ranking" (one score for a pair of texts), "answers" (start and end
+            logits) or "transcripts" (of speech). By default it is inferred from the model.
         decayed: The parameters that the weight-decay cost counts: "all" (the default), "weights"
             (no biases or norms), or a predicate of `(name, parameter)`.
         max_cost_ratio: The most that the slim model's weight-decay cost may be, as a multiple of

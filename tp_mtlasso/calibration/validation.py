@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,7 @@ from tp_mtlasso.model.comparison.agreement import Agreement
 from tp_mtlasso.model.comparison.distance import Distance, ErrorFn, OutputError, Pick
 from tp_mtlasso.model.comparison.generation import compare_texts
 from tp_mtlasso.model.metrics.intervals import Measure
+from tp_mtlasso.model.outputs.description import TaskName
 from tp_mtlasso.model.outputs.tensors import main_outputs
 from tp_mtlasso.model.teacher import Teacher
 from tp_mtlasso.utils.trees import tensors
@@ -23,6 +25,23 @@ from tp_mtlasso.utils.trees import tensors
 _LAST_DIGITS = 0.3
 
 
+@dataclass(frozen=True)
+class Assessment:
+    """What the verdict needs to know of the student, beside its errors.
+
+    Attributes:
+        task_name: The task by which the student was judged, or None if it is unknown.
+        measures: That task's measures, the deciding one first.
+        doubts: The reasons why generated texts cannot show that the student is close.
+        fitted: The student's errors on some fitted samples.
+    """
+
+    task_name: TaskName | None
+    measures: tuple[Measure, ...]
+    doubts: tuple[str, ...]
+    fitted: Distance
+
+
 class Validation:
     """Measures the student's errors against the teacher, whose outputs it caches if they fit.
 
@@ -30,7 +49,6 @@ class Validation:
         samples: The fitted and the held-out samples.
         unmeasured_outputs: The names of the outputs beside the logits, which the error leaves out.
         needs_variance: Whether to estimate the variance of an `error_fn`, which takes more calls.
-        doubts: The reasons why the last `assess` cannot show that the student is close.
     """
 
     def __init__(
@@ -45,7 +63,6 @@ class Validation:
         self._run, self._teacher, self._error_fn = calibration.run, teacher, error_fn
         self._processes, self._free_bytes = calibration.processes, calibration.memory.for_outputs
         self.needs_variance = False
-        self.doubts: tuple[str, ...] = ()
         self._schema = calibration.schema
         # The key is a batch's id. The batch is kept beside its output, so the id stays in use.
         self._cache: dict[int, tuple[Any, Any]] = {}
@@ -57,17 +74,17 @@ class Validation:
             error.add(slim, dense, batch, by_slices=self.needs_variance)
         return error.distance(self._processes.gather)
 
-    def assess(self, distance: Distance) -> tuple[tuple[Measure, ...], Distance]:
-        """Return the task's measures for the verdict, and the distance on some fitted samples.
+    def assess(self, distance: Distance) -> Assessment:
+        """Measure the student in the terms of its task.
 
-        `distance` is the student's on the measured samples, and names the output to judge. `doubts`
-        is updated. For an encoder-decoder, the share of unchanged generated texts comes first.
+        `distance` is the student's on the measured samples, and names the output to judge. For an
+        encoder-decoder, the measures of its generated texts come first.
         """
         measures, fitted = self._measure_agreement(distance)
         gather = self._processes.gather
         texts = compare_texts(self._run, self._teacher, self.samples.measured, gather)
-        self.doubts = texts.doubts
-        return texts.measures + measures, fitted
+        task_name = texts.task_name or self._schema.describe(distance.worst_output).task_name
+        return Assessment(task_name, texts.measures + measures, texts.doubts, fitted)
 
     def _measure_agreement(self, distance: Distance) -> tuple[tuple[Measure, ...], Distance]:
         """Return the measures of the worst output, and the distance on some fitted samples.
@@ -83,8 +100,11 @@ class Validation:
         count = sum(map(count_samples, samples.validation))
         if self._schema.scores_tokens:  # Every token counts, and a rough comparison is enough.
             count = math.ceil(count / 2)
-        for outputs in self._run_both(take_first_batches(samples.fit, count)):
+        first = take_first_batches(samples.fit, count)
+        for outputs in self._run_both(first):
             error.add(*outputs)
+            agreement.add(*outputs, fitted=True)
+        for outputs in self._run_both(filter(agreement.needs, samples.fit[len(first) :])):
             agreement.add(*outputs, fitted=True)
         gather = self._processes.gather
         return agreement.measures(distance, gather), error.distance(gather)

@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 from collections import OrderedDict
 
 import pytest
@@ -13,6 +14,8 @@ from torch import nn
 import tp_mtlasso as mtl
 from tests.networks import digits, mlp, prune, trained_mlp
 from tests.stock import noise
+from tp_mtlasso.compression.report.verdict import Verdict
+from tp_mtlasso.model.metrics.intervals import Measure
 
 
 @torch.no_grad()
@@ -77,6 +80,15 @@ def test_a_ruined_model_warns_under_any_target(target):
     with pytest.warns(mtl.MTLassoWarning, match="badly damaged"):
         _, report = prune(trained_mlp(), digits()[0], **target)
     assert "Do not ship" in str(report)
+
+
+def test_each_keyword_in_the_advice_is_in_backticks_in_a_sentence_of_its_own():
+    measures, untried = (Measure("r2", 0.5, 0.4, 0.6),), ("factorize", "recover")
+    verdict = Verdict.of(None, measures, 0.7, 99, held_out=True, untried=untried)
+    sentences = re.split(r"(?<=\.) ", " ".join(verdict.lines()))
+    keywords = [found for sentence in sentences if (found := re.findall("`(.+?)`", sentence))]
+    assert keywords == [["task"], ["factorize=True"], ["recover=True"]]
+    assert not any("prune less" in sentence and "`" in sentence for sentence in sentences)
 
 
 def test_a_sound_model_is_called_close_and_the_details_wait_in_the_table():

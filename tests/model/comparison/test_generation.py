@@ -69,6 +69,7 @@ def test_the_verdict_leads_with_the_share_of_unchanged_generations():
     )
     assert 0 < kept < 24
     assert (verdict.measures[0].name, verdict.measures[0].value) == ("texts", kept / 24)
+    assert verdict.measures[1].name == "tokens" and kept / 24 < verdict.measures[1].value < 1
 
 
 def test_decoder_inputs_that_generation_never_makes_cannot_end_close():

@@ -11,6 +11,8 @@ from tp_mtlasso.model.teacher import Teacher
 
 # With fewer samples than this, not even full agreement rules out a 10% loss of accuracy.
 _MIN_INDEPENDENT_SAMPLES = 30
+# Other tasks are partly inferred from the outputs' values, which the wrong data distorts.
+_SURELY_DETECTED = ("classes", "ranking", "answers", "transcripts")
 
 
 def find_doubts(
@@ -26,9 +28,8 @@ def find_doubts(
     number of samples that were measured.
     """
     first = next(iter(calibration.schema.outputs.values()), None)
-    # Other kinds are partly inferred from the outputs' values, which the wrong data distorts.
-    classifies = first is not None and first.task_name == "classes"
-    task = stated_task or ("classes" if classifies else None)
+    detected = None if first is None else first.task_name
+    task = stated_task or (detected if detected in _SURELY_DETECTED else None)
     with teacher.active() as run:
         mismatch = find_mismatch(run, calibration.samples, example, task)
     mismatches = [

@@ -37,13 +37,13 @@ def summarise(best: Candidate, context: Context) -> PruningReport:
     """
     if not math.isfinite(best.distance.error):
         raise ModelError(
-            "The slim model's output error is not finite, so nothing was changed. Check "
-            "`error_fn`, and that the dense outputs are not all zero."
+            "The slim model's output error is not finite, so nothing was changed. Check that the "
+            "dense outputs are not all zero. Check any `error_fn` too."
         )
     student, teacher = context.student, context.teacher
     calibration, validation = context.calibration, context.validation
     samples, distance = calibration.samples, best.distance
-    measures, fitted = validation.assess(distance)
+    assessment = validation.assess(distance)
     side_distance = (
         validation.measure_distance(samples.measured, side_outputs)
         if validation.unmeasured_outputs
@@ -51,15 +51,15 @@ def summarise(best: Candidate, context: Context) -> PruningReport:
     )
     count = calibration.processes.sum(sum(map(count_samples, samples.measured)))
     verdict = Verdict.of(
-        calibration.schema.describe(distance.worst_output).task_name,
-        measures,
-        max(distance.signal_error, side_distance.signal_error),
+        assessment.task_name,
+        assessment.measures,
+        max(distance.graded_signal_error, side_distance.graded_signal_error),
         count,
         held_out=samples.validated and not samples.all_copies,
         doubts=[
             *find_doubts(teacher, calibration, student.example, context.stated_task, count),
-            *find_task_doubts(measures),
-            *validation.doubts,
+            *find_task_doubts(assessment.measures),
+            *assessment.doubts,
         ],
         untried=["factorize"]
         * (bool(best.losses) and not student.factorable and not student.intact_reasons)
@@ -85,7 +85,7 @@ def summarise(best: Candidate, context: Context) -> PruningReport:
         score_before=context.scorer.dense_score,
         score_after=best.score,
         output_error=distance.error,
-        fit_error=fitted.error,
+        fit_error=assessment.fitted.error,
         signal_error=distance.signal_error,
         verdict=verdict,
         cost_before=teacher.cost,

@@ -37,7 +37,7 @@ class Verdict:
         held_out: Whether the slim model was fitted without those samples.
         signal_error: The worst output's error relative to its own variation, if that gave a worse
             grade than the first measure did. Otherwise it is None.
-        remedies: Advice on how to get a closer model.
+        remedies: Advice on how to get a closer model. Each keyword has a sentence of its own.
         doubts: Reasons why the measures may not hold on real inputs. With any, the grade is never
             "close".
     """
@@ -77,8 +77,8 @@ class Verdict:
         by_measure = find_criterion(task, measures[0]).severity(measures[0])
         by_signal = sum(not signal_error <= limit for limit in _SIGNAL_LIMITS)
         deciding = signal_error if by_signal > by_measure else None
-        remedies = "prune less, or pass more calibration data"
-        remedies += "".join(f", or {keyword}=True" for keyword in untried)
+        remedies = "To do better, prune less or pass more calibration data."
+        remedies += "".join(f" Passing `{keyword}=True` may help." for keyword in untried)
         return cls(
             _GRADES[max(by_measure, by_signal, bool(doubts))],
             task,
@@ -95,19 +95,21 @@ class Verdict:
         undecided = self.grade == "changed" and self.doubts
         lines = [f"{_UNDECIDED if undecided else _HEADLINES[self.grade]} {self.finding()}"]
         if others := [self._describe(measure) for measure in self.measures[1:]]:
-            lines.append(f"It also {', and '.join(others)}.")
+            lines += [
+                f"It also {', and '.join(others[i : i + 2])}." for i in range(0, len(others), 2)
+            ]
         if self.task is None:
             lines[-1] += " Pass `task` to say what the outputs are."
         lines += self.doubts
         if self.grade == "changed" and not undecided:
-            lines.append(f"Check your own metric before you ship it. Or {self.remedies}.")
+            lines.append(f"Check your own metric before you ship it. {self.remedies}")
         if self.grade == "damaged":
-            lines.append(f"Do not ship it as it is: {self.remedies}.")
+            lines.append(f"Do not ship it as it is. {self.remedies}")
         return lines
 
     def warning(self) -> str:
         """Return the text of the warning that a damaged model raises."""
-        return f"{_HEADLINES['damaged']} {self.finding()} To do better, {self.remedies}."
+        return f"{_HEADLINES['damaged']} {self.finding()} {self.remedies}"
 
     def finding(self, which: str | None = None) -> str:
         """Return the sentence that gives the deciding measure and its interval.

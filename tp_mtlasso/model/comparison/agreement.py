@@ -1,10 +1,14 @@
 """How far two models agree on one output, in the terms of that output's task."""
 
+from dataclasses import replace
 from typing import Any
+
+import torch
 
 from tp_mtlasso.model.comparison.distance import Distance, Gather
 from tp_mtlasso.model.metrics.intervals import Measure, estimate_r2
 from tp_mtlasso.model.metrics.tally import OutputPair
+from tp_mtlasso.model.outputs.description import OutputRows
 from tp_mtlasso.model.outputs.tensors import main_outputs
 from tp_mtlasso.model.tasks.registry import find_tasks
 from tp_mtlasso.model.tasks.schema import OutputSchema
@@ -26,13 +30,14 @@ class Agreement:
 
         Samples that were `fitted` are not judged, but may be the neighbours of others.
         """
-        slim_rows, dense_rows = (
-            self._schema.to_rows(self._name, main_outputs(output)[self._name], batch)
-            for output in (slim, dense)
-        )
+        slim_rows, dense_rows = self._to_rows(slim, batch), self._to_rows(dense, batch)
         if len(dense_rows.values):
             for tally in self._tallies:
-                tally.add(OutputPair(slim_rows, dense_rows, batch, fitted))
+                tally.add(OutputPair(slim_rows, dense_rows, batch, self._schema.padding, fitted))
+
+    def needs(self, batch: Any) -> bool:
+        """Return whether the held-out samples so far need this fitted batch as their context."""
+        return any(tally.needs(batch, self._schema.padding) for tally in self._tallies)
 
     def measures(self, distance: Distance, gather: Gather) -> tuple[Measure, ...]:
         """Return the task's measures over all batches, with the one that decides the grade first.
@@ -50,3 +55,11 @@ class Agreement:
         for task in self._tasks:
             chosen = task.choose_measures(available, chosen)
         return chosen
+
+    def _to_rows(self, output: Any, batch: Any) -> OutputRows:
+        """Return the judged output as rows, side by side with any that are joined to it."""
+        names, outputs = self._schema.describe(self._name).joined, main_outputs(output)
+        if not names:
+            return self._schema.to_rows(self._name, outputs[self._name], batch)
+        parts = [self._schema.to_rows(name, outputs[name], batch) for name in names]
+        return replace(parts[0], values=torch.cat([part.values for part in parts], 1))

@@ -46,6 +46,8 @@ class Distance:
         upper_bound: A confidence bound that the error is unlikely to exceed on new samples.
         effective_samples: The effective number of samples that the error comes from.
         worst_output: The name of the output with the largest signal error.
+        graded_signal_error: The largest signal error that counts in the verdict. Some tasks are
+            graded by their own measure alone, unless the error is not finite.
     """
 
     error: float = math.nan
@@ -54,6 +56,7 @@ class Distance:
     upper_bound: float = math.nan
     effective_samples: float = math.inf
     worst_output: str = ""
+    graded_signal_error: float = math.nan
 
 
 class OutputError:
@@ -134,11 +137,17 @@ class OutputError:
         }
         worst = max(signals, key=lambda name: nan_last(signals[name]), default="")
         signal = signals.get(worst, 0.0)
+        counted = (
+            error
+            for name, error in signals.items()
+            if self.schema.task_of(name).graded_by_signal or not math.isfinite(error)
+        )
+        graded = max(counted, key=nan_last, default=0.0)
         if self._error_fn is not None:
             custom = reduce(ErrorSums.merge, (sums for _, sums in parts))
             mean = safe_ratio(custom.squared_error, custom.squared_norm)
             bound, samples = custom.upper_bound(), custom.effective_samples()
-            return Distance(mean, signal, mean, bound, samples, worst)
+            return Distance(mean, signal, mean, bound, samples, worst, graded)
         top = max(outputs.values(), key=lambda sums: nan_last(sums.error), default=ErrorSums())
         bounded = max(top.error, signal / SIGNAL_SLACK, key=nan_last)
         ceiling = max((math.sqrt(sums.upper_bound()) for sums in outputs.values()), default=0.0)
@@ -149,7 +158,7 @@ class OutputError:
         samples = top.effective_samples()
         if worst in outputs and outputs[worst].by_group:
             samples = outputs[worst].effective_samples(self.schema.describe(worst))
-        return Distance(top.error, signal, bounded, ceiling, samples, worst)
+        return Distance(top.error, signal, bounded, ceiling, samples, worst, graded)
 
 
 def output_error(run: Runner, batch: Any, expected: Any) -> float:

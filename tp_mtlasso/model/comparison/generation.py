@@ -1,5 +1,6 @@
 """Greedy generation by an encoder-decoder, and a comparison of two models' texts."""
 
+import inspect
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,9 +15,10 @@ from tp_mtlasso.model.calling import Runner, device_of, inference_state, named_a
 from tp_mtlasso.model.comparison.distance import Gather
 from tp_mtlasso.model.libraries.transformers import configs_of, is_pretrained
 from tp_mtlasso.model.metrics.intervals import Measure
+from tp_mtlasso.model.metrics.sequences import Tokens, measure_identical, measure_tokens_kept
+from tp_mtlasso.model.outputs.description import TaskName
 from tp_mtlasso.model.packing import finalise_modules
 from tp_mtlasso.model.state import tentatively
-from tp_mtlasso.model.tasks.generation import Generation
 from tp_mtlasso.model.teacher import Teacher
 from tp_mtlasso.utils.process import suppressing_warnings
 
@@ -28,10 +30,16 @@ _POSITION_LIMITS = ("max_position_embeddings", "max_target_positions", "n_positi
 # A model's own settings may ask for sampling, beams, or a strategy whose code is on the Hub.
 _GREEDY = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1}
 _OTHER_STRATEGIES = ("penalty_alpha", "dola_layers", "force_words_ids", "constraints", "max_time")
+_SPEECH_INPUTS = ("input_features", "input_values")
+# The settings that name tokens which steer generation, and are no part of the text.
+_CONTROL_TOKENS = (
+    *("decoder_start_token_id", "bos_token_id", "forced_bos_token_id", "eos_token_id"),
+    *("lang_to_id", "task_to_id", "no_timestamps_token_id"),
+)
 _NO_START = (
-    "The decoder's inputs do not begin with its start token, so it was fitted on inputs that "
-    "generation never gives it. Pass what the dense model's `generate` returns as "
-    "`decoder_input_ids`."
+    "The decoder's inputs do not begin with its start token and any forced tokens, so it was "
+    "fitted on inputs that generation never gives it. Pass the whole sequences of the dense "
+    "model's `generate` as `decoder_input_ids`."
 )
 _NO_GENERATION = (
     "The dense model's `generate` fails on these samples, so no generated texts were compared. "
@@ -71,6 +79,9 @@ def generate_greedily(
     options |= {"max_length": new_tokens + 1, "max_new_tokens": None}
     options |= {"use_cache": True, "return_dict_in_generate": True}
     options |= dict.fromkeys(("output_scores", "output_logits"), False)
+    if "force_unique_generate_call" in inspect.signature(model.generate).parameters:
+        # Whisper would start again after a timestamp, and return only the last part.
+        options["force_unique_generate_call"] = True
     ends = torch.tensor(
         -1 if settings.eos_token_id is None else settings.eos_token_id, device="cpu"
     )
@@ -119,41 +130,72 @@ class TextComparison:
 
     measures: tuple[Measure, ...] = ()
     doubts: tuple[str, ...] = ()  # reasons why the slim model cannot be called close
+    task_name: TaskName | None = None  # "transcripts" if the texts were generated from speech
 
 
 def compare_texts(
     run: Runner, teacher: Teacher, batches: Sequence[Any], gather: Gather
 ) -> TextComparison:
-    """Measure the share of samples for which the slim model generates the dense model's text."""
-    if not any(map(is_generator, run.model.modules())):
+    """Measure how many of the dense model's texts, and of their tokens, the slim model keeps.
+
+    The share of tokens decides for speech, where each wrong word is an error. The share of texts
+    decides otherwise, since one other word may lead to a different text that is just as good.
+    """
+    if (model := next(filter(is_generator, run.model.modules()), None)) is None:
         return TextComparison()
     with teacher.active() as dense:
         expected, doubts = _generate_texts(dense, batches)
-    texts: list[Tensor] = []
+    texts: list[Tokens] = []
     if expected:
         with tentatively(run.model):
-            finalise_modules(
-                run.model
-            )  # The cache needs the gaps that removed layers left to be closed.
+            # The cache needs the gaps that removed layers left to be closed.
+            finalise_modules(run.model)
             texts, _ = _generate_texts(run, batches)
-    unchanged = [bool(texts) and text.equal(texts[number]) for number, text in enumerate(expected)]
-    parts = gather((unchanged, doubts))
-    measures = Generation.measure_texts([same for part, _ in parts for same in part])
-    return TextComparison(measures, tuple(sorted({doubt for _, part in parts for doubt in part})))
+    # A slim model that fails to generate keeps nothing, not even an empty text.
+    parts = gather((list(zip(texts or [[-1]] * len(expected), expected, strict=True)), doubts))
+    all_doubts = tuple(sorted({doubt for _, part in parts for doubt in part}))
+    if not (pairs := [pair for part, _ in parts for pair in part]):
+        return TextComparison(doubts=all_doubts)
+    identical = measure_identical("texts", pairs)
+    control = _find_control_tokens(model)
+    kept = measure_tokens_kept(
+        "tokens", [(_without(slim, control), _without(dense, control)) for slim, dense in pairs]
+    )
+    if model.main_input_name in _SPEECH_INPUTS:
+        return TextComparison((kept, identical), all_doubts, "transcripts")
+    return TextComparison((identical, kept), all_doubts)
 
 
-def _generate_texts(run: Runner, batches: Iterable[Any]) -> tuple[list[Tensor], list[str]]:
+def _find_control_tokens(model: Any) -> set[int]:
+    """Return the start and end tokens, and those that name a language or a task, as in Whisper."""
+    tokens = {start_token(model)}
+    for name in _CONTROL_TOKENS:
+        value = getattr(model.generation_config, name, None)
+        value = list(value.values()) if isinstance(value, Mapping) else value
+        tokens.update(value if isinstance(value, list) else [value])
+    return {token for token in tokens if token is not None}
+
+
+def _without(text: Tokens, control: set[int]) -> Tokens:
+    """Return a text without its `control` tokens, which any model would get right."""
+    return [token for token in text if token not in control]
+
+
+def _generate_texts(run: Runner, batches: Iterable[Any]) -> tuple[list[Tokens], list[str]]:
     """Return the tokens generated for each sample (none if that fails), and any doubts."""
-    model = next(filter(is_generator, run.model.modules()))
-    prompts, first_tokens = _record_inputs(run, model, batches)
+    model: Any = next(filter(is_generator, run.model.modules()))
+    prompts, beginnings = _record_inputs(run, model, batches)
     if not prompts:  # The decoder is not in use.
         return [], []
     try:
-        texts = generate_greedily(model, prompts)
+        texts: list[Tokens] = [text.tolist() for text in generate_greedily(model, prompts)]
     except Exception:  # Each architecture fails in its own way, and the verdict says so.
         return [], [_NO_GENERATION]
-    wrong_starts = first_tokens - {int(text[0]) for text in texts}
-    return texts, [_NO_START] if wrong_starts else []
+    wrong_starts = {tokens[0] for tokens in beginnings} - {text[0] for text in texts}
+    control = _find_control_tokens(model)
+    has_prefix = all(len(text) > 2 and text[1] in control for text in texts)
+    lacks_prefix = has_prefix and any(_without(tokens[1:], control) for tokens in beginnings)
+    return texts, [_NO_START] if wrong_starts or lacks_prefix else []
 
 
 class _Recorded(Exception):
@@ -162,13 +204,13 @@ class _Recorded(Exception):
 
 def _record_inputs(
     run: Runner, model: Any, batches: Iterable[Any]
-) -> tuple[list[Prompt], set[int]]:
-    """Return each sample's inputs to the encoder, and the tokens that the decoder began with.
+) -> tuple[list[Prompt], list[Tokens]]:
+    """Return each sample's inputs to the encoder, and the first two tokens of its decoder.
 
     They are read inside the model, since a wrapper or a `forward_fn` may take any batch.
     """
     prompts: list[Prompt] = []
-    first_tokens: set[int] = set()
+    beginnings: list[Tokens] = []
     given: dict[str, Any] = {}
 
     def record_encoder(module: nn.Module, args: Any, kwargs: Any) -> None:
@@ -176,7 +218,7 @@ def _record_inputs(
 
     def record_decoder(module: nn.Module, args: Any, kwargs: Any) -> None:
         if (ids := (named_arguments(module, args) | kwargs).get("input_ids")) is not None:
-            first_tokens.update(ids[:, 0].tolist())
+            beginnings.extend(ids[:, :2].tolist())
         prompts.extend(_split_prompts(given, model.main_input_name))
         raise _Recorded
 
@@ -187,7 +229,7 @@ def _record_inputs(
             given.clear()
             with suppress(_Recorded):
                 run(batch)
-    return prompts, first_tokens
+    return prompts, beginnings
 
 
 def _split_prompts(given: Mapping[str, Any], main: str) -> Iterator[Prompt]:

@@ -15,8 +15,9 @@ class Criterion:
         name: The name of the measures that this applies to.
         close: The worst value that is still close.
         damaged: The worst value that is not yet damaged. If it is above `close`, lower is better.
-        phrase: What the slim model does, to follow "it". `{value}` stands for the measure, and
-            `{missed}` for the number of samples that a share leaves out.
+        phrase: What the slim model does, to follow "it". `{value}` stands for the measure,
+            `{before}` for the dense model's own value, and `{missed}` for the number of samples
+            that a share leaves out.
         style: The format of the value and of its interval.
         needs_certainty: Whether damage needs the whole confidence interval to be past the limit.
     """
@@ -40,4 +41,6 @@ class Criterion:
             format(x, self.style) for x in (measure.value, measure.low, measure.high)
         )
         missed = round((1 - measure.value) * samples) if "{missed" in self.phrase else 0
-        return f"{self.phrase.format(value=value, missed=missed)} (95% interval {low} to {high})"
+        before = "" if measure.before is None else format(measure.before, self.style)
+        phrase = self.phrase.format(value=value, before=before, missed=missed)
+        return f"{phrase} (95% interval {low} to {high})"

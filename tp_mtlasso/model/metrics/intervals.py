@@ -13,17 +13,23 @@ class Measure:
     """One measure of how well the slim model agrees with the dense one.
 
     Attributes:
-        name: What is measured: "agreement", "rare", "entities", "kl", "texts", "neighbours" or
-            "r2".
+        name: What is measured: "agreement", "kl" or "r2", for example. docs/api.md lists all.
         value: The estimate.
         low: The lower end of its 95% confidence interval.
         high: The upper end.
+        before: The dense model's own value, if it has one, as it has a perplexity.
     """
 
     name: str
     value: float
     low: float
     high: float
+    before: float | None = None
+
+    @property
+    def is_vacuous(self) -> bool:
+        """Whether this is a share of nothing, which is 1 with an interval of all from 0 to 1."""
+        return (self.value, self.low, self.high) == (1, 0, 1)
 
 
 def estimate_mean(name: str, sums: Tensor, rows: Tensor) -> Measure:
@@ -55,6 +61,22 @@ def estimate_share(name: str, hits: Tensor, trials: Tensor) -> Measure:
     if trials.max() > 1:
         low, high = min(low, mean.low), max(high, mean.high)
     return Measure(name, mean.value, max(min(low, mean.value), 0), min(max(high, mean.value), 1))
+
+
+def estimate_rank_correlation(name: str, slim: Tensor, dense: Tensor) -> Measure:
+    """Return Spearman's correlation of two vectors, with Bonett and Wright's confidence interval.
+
+    `dense` must vary. If `slim` is constant or holds a NaN, it keeps no order, and the result is 0.
+    """
+    from scipy.stats import spearmanr
+
+    value = float(spearmanr(slim, dense).statistic) if slim.max() > slim.min() else 0.0
+    if len(dense) <= 3:
+        return Measure(name, value, -1.0, 1.0)
+    # This adds a margin to atanh(value) by the formula for tanh of a sum, which also holds at ±1.
+    margin = math.tanh(_Z * math.sqrt((1 + value**2 / 2) / (len(dense) - 3)))
+    low, high = ((value + step) / (1 + value * step) for step in (-margin, margin))
+    return Measure(name, value, low, high)
 
 
 def estimate_r2(signal_error: float, effective_samples: float) -> Measure:

@@ -11,6 +11,7 @@ from torch import Tensor
 from tp_mtlasso.model.metrics.intervals import Measure, estimate_mean, estimate_share
 from tp_mtlasso.model.outputs.description import OutputRows
 from tp_mtlasso.model.outputs.tensors import cache_sized
+from tp_mtlasso.model.padding import Padding
 
 Record = TypeVar("Record")
 # Takes the slim and the dense values as rows × columns, and returns one value for each row.
@@ -22,6 +23,7 @@ class OutputPair:
     """One output of the slim and of the dense model on one batch.
 
     Attributes:
+        padding: The masks that mark the padding in `batch`.
         fitted: Whether the slim model was fitted on the batch. Such samples are never judged, but
             may serve as context, such as the neighbours of held-out ones.
     """
@@ -29,6 +31,7 @@ class OutputPair:
     slim: OutputRows
     dense: OutputRows
     batch: Any
+    padding: Padding
     fitted: bool
 
 
@@ -45,6 +48,10 @@ class Tally(ABC, Generic[Record]):
     @abstractmethod
     def add(self, pair: OutputPair) -> None:
         """Append to `records` whatever the measures need of one batch."""
+
+    def needs(self, batch: Any, padding: Padding) -> bool:
+        """Return whether the held-out samples so far need this fitted batch as their context."""
+        return False
 
     @abstractmethod
     def measure(self, records: list[Record]) -> list[Measure]:
@@ -89,10 +96,13 @@ def same_top_class(slim: Tensor, dense: Tensor) -> Tensor:
     return slim.argmax(1) == dense.argmax(1)
 
 
+def log_probabilities(scores: Tensor, *, probabilities: bool) -> Tensor:
+    """Return finite log-probabilities for each row of logits, or of `probabilities`."""
+    logits = scores.clamp(min=1e-30).log() if probabilities else scores.clamp(min=-1e30)
+    return logits.log_softmax(1)
+
+
 def kl_divergences(slim: Tensor, dense: Tensor, *, probabilities: bool) -> Tensor:
     """Return KL(dense ‖ slim) for each row of logits, or of `probabilities`."""
-    log_slim, log_dense = (
-        (y.clamp(min=1e-30).log() if probabilities else y.clamp(min=-1e30)).log_softmax(1)
-        for y in (slim, dense)
-    )
+    log_slim, log_dense = (log_probabilities(y, probabilities=probabilities) for y in (slim, dense))
     return (log_dense.exp() * (log_dense - log_slim)).sum(1)

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from tp_mtlasso.model.outputs.entities import TagScheme
+from tp_mtlasso.model.outputs.frames import FrameFormat
 from tp_mtlasso.model.outputs.tensors import is_discrete
+from tp_mtlasso.model.outputs.texts import TextFormat
 from tp_mtlasso.model.outputs.units import Units
 
 # The values of the public `task` keyword.
@@ -37,6 +39,10 @@ class OutputInfo:
         units: The groups in which the columns are judged, if they are quantities that need any.
         units_unknown: Whether too few rows were seen to look for such groups.
         tagging: What is known of the classes, if the output may give one to each token or pixel.
+        text_format: How to find the texts in a batch, if the task's measures need them.
+        frame_format: How to read the frames, if the output is that of a CTC model.
+        joined: The names of the outputs that make one answer together, if this is one of them.
+            They are judged as one, with their columns side by side in this order.
     """
 
     task_name: TaskName | None = None
@@ -46,6 +52,9 @@ class OutputInfo:
     units: Units | None = None
     units_unknown: bool = False
     tagging: TagScheme | None = None
+    text_format: TextFormat | None = None
+    frame_format: FrameFormat | None = None
+    joined: tuple[str, ...] = ()
 
     def units_for(self, rows: Tensor) -> Units | None:
         """Return the groups of columns, or None if there are none or `rows` has another width.

@@ -31,7 +31,7 @@ RARE_ANSWERS = Criterion(
 )
 _FEW_RARE_ANSWERS = (
     "The dense model gives the same answer for nearly all of these samples, and too few get "
-    "another to show whether the slim model keeps the rare answers. Pass more data, or "
+    "another to show whether the slim model keeps the rare answers. Pass more data. Or pass "
     "`validation` samples with more of the rare cases."
 )
 

@@ -5,12 +5,15 @@ from collections.abc import Sequence
 from tp_mtlasso.model.metrics.criterion import Criterion
 from tp_mtlasso.model.metrics.intervals import Measure
 from tp_mtlasso.model.outputs.description import OutputInfo, TaskName
-from tp_mtlasso.model.tasks.base import BaseTask
+from tp_mtlasso.model.tasks.base import BaseTask, Clues
 from tp_mtlasso.model.tasks.classes import Classes
 from tp_mtlasso.model.tasks.embeddings import Embeddings
-from tp_mtlasso.model.tasks.generation import Generation
+from tp_mtlasso.model.tasks.language.answers import Answers
+from tp_mtlasso.model.tasks.language.generation import Generation
+from tp_mtlasso.model.tasks.language.next_token import NextToken
+from tp_mtlasso.model.tasks.language.ranking import Ranking
+from tp_mtlasso.model.tasks.language.transcripts import Transcripts
 from tp_mtlasso.model.tasks.multilabel import MultiLabel
-from tp_mtlasso.model.tasks.next_token import NextToken
 from tp_mtlasso.model.tasks.regression import RegressionTask
 from tp_mtlasso.model.tasks.tagging import Tagging
 from tp_mtlasso.model.tasks.unknown import Unknown
@@ -25,7 +28,15 @@ TASKS: tuple[type[BaseTask], ...] = (
     Unknown,
     Tagging,
     Generation,
+    Ranking,
+    Answers,
+    Transcripts,
 )
+
+
+def recognise_task(clues: Clues) -> TaskName | None:
+    """Return the name of the first task that recognises the model as its own, if any does."""
+    return next((task.name for task in TASKS if task.recognises(clues)), None)
 
 
 def find_tasks(info: OutputInfo) -> list[BaseTask]:

@@ -56,7 +56,4 @@ class OutputSchema:
 
     def to_rows(self, name: str, y: Tensor, batch: Any) -> OutputRows:
         """Return `y`, the output `name` on `batch`, as rows × columns without padded positions."""
-        real = self.padding.at_output(batch, name, y)
-        return OutputRows.of(
-            y, self.describe(name).axis, real, aligned=not self.task_of(name).scores_tokens
-        )
+        return self.task_of(name).to_rows(name, y, batch, self.padding)

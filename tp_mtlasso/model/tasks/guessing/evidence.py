@@ -17,6 +17,7 @@ from tp_mtlasso.model.outputs.tensors import is_discrete, logits_of, zero_masked
 from tp_mtlasso.model.outputs.tuning import TUNING as COLUMNS
 from tp_mtlasso.model.outputs.units import Units, find_units, measure_contrast
 from tp_mtlasso.model.padding import Padding
+from tp_mtlasso.model.tasks.base import Clues
 from tp_mtlasso.model.tasks.guessing.layers import LayerCall, locate_columns, record_layer_calls
 from tp_mtlasso.model.tasks.guessing.tuning import TUNING
 from tp_mtlasso.model.tasks.guessing.values import (
@@ -25,6 +26,7 @@ from tp_mtlasso.model.tasks.guessing.values import (
     is_near_one,
     subsample_rows,
 )
+from tp_mtlasso.model.tasks.registry import find_main_task, recognise_task
 from tp_mtlasso.utils.trees import named_tensors, tensors
 
 # The task that a transformers `problem_type`, or a loss module inside the model, declares.
@@ -43,11 +45,16 @@ def describe_outputs(
     """Run the model on `batch`, and return a description of each floating-point output, by name.
 
     Any logits come first. `stated` is the user's `task` keyword, and applies to the first output.
+    A task that recognises the model counts as stated. The first output's task has the last word.
     """
     output, calls, norm = record_layer_calls(run, batch)
     outputs = {n: y for n, y in named_tensors(output) if not is_discrete(y) and y.numel()}
     if (logits := logits_of(output)) is not None:
         outputs = {"logits": logits} | outputs
+    if not outputs:
+        return {}
+    clues = Clues(run, batch, padding, outputs)
+    stated = stated or recognise_task(clues)
     described: dict[str, OutputInfo] = {}
     for name, y in outputs.items():
         values = torch.view_as_real(y) if y.is_complex() else y
@@ -58,7 +65,8 @@ def describe_outputs(
         real = padding.at_output(batch, name, y)
         by_axis = {axis: OutputRows.of(y.detach(), axis, real) for axis in evidence.possible_axes()}
         described[name] = evidence.describe(by_axis, None if described else stated)
-    return described
+    first_task = find_main_task(next(iter(described.values())))
+    return described | first_task.describe_outputs(clues, described)
 
 
 @dataclass(frozen=True)
