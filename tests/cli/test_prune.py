@@ -134,9 +134,10 @@ def test_without_a_terminal_the_command_prints_progress_and_the_library_does_not
 
 def test_inspect_needs_no_data(command, files):
     output = command("inspect", files / "vit")
-    assert "(heads)" in output and "100% can be pruned" in output and "6 block(s)" in output
-    assert "--input-shape" in command("inspect", FACTORY, code=2)
-    assert "2 width(s)" in command("inspect", FACTORY, "--input-shape", "1,64")
+    assert "2 attention layers can be cut" in output and "6 residual blocks can be" in output
+    assert "take 100% of the MACs" in output and "It cuts no heads" in output
+    assert "--input-shape takes" in command("inspect", FACTORY, "--input-shape", "wide", code=2)
+    assert "2 hidden layers can be" in command("inspect", FACTORY, "--input-shape", "1,64")
 
 
 def test_compare_writes_a_table_and_a_picture(command, files, tmp_path):

@@ -7,10 +7,12 @@ import sys
 import numpy as np
 import onnx
 import pytest
+import torch
 from click.testing import CliRunner
 from onnx import numpy_helper
 
 import tp_mtlasso as mtl
+from tp_mtlasso.api.labels.fingerprints import FittedSamples
 from tp_mtlasso.cli.main import main
 
 FACTORY = "tests.networks:untrained_digit_mlp"
@@ -84,3 +86,20 @@ def test_the_working_folder_is_not_imported_from_unless_a_factory_is_named(
     monkeypatch.chdir(tmp_path)
     command("inspect", files / "vit")
     assert str(tmp_path) not in sys.path
+
+
+def test_against_a_dense_model_the_fitted_samples_are_left_out(command, files, tmp_path):
+    rows, weights = np.load(files / "digits.npy")[:400], ("--weights", files / "mlp.safetensors")
+    np.save(data := tmp_path / "rows.npy", rows)
+    options = "--samples", 64, "--ratio", 0.5, "--no-recover", "--fail-on", "never"
+    command("prune", FACTORY, *weights, "--data", data, *options, "-o", out := tmp_path / "slim")
+    report = json.loads((out / "report.json").read_text())
+    between = (report["fit_error"] * report["output_error"]) ** 0.5
+    verify = "verify", out, "--against", FACTORY, *weights, "--tolerance", between
+    assert "Left out 56 samples" in command(*verify, "--data", data, "--samples", 64, code=1)
+
+    fitted = FittedSamples.read(out)
+    np.save(data, [row for row in rows if torch.tensor(row[None]) in fitted])
+    assert "fitted on all 56 samples" in command(*verify, "--data", data, code=2)
+    (out / "fitted_samples.json").unlink()
+    assert "may go unrecognised" in command(*verify, "--data", data)

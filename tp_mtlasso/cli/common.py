@@ -10,11 +10,17 @@ import click
 
 from tp_mtlasso.calibration.progress import reporting_progress
 from tp_mtlasso.cli.options import DataOptions, ModelOptions, WritingOptions
+from tp_mtlasso.io.readers.records import DataRequest
 from tp_mtlasso.io.sources.folder import is_factory_name, open_source
-from tp_mtlasso.io.sources.inputs.base import DataRequest, Inputs
-from tp_mtlasso.io.sources.inputs.samples import find_value_range, read_enough_samples
+from tp_mtlasso.io.sources.inputs.base import Example, Inputs
+from tp_mtlasso.io.sources.inputs.samples import find_value_range, read_enough_examples
 from tp_mtlasso.io.sources.output import OutputFolder, Publication, check_holds_no_input
 from tp_mtlasso.io.sources.source import Source
+
+# The measures that the tables of several subcommands show, as the lines below them explain them.
+OUTPUT_ERROR = "The output error is the change in the outputs, relative to their size."
+SIGNAL_ERROR = "The signal error is that change relative to how much they vary among samples."
+COST = "The cost is the weight-decay cost, which is the sum of the squared weights."
 
 
 def print_status(text: str) -> None:
@@ -46,24 +52,44 @@ def load_source(options: ModelOptions) -> Source:
     )
 
 
-def read_samples(inputs: Inputs, options: DataOptions) -> list[Any]:
-    """Return samples of the data that the options name, and print what was read."""
-    request = DataRequest(
-        options.data, options.samples, options.seed, options.column, options.length
+def make_request(options: DataOptions) -> DataRequest:
+    """Return the request for the data that the options name."""
+    return DataRequest(
+        path=options.data,
+        samples=options.samples,
+        seed=options.seed,
+        columns=options.columns,
+        label_column=options.label_column,
+        length=options.length,
     )
-    samples = read_enough_samples(inputs, request)
-    line = f"Read {len(samples):,} samples from {options.data}, such as "
-    line += inputs.describe(samples[0])
+
+
+def read_examples(inputs: Inputs, request: DataRequest) -> list[Example]:
+    """Return examples of the requested data, and print what was read."""
+    examples = read_enough_examples(inputs, request)
+    print_what_was_read(inputs, samples_of(examples), request.path)
+    return examples
+
+
+def print_what_was_read(inputs: Inputs, samples: list[Any], path: Path) -> None:
+    """Print the number of `samples` and one of them, so that a misreading can be seen."""
+    line = f"Read {len(samples):,} samples from {path}, such as {inputs.describe(samples[0])}"
     if values := find_value_range(samples):  # The range shows whether the values are scaled.
         line += f", with values from {values[0]:.3g} to {values[1]:.3g}"
     print_status(line)
-    return samples
+
+
+def samples_of(examples: list[Example]) -> list[Any]:
+    """Return the model's input in each example."""
+    return [example.sample for example in examples]
 
 
 @contextmanager
-def open_output(options: WritingOptions, command: str) -> Iterator[OutputFolder]:
+def open_output(
+    options: WritingOptions, command: str, *other_inputs: Path | None
+) -> Iterator[OutputFolder]:
     """Open the command's output folder, unless it holds an input, or the working or home folder."""
-    inputs = options.data, options.weights, options.model.removeprefix("timm:")
+    inputs = options.data, options.weights, options.model.removeprefix("timm:"), *other_inputs
     check_holds_no_input(options.output, inputs)
     with OutputFolder.open(options.output, command, force=options.force) as folder:
         yield folder

@@ -7,6 +7,7 @@ import click
 import torch
 
 from tp_mtlasso.api.torch_pruning.keywords import check_stock
+from tp_mtlasso.cli.advice import rephrase
 from tp_mtlasso.cli.common import choose_cuts, load_source
 from tp_mtlasso.cli.options import InspectOptions
 from tp_mtlasso.errors import ArgumentError
@@ -26,7 +27,12 @@ def run_inspect(options: InspectOptions) -> None:
     scope = Scope(
         num_heads={} if cuts.pop("prune_num_heads") else None, stock=options.stock, **cuts
     )
-    click.echo(survey(source.model, example, scope))
+    found = survey(source.model, example, scope)
+    click.echo(rephrase(str(found)))
+    click.echo(
+        f"--ratio only narrows the hidden layers, which reaches {found.by_channels:.0%}. It cuts "
+        "no heads, and the other targets use every kind of cut."
+    )
 
 
 def _make_random_input(shape: str) -> torch.Tensor:

@@ -14,6 +14,7 @@ from typing import NoReturn, TypeVar
 
 import click
 
+from tp_mtlasso.cli.advice import rephrase
 from tp_mtlasso.cli.options import CompareOptions, InspectOptions, PruneOptions, VerifyOptions
 from tp_mtlasso.errors import InfeasibleError, MTLassoError, MTLassoWarning
 from tp_mtlasso.utils.safeguard import SAFEGUARD
@@ -31,6 +32,8 @@ Examples:
   tp-mtlasso prune timm:resnet50.a1_in1k --data photos/ --speedup 1.5 -o slim/
   tp-mtlasso prune sentence-transformers/all-MiniLM-L6-v2 --data sentences.txt \\
       --ratio 0.25 --stock --int8 -o slim/
+  tp-mtlasso prune my-reranker/ --data pairs.csv --column query --column passage \\
+      --label-column relevant --max-drop 1 -o slim/
   tp-mtlasso prune mynets:build --weights net.safetensors --data x.npy --macs 0.5 -o slim/
 
 MODEL is a transformers name or folder, timm:NAME, or module:factory. The exit code is 0 for
@@ -90,9 +93,22 @@ _data = _combine(
         "--data",
         required=True,
         type=click.Path(True, path_type=Path),
-        help="A folder of images, or a .txt, .jsonl, .csv, .tsv, .parquet, .npy or .npz file.",
+        help="A folder of images or audio, or a file of texts, chats, a table or arrays "
+        "(such as .txt, .json, .jsonl, .csv, .tsv, .parquet, .npy or .npz).",
     ),
-    click.option("--column", help="The name or number of the column or array to read."),
+    click.option(
+        "--column",
+        "columns",
+        multiple=True,
+        help="The name or number of a column or array to read. Repeat it for a pair of texts, a "
+        "question and its context, or a source and its target.",
+    ),
+    click.option(
+        "--label-column",
+        metavar="NAME",
+        help="The column of labels, which is never an input. With it, `prune` reports the real "
+        "score before and after.",
+    ),
     click.option(
         "--samples",
         type=click.IntRange(8),
@@ -140,7 +156,7 @@ def main() -> None:
     """Make a trained model smaller and faster, with no labels."""
 
 
-@main.command(epilog=_EXAMPLES)
+@main.command(epilog=_EXAMPLES, short_help="Prune a model, and write it with an ONNX file.")
 @_combine(_model, _data, _output)
 @click.option(
     "--speedup",
@@ -153,12 +169,27 @@ def main() -> None:
 @click.option(
     "--tolerance",
     type=click.FloatRange(0, min_open=True),
-    help="Target: the smallest model whose output error stays within this.",
+    help="Target: the smallest model whose outputs change by at most this share of their size.",
 )
 @click.option(
     "--ratio",
     type=click.FloatRange(0, 1, max_open=True),
     help="Target: cut this share of each hidden layer's neurons, and make no other kind of cut.",
+)
+@click.option(
+    "--max-drop",
+    metavar="D",
+    type=click.FloatRange(0),
+    help="Target: the smallest model whose score on your labels falls by at most this. It is in "
+    "points out of 100 for accuracy, F1 and MRR (1 allows 90% to fall to 89%), and a plain "
+    "difference for Spearman's correlation and R² (0.01 allows 0.90 to fall to 0.89).",
+)
+@click.option(
+    "--eval",
+    "eval_data",
+    type=click.Path(True, path_type=Path),
+    help="A labelled file, or a folder with a subfolder for each class, on which to report the "
+    "real score before and after. It may be the same as --data.",
 )
 @click.option("--stock", is_flag=True, help=_STOCK_HELP)
 @click.option(
@@ -200,7 +231,7 @@ def prune(options: PruneOptions) -> bool:
     return run_prune(options)
 
 
-@main.command()
+@main.command(short_help="Show what can be pruned in a model.")
 @_model
 @click.option(
     "--input-shape", help="For a factory: the shape of one input batch, such as 1,3,224,224."
@@ -215,7 +246,7 @@ def inspect(options: InspectOptions) -> bool:
     return True
 
 
-@main.command()
+@main.command(short_help="Compare the lasso with magnitude pruning.")
 @_combine(_model, _data, _output)
 @click.option(
     "--ratio",
@@ -234,13 +265,14 @@ def compare(options: CompareOptions) -> bool:
     return True
 
 
-@main.command()
+@main.command(short_help="Check the ONNX files in a pruned model's folder.")
 @click.argument("folder", type=click.Path(True, file_okay=False, path_type=Path))
 @_combine(_data, _trust)
 @click.option(
     "--against",
     metavar="MODEL",
-    help="Also compare the files with this dense model, besides the folder's slim model.",
+    help="Also compare the files with this dense model, besides the folder's slim model. "
+    "Samples that the slim model was fitted on are left out.",
 )
 @click.option(
     "--weights",
@@ -250,7 +282,8 @@ def compare(options: CompareOptions) -> bool:
 @click.option(
     "--tolerance",
     type=click.FloatRange(0),
-    help="The output error to allow.  [default: 0.001, or 0.1 against a dense model]",
+    help="The change in the outputs to allow, as a share of their size.  "
+    "[default: 0.001, or 0.1 against a dense model]",
 )
 @_subcommand(VerifyOptions)
 def verify(options: VerifyOptions) -> bool:
@@ -271,7 +304,7 @@ def _run_and_exit(run: Callable[[Options], bool], options: Options) -> NoReturn:
             warnings.showwarning = _show_warning
             passed = run(options)
     except MTLassoError as error:
-        click.echo(f"Error: {error}", err=True)
+        click.echo(f"Error: {rephrase(str(error)) or error}", err=True)
         sys.exit(FAILED_CHECK if isinstance(error, InfeasibleError) else BAD_INPUT)
     except KeyboardInterrupt:
         click.echo("Interrupted. Nothing was written.", err=True)
@@ -290,5 +323,5 @@ def _show_warning(
     message: Warning | str, category: type[Warning], *_: object, **__: object
 ) -> None:
     """Print this package's warnings, and drop other libraries', which are meant for programmers."""
-    if issubclass(category, MTLassoWarning):
-        click.echo(f"Warning: {message}", err=True)
+    if issubclass(category, MTLassoWarning) and (text := rephrase(str(message))):
+        click.echo(f"Warning: {text}", err=True)

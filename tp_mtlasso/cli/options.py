@@ -23,7 +23,8 @@ class DataOptions:
     """The options that say which data to read, and how much."""
 
     data: Path
-    column: str | None
+    columns: tuple[str, ...]
+    label_column: str | None
     samples: int | None
     length: int
     seed: int
@@ -39,13 +40,15 @@ class WritingOptions(ModelOptions, DataOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class PruneOptions(WritingOptions):
-    """The options of `prune`. Its first five fields are targets, which are None unless given."""
+    """The options of `prune`. Its first six fields are targets, which are None unless given."""
 
     speedup: float | None
     macs: float | None
     params: float | None
     tolerance: float | None
     ratio: float | None
+    max_drop: float | None
+    eval_data: Path | None
     stock: bool
     recover: bool
     steps: int | None

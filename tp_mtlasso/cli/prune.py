@@ -2,26 +2,33 @@
 
 import copy
 import warnings
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import click
 from torch import nn
 
 import tp_mtlasso as mtl
-from tp_mtlasso.api.delivery import Delivery, check_output
+from tp_mtlasso.api.delivery import check_output
+from tp_mtlasso.api.labels.fingerprints import FITTED_FILE, FittedSamples
+from tp_mtlasso.cli.advice import rephrase
 from tp_mtlasso.cli.common import (
     choose_cuts,
     load_source,
     open_output,
     print_status,
     printing_progress,
-    read_samples,
+    samples_of,
     warn_if_diverted,
 )
+from tp_mtlasso.cli.delivery import CommandDelivery
+from tp_mtlasso.cli.labels import read_data
 from tp_mtlasso.cli.options import PruneOptions
 from tp_mtlasso.errors import first_line
 from tp_mtlasso.io.onnx.quantization import FileMeasurement
-from tp_mtlasso.io.sources.inputs.samples import repeat_median_sample, split_into_batches
+from tp_mtlasso.io.sources.inputs.base import Example
+from tp_mtlasso.io.sources.inputs.samples import repeat_median_sample, split_examples
 from tp_mtlasso.utils.tables import Table
 
 _DEFAULT_SPEEDUP = 1.5  # the target if the user gives none
@@ -32,21 +39,28 @@ def run_prune(options: PruneOptions) -> bool:
     """Prune the model, write its folder and print the report.
 
     Returns:
-        Whether the verdict is better than `--fail-on`, and every file passed its check.
+        Whether the verdict is better than `--fail-on`, every file passed its check, and the score
+        does not clearly miss `--max-drop`.
     """
     keywords = _make_pruner_keywords(options)
-    with open_output(options, "prune") as output:
+    with open_output(options, "prune", options.eval_data) as output:
         source = load_source(options)
         check_output(output, source)
-        samples = read_samples(source.inputs, options)
-        fitted, held_out = split_into_batches(source.inputs, samples, options.seed)
-        example = repeat_median_sample(samples, options.batch_size)
-        dense = copy.deepcopy(source.model).float() if options.int8 else None
+        output.check_names([FITTED_FILE])
+        _move_to_device(source.model, options.device)
+        data = read_data(source, options)
+        parts = split_examples(data.examples, options.seed)
+        fitted, held_out = (source.inputs.batch(samples_of(part)) for part in parts)
+        record = _record_fitted(parts[0], options)
+        example = repeat_median_sample(samples_of(data.examples), options.batch_size)
+        dense = copy.deepcopy(source.model).float().cpu() if options.int8 else None
         pruner = mtl.MultiTaskLassoPruner(
-            _move_to_device(source.model, options.device),
+            source.model,
             example,
             calibration=fitted,
             validation=held_out,
+            task=data.task,
+            evaluate=data.search.score_cautiously if data.search else None,
             **keywords,
         )
         if "speedup" in keywords and options.device != "cpu":
@@ -59,17 +73,34 @@ def run_prune(options: PruneOptions) -> bool:
             warnings.catch_warnings(action="ignore", category=mtl.MTLassoWarning),
             printing_progress(),
         ):
-            report = pruner.step()
+            # The scores of the search chose the model, so they flatter it and are not reported.
+            report = replace(pruner.step(), score_before=None, score_after=None)
+        report = replace(
+            report, notes=report.notes + data.notes, warnings=report.warnings + data.warnings
+        )
         if report.params_after == report.params_before:
             raise mtl.InfeasibleError(f"Nothing was cut, so nothing is written.\n{report}")
         # A factory has been run already, so the user has named or trusted it.
         trusted = options.trust_remote_code or source.kind == "factory"
-        delivery = Delivery(output, source, example, fitted, held_out, dense, trusted, print_status)
+        delivery = CommandDelivery(
+            *(output, source, example, fitted, held_out, dense, trusted, print_status),
+            options=options,
+            record=record,
+            benchmark=data.scoring,
+        )
         assert report.verdict is not None
         delivery.passed = report.verdict.grade not in _FAILING_GRADES[options.fail_on]
         warn_if_diverted(delivery.run(pruner, report), options.output)
     _print_results(report, delivery)
     return delivery.passed
+
+
+def _record_fitted(examples: list[Example], options: PruneOptions) -> FittedSamples:
+    """Return the record of the fitted samples, with those of any earlier pruning of the model."""
+    record = FittedSamples.of(samples_of(examples), options.seed, options.length)
+    if earlier := FittedSamples.read(Path(options.model)):
+        return replace(record, fingerprints=record.fingerprints | earlier.fingerprints)
+    return record
 
 
 def _make_pruner_keywords(options: PruneOptions) -> dict[str, Any]:
@@ -84,6 +115,7 @@ def _make_pruner_keywords(options: PruneOptions) -> dict[str, Any]:
         "--params": ("target_params", options.params),
         "--tolerance": ("tolerance", options.tolerance),
         "--ratio": ("pruning_ratio", options.ratio),
+        "--max-drop": ("max_drop", options.max_drop),
     }
     flags = [flag for flag, (_, value) in targets.items() if value is not None]
     if len(flags) > 1:
@@ -103,25 +135,26 @@ def _make_pruner_keywords(options: PruneOptions) -> dict[str, Any]:
     }
 
 
-def _move_to_device(model: nn.Module, device: str) -> nn.Module:
-    """Move `model` to `device` and return it, or raise `ArgumentError` if that is unusable."""
+def _move_to_device(model: nn.Module, device: str) -> None:
+    """Move `model` to `device`, or raise `ArgumentError` if that is unusable."""
     try:
-        return model.to(device)
+        model.to(device)
     except (RuntimeError, AssertionError) as error:
         raise mtl.ArgumentError(
             f"--device {device} cannot be used ({first_line(error)})."
         ) from error
 
 
-def _print_results(report: mtl.PruningReport, delivery: Delivery) -> None:
-    """Print the report and the outcome of each file, with the verdict last, where it is read."""
+def _print_results(report: mtl.PruningReport, delivery: CommandDelivery) -> None:
+    """Print the report and the outcome of each file, and end with the verdict and the score."""
     summary, _, details = str(report).partition("\n\n")
     tables = [_format_measurements(delivery.int8_comparison)] if delivery.int8_comparison else []
     assert report.verdict is not None
     verdict = report.verdict.lines()
     figures = [line for line in summary.splitlines() if line not in verdict]
-    ending = "\n".join([*delivery.outcomes, *figures, *verdict])
-    click.echo("\n\n".join([details, *tables, ending]))
+    score = delivery.score.lines() if delivery.score else []
+    ending = "\n".join([*delivery.outcomes, *figures, *verdict, *score])
+    click.echo(rephrase("\n\n".join([details, *tables, ending])))
 
 
 def _format_measurements(measurements: list[FileMeasurement]) -> str:

@@ -1,5 +1,7 @@
 """The subcommand `tp-mtlasso verify`."""
 
+import warnings
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +16,22 @@ from tp_mtlasso.api.file_checks import (
     check_approximation,
     find_onnx_files,
 )
-from tp_mtlasso.cli.common import allow_local_imports, read_samples
+from tp_mtlasso.api.labels.fingerprints import FITTED_FILE, FittedSamples
+from tp_mtlasso.cli.advice import rephrase
+from tp_mtlasso.cli.common import (
+    COST,
+    OUTPUT_ERROR,
+    SIGNAL_ERROR,
+    allow_local_imports,
+    make_request,
+    print_what_was_read,
+    read_examples,
+    samples_of,
+)
 from tp_mtlasso.cli.options import VerifyOptions
 from tp_mtlasso.io.sources.folder import open_source, reopen
+from tp_mtlasso.io.sources.inputs.base import Inputs
+from tp_mtlasso.io.sources.inputs.text_tasks.language import LanguageInputs
 
 _DEFAULT_DENSE_TOLERANCE = 0.1  # the output error that is allowed against a dense model
 
@@ -32,7 +47,11 @@ def run_verify(options: VerifyOptions) -> bool:
     if options.against is not None:
         dense = open_source(options.against, options.weights, None, trusted=trusted).model.float()
     slim = source.model.float()
-    batches = source.inputs.batch(read_samples(source.inputs, options))
+    if dense is None:
+        samples = samples_of(read_examples(source.inputs, make_request(options)))
+    else:
+        samples = _read_unfitted_samples(source.inputs, options)
+    batches = source.inputs.batch(samples)
     varied = source.inputs.vary(batches)
     passed = []
     for path in files:
@@ -43,7 +62,8 @@ def run_verify(options: VerifyOptions) -> bool:
             passed.append(_verify_file(path, slim, varied, OUTPUT_ROUNDING, is_exact=True))
         else:
             check = check_approximation(path, slim, batches, varied)
-            click.echo(f"{path}: {'passed' if check.passed else 'FAILED'}\n  {check.finding}")
+            outcome = "passed" if check.passed else "FAILED"
+            click.echo(f"{path}: {outcome}\n  {rephrase(check.finding)}")
             passed.append(check.passed)
     if dense is not None:
         click.echo(f"\nAgainst {options.against}:")
@@ -51,7 +71,54 @@ def run_verify(options: VerifyOptions) -> bool:
         for path in files:
             is_exact = path == options.folder / ONNX_FILE
             passed.append(_verify_file(path, dense, batches, allowed, is_exact=is_exact))
+    click.echo(f"\n{OUTPUT_ERROR}\n{SIGNAL_ERROR}\n{COST}")
     return all(passed)
+
+
+def _read_unfitted_samples(inputs: Inputs, options: VerifyOptions) -> list[Any]:
+    """Return samples of the data that the slim model was not fitted on, and say what was left out.
+
+    On its own samples, a slim model is far nearer to the dense one than it is on others.
+
+    Raises:
+        DataError: The model was fitted on all the samples.
+    """
+    request = make_request(options)
+    if (fitted := FittedSamples.read(options.folder)) is None:
+        _warn(f"{options.folder} has no {FITTED_FILE}")
+        return samples_of(read_examples(inputs, request))
+    if options.length != fitted.length:
+        _warn(f"The model was pruned with --length {fitted.length}, which cuts texts elsewhere")
+    elif options.seed != fitted.seed and isinstance(inputs, LanguageInputs):
+        _warn(f"The model was pruned with --seed {fitted.seed}, which joins texts in another order")
+    left_out = 0
+
+    def is_unfitted(sample: Any) -> bool:
+        nonlocal left_out
+        left_out += (is_fitted := sample in fitted)
+        return not is_fitted
+
+    unfitted = filter(is_unfitted, (example.sample for example in inputs.stream(request)))
+    samples = list(islice(unfitted, request.samples or inputs.default_count(request)))
+    if not samples:
+        raise mtl.DataError(
+            f"The slim model was fitted on all {left_out:,} samples of {request.path}, so they "
+            "cannot show how near it is to the dense model. Pass other --data."
+        )
+    print_what_was_read(inputs, samples, request.path)
+    if left_out:
+        click.echo(f"Left out {left_out:,} samples that the slim model was fitted on.")
+    return samples
+
+
+def _warn(cause: str) -> None:
+    """Warn that, because of `cause`, fitted samples may count in the check."""
+    warnings.warn(
+        f"{cause}, so samples that it was fitted on may go unrecognised and make the error look "
+        "smaller. Make sure that --data is not the data that it was pruned on.",
+        mtl.MTLassoWarning,
+        stacklevel=2,
+    )
 
 
 def _verify_file(
@@ -72,7 +139,7 @@ def _verify_file(
             cost_rtol=COST_ROUNDING,
         )
     except mtl.FileError as error:  # The other files must still be checked.
-        click.echo(f"{path}: FAILED\n  - {error}")
+        click.echo(f"{path}: FAILED\n  - {rephrase(str(error))}")
         return False
-    click.echo(verification)
+    click.echo(rephrase(str(verification)))
     return verification.passed

@@ -167,7 +167,7 @@ def _reason_to_keep(block: Block, flow: AutogradGraph, excluded: Collection[Any]
     """
     model, last = flow.model, list(block.stand_ins)[-1]
     if block.parts.intersection(excluded):
-        return "part of it is frozen or in ignored_layers"
+        return "part of it is frozen or in `ignored_layers`"
     if flow.is_read_elsewhere(block.parts, last):
         return "its weights or its inner results are used elsewhere too"
     if any(is_looked_into(model, flow.names[module]) for module in block.stand_ins):

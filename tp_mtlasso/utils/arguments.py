@@ -14,6 +14,14 @@ from torch import Tensor, nn
 
 from tp_mtlasso.errors import ArgumentError
 
+# The command's flags whose keyword in Python has another name, which spelling would not find.
+_KEYWORDS_OF_FLAGS = {
+    "ratio": "pruning_ratio",
+    "macs": "target_macs",
+    "params": "target_params",
+    "ignore": "ignored_layers",
+}
+
 
 def check_number(name: str, value: Any, interval: str) -> None:
     """Raise `ArgumentError` unless `value` is a real number (not a bool) inside `interval`.
@@ -83,7 +91,8 @@ def check_known(given: Iterable[str], known: Iterable[str], refused: Mapping[str
 
     Args:
         given: The keywords that the user passed.
-        known: The accepted keywords. The closest one is suggested for a misspelling.
+        known: The accepted keywords. The closest one is suggested for a misspelling, and the
+            matching one for a flag of the command.
         refused: The unsupported keywords, each with the reason to show to the user.
     """
     known = list(known)
@@ -92,6 +101,8 @@ def check_known(given: Iterable[str], known: Iterable[str], refused: Mapping[str
             raise ArgumentError(f"`{name}` cannot be honoured: {refused[name]}.")
         if name not in known:
             close = difflib.get_close_matches(name, known, 1)
+            if _KEYWORDS_OF_FLAGS.get(name) in known:
+                close = [_KEYWORDS_OF_FLAGS[name]]
             hint = f"Did you mean `{close[0]}`?" if close else f"Use one of: {', '.join(known)}."
             raise ArgumentError(f"There is no keyword `{name}`. {hint}")
 

@@ -170,8 +170,10 @@ class PruningReport:
             f"Size: {change(self.params_before, self.params_after)} parameters and "
             f"{change(self.macs_before, self.macs_after)} MACs.",
             *(self.verdict.lines() if self.verdict else ()),
-            f"Signal error {self.signal_error:.3g}. Output error {self.output_error:.3g} "
-            f"({self.fit_error:.3g} on fitted samples).",
+            f"Signal error {self.signal_error:.3g}: the change in the outputs, relative to how "
+            "much they vary among samples.",
+            f"Output error {self.output_error:.3g} ({self.fit_error:.3g} on fitted samples): "
+            "the change relative to their size.",
         ]
 
     def _layer_table(self, details: bool) -> Table:
@@ -190,7 +192,10 @@ class PruningReport:
         notes = list(self.notes)
         if (share := sum(self.out_of_reach.values())) >= 0.005:
             main = next(iter(self.out_of_reach))
-            notes.append(f"{share:.0%} of the MACs were out of reach, mainly since {main}.")
+            notes.append(
+                f"{share:.0%} of the MACs were out of reach. The main reason for leaving a layer "
+                f"alone was that {main}."
+            )
         if (recovery := self.recovery) is not None:
             notes.append(
                 f"Recovery took {recovery.steps:,} steps, from a signal error of "
@@ -203,7 +208,8 @@ class PruningReport:
             notes.append("Keep it with `save`: no config or pruning history describes its factors.")
         if self.cap_bound:
             notes.append(
-                "The refit was penalised to keep the cost under its cap; see `max_cost_ratio`."
+                "The refit was penalised to keep the weight-decay cost (the sum of squared "
+                "weights) under its cap; see `max_cost_ratio`."
             )
         notes += skipped_lines(self.skipped)
         said = (self.verdict.warning(), *self.verdict.doubts) if self.verdict else ()

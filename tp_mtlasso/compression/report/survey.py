@@ -25,6 +25,8 @@ class Survey:
         by_widths: The share of the MACs in layers that narrowing affects, without factorising or
             removing blocks.
         by_channels: That share without cutting attention heads or residual streams either.
+        attention_layers: How many of the `widths` are counted in attention heads.
+        streams: How many of the `widths` are residual streams.
     """
 
     parameters: int
@@ -36,6 +38,8 @@ class Survey:
     out_of_reach: dict[str, float]
     by_widths: float
     by_channels: float
+    attention_layers: int
+    streams: int
 
     @classmethod
     def of(cls, student: Student) -> "Survey":
@@ -53,6 +57,8 @@ class Survey:
             find_unprunable_macs(student),
             float(shares @ touched.any(1)),
             float(shares @ touched[:, plain].any(1)),
+            sum(layer.heads for layer in student.layers),
+            sum(layer.stream and not layer.heads for layer in student.layers),
         )
 
     @property
@@ -63,11 +69,29 @@ class Survey:
     def __str__(self) -> str:
         """Return a table of the widths, the reasons for what is skipped, and a summary."""
         widths = Table(("layer", "width"), [(name, f"{n:,}") for name, n in self.widths.items()])
-        summary = (
-            f"{self.parameters:,} parameters and {self.macs:,} MACs, of which {self.reachable:.0%} "
-            f"can be pruned: {len(self.widths)} width(s) can be cut, which reach "
-            f"{self.by_widths:.0%}, {self.factorable} layer(s) factorised "
-            f"and {self.blocks} block(s) removed."
-        )
-        shares = [f"{share:.1%} of the MACs: {why}." for why, share in self.out_of_reach.items()]
-        return "\n".join([widths.text(), "", *skipped_lines(self.skipped), *shares, summary])
+        shares = [
+            f"{share:.1%} of the MACs are out of reach, in a layer or layers with this reason: "
+            f"{why}."
+            for why, share in self.out_of_reach.items()
+        ]
+        reasons = "\n".join([*skipped_lines(self.skipped), *shares])
+        return "\n\n".join(filter(None, [widths.text(), reasons, "\n".join(self._summary_lines())]))
+
+    def _summary_lines(self) -> list[str]:
+        """Return the model's size, a line for each kind of cut, and how much those can reach."""
+        hidden_layers = len(self.widths) - self.attention_layers - self.streams
+        return [
+            f"The model has {self.parameters:,} parameters, and takes {self.macs:,} "
+            "multiply-accumulates (MACs) for one sample.",
+            f"  {_count(hidden_layers, 'hidden layer')} can be narrowed.",
+            f"  {_count(self.attention_layers, 'attention layer')} can be cut to fewer heads.",
+            f"  {_count(self.streams, 'residual stream')} can be narrowed.",
+            f"  {_count(self.factorable, 'layer')} can be factorised into two thinner ones.",
+            f"  {_count(self.blocks, 'residual block')} can be removed.",
+            f"These cuts reach the layers that take {self.reachable:.0%} of the MACs.",
+        ]
+
+
+def _count(number: int, noun: str) -> str:
+    """Return `noun` with its count, such as "No layer", "1 layer" or "12 layers"."""
+    return f"{number or 'No'} {noun}{'s' * (number > 1)}"

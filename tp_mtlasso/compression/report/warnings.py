@@ -85,7 +85,7 @@ def _find_data_warnings(
     )
     if best.exact and error > max(_NOTICEABLE_ERROR, overfit_ratio * report.fit_error):
         yield (
-            f"exact=True holds on the fitted samples only: on the others the output error is "
+            f"`exact=True` holds on the fitted samples only: on the others the output error is "
             f"{error:.3g}. Use more calibration data, or `tolerance`."
         )
     elif error > max(_NOTICEABLE_ERROR, overfit_ratio * report.fit_error) and not best.recovery:

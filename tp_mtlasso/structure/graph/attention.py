@@ -60,7 +60,9 @@ def find_attention_groups(
         try:
             layers = _guess_head_layers(trace, name, node, inside, boundary, num_heads or {})
             if num_heads is None:
-                raise Unsupported("it is attention; pass prune_num_heads=True to drop whole heads")
+                raise Unsupported(
+                    "it is attention; pass `prune_num_heads=True` to drop whole heads"
+                )
             yield CandidateGroup(name, members, layers)
         except Unsupported as reason:
             yield CandidateGroup(name, members, reason=str(reason))
@@ -147,7 +149,7 @@ def _guess_head_layers(
     kv_heads = _count_key_value_heads(list(sizes.values()), inner_size, count)
     if count < 2 or inner_size % count or (kv_heads and count % kv_heads):
         raise Unsupported(
-            f"it cannot be divided into {count} heads, or has only one; check num_heads"
+            f"it cannot be divided into {count} heads, or has only one; check `num_heads`"
         )
     width, size = count // (kv_heads or 1), inner_size // count
     heads = torch.arange(count, device="cpu").view(-1, width).T

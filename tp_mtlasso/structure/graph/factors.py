@@ -181,7 +181,7 @@ def _reason_not_to_factorise(
     if adapter_of(module).groups(module) > 1:
         return "it is a grouped convolution"
     if excluded_ids.intersection(map(id, [module, *parameters])):
-        return "it is frozen, in ignored_layers or not in root_module_types"
+        return "it is frozen, in `ignored_layers` or not in `root_module_types`"
     if module is getattr(trace.model, "get_output_embeddings", lambda: None)():
         return "it is the head over the vocabulary, which transformers resizes and ties"
     if is_looked_into(trace.model, name):

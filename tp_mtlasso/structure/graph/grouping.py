@@ -25,7 +25,7 @@ from tp_mtlasso.utils import compat
 
 _WIDTH_ATTRIBUTE = re.compile("chan|dim|size|feat|width|hidden|planes|d_model")
 OUTPUTS = "its channels are the model's outputs"
-_HIDDEN_SIZE_ADVICE = "pass prune_hidden_size=True to narrow it"
+_HIDDEN_SIZE_ADVICE = "pass `prune_hidden_size=True` to narrow it"
 
 
 class Unsupported(Exception):
@@ -115,7 +115,7 @@ def role_of(trace: Trace, dependency: Any, *, in_stream: bool = False) -> Role:
     ):
         raise Unsupported(
             f"these channels reach {name!r} ({type(module).__name__}), which has no adapter; if "
-            "it is a matrix product, see register_adapter"
+            "it is a matrix product, see `register_adapter`"
         )
     if isinstance(module, nn.Embedding) and not in_stream:
         raise Unsupported(f"these channels come from the embedding {name!r}; {_HIDDEN_SIZE_ADVICE}")

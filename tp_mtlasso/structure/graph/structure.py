@@ -118,7 +118,7 @@ def find_structure(run: Runner, example: Any, probe: Any, scope: Scope) -> Struc
         for layer in layers
     ]
     if scope.homogeneous_only:
-        reason = "it is not homogeneous, and homogeneous_only is set"
+        reason = "it is not homogeneous, and `homogeneous_only` is set"
         skipped |= {layer.name: reason for layer in layers if not layer.homogeneous}
         layers = [layer for layer in layers if layer.homogeneous]
     skipped = {group.name: skipped[group.name] for group in groups if group.name in skipped}
@@ -160,10 +160,10 @@ def _apply_scope(group: CandidateGroup, scope: Scope) -> CandidateGroup:
     parts = [*group.members, *(p for module in modules for p in module.parameters())]
     if any(id(part) in ignored for part in parts):
         return replace(
-            group, layers=(), reason="it is in ignored_layers, or coupled to one that is"
+            group, layers=(), reason="it is in `ignored_layers`, or coupled to one that is"
         )
     if not any(isinstance(module, scope.root_types) for module in modules):
-        return replace(group, layers=(), reason="its type is not in root_module_types")
+        return replace(group, layers=(), reason="its type is not in `root_module_types`")
     return group
 
 
@@ -202,7 +202,7 @@ def _explain_untraced_layers(trace: Trace) -> dict[str, str]:
     not called or do not lead to an output.
     """
     reasons = {
-        trace.name(node): "it is a bare parameter in a matrix product; see register_adapter"
+        trace.name(node): "it is a bare parameter in a matrix product; see `register_adapter`"
         for node in trace.nodes()
         if isinstance(node.module, nn.Parameter) and node.module.dim() > 1 and _is_multiplied(node)
     }
@@ -222,7 +222,7 @@ def _explain_untraced_layers(trace: Trace) -> dict[str, str]:
             )
         elif isinstance(trace.model.get_submodule(parent), nn.MultiheadAttention):
             reasons[parent] = (
-                "it is nn.MultiheadAttention; prune_num_heads=True drops whole heads of one that "
+                "it is nn.MultiheadAttention; `prune_num_heads=True` drops whole heads of one that "
                 "has no hooks, no extra keys and inputs of one width"
             )
         elif not trace.shared.intersection(module.parameters()):

@@ -1,0 +1,139 @@
+"""Rewording the library's messages for the command, which has flags and no Python keywords.
+
+A message marks a keyword with backticks. The keyword becomes the flag that stands for it. Where
+there is no such flag, the advice that names the keyword is dropped, since nobody could follow it.
+"""
+
+import re
+from typing import Any
+
+_NO_RATIO = "a target other than --ratio"
+# Wordings that would not read well if only their keywords were replaced.
+PHRASES = {
+    "Raise the limit, or": "Free some memory, or",
+    "leave `recover` out": "pass --no-recover",
+    "turn `recover` off": "pass --no-recover",
+    "`calibration` and `example_inputs`": "--data",
+    "`example_inputs` and `calibration`": "--data",
+    "`example_inputs` and data": "data",
+    "`max_drop`=": "--max-drop ",
+    "calibration data": "data",
+    "Raise it, pass None, or prune more": "Prune more",
+    "and `max_cost_ratio` is": "and the cap is",
+    "was found in `model`": "was found",
+    " Pass `model.merge_and_unload()`": " Merge them into its weights first",
+}
+# What the command's user knows each keyword as. One with a value is advice to pass that value.
+_TRANSLATIONS = {
+    "calibration": "--data",
+    "ignored_layers": "--ignore",
+    "inputs": "--data",
+    "max_drop": "--max-drop",
+    "pruning_ratio": "--ratio",
+    "ratios": "--ratio",
+    "seed": "--seed",
+    "speedup": "--speedup",
+    "stock": "--stock",
+    "target_macs": "--macs",
+    "target_params": "--params",
+    "tolerance": "--tolerance",
+    "evaluate": "the score on your labels",
+    "example_inputs": "the example input",
+    "memory_limit": "the usable memory",
+    "model": "the model",
+    "factorize=True": "allow factorised layers (which --stock and --ratio rule out)",
+    "prune_hidden_size=True": _NO_RATIO,
+    "prune_num_heads=True": _NO_RATIO,
+    "recover=True": "leave out --no-recover",
+}
+# The keywords and functions of the library that the command has no flag for.
+_PYTHON_ONLY = frozenset(
+    """
+    augment batch_fn cost cost_rtol customized_pruners decayed distributed dynamic_shapes error_fn
+    exact export_onnx factorize forward_fn global_pruning head_pruning_ratio head_pruning_ratio_dict
+    higher_is_better homogeneous_only iterative_steps lam_ratio latency_fn max_cost_ratio
+    max_pruning_ratio num_heads output_transform progress prune_blocks prune_hidden_size
+    prune_num_heads pruning_ratio_dict rank_rtol recover register_adapter repair report.skipped
+    root_module_types round_to save selection solver task trust_remote_code unwrapped_parameters
+    update_config validation verify_onnx
+    """.split()  # noqa: SIM905
+)
+
+# Without backticks, only a keyword with a value or an underscore counts, so prose is left alone.
+_MENTION = re.compile(
+    r"`(?P<quoted>[a-z_.]+(?:=[^`]*)?)`"
+    r"|(?<!\S)(?P<bare>[a-z_]+=(?:True|False|None|0\b|\{|')|[a-z]+(?:_[a-z]+)+(?=[,;]?\s|\.?$))"
+)
+_ALTERNATIVES = re.compile(r"`[\w=]+`(?:, `[\w=]+`)* (or|and) (?:not in )?`[\w=]+`")
+_SENTENCE_BREAK = re.compile(r"(?<=[.?]) (?=[A-Z`'])")
+_CLAUSE_BREAK = re.compile(r"(; (?:or )?|, or )")
+
+
+def rephrase(text: str) -> str:
+    """Return a message or a report as the command prints it. Lines that become empty are removed.
+
+    Example:
+        >>> rephrase("Raise `target_macs`, or relax `ignored_layers` or `round_to`. Pass `task`.")
+        'Raise --macs, or relax --ignore.'
+    """
+    for phrase, replacement in PHRASES.items():
+        text = text.replace(phrase, replacement)
+    lines = ((line, _rephrase_line(line)) for line in text.split("\n"))
+    return "\n".join(new for old, new in lines if new or not old)
+
+
+def rephrase_all(tree: Any) -> Any:
+    """Return nested dicts and lists with every message in them reworded, and empty ones removed."""
+    if isinstance(tree, dict):
+        return {rephrase(key) or key: rephrase_all(value) for key, value in tree.items()}
+    if isinstance(tree, list | tuple):
+        return [new for new in map(rephrase_all, tree) if new != ""]
+    return rephrase(tree) if isinstance(tree, str) else tree
+
+
+def _rephrase_line(line: str) -> str:
+    """Drop the advice in `line` that has no flag, and translate the remaining keywords."""
+    line = _ALTERNATIVES.sub(_shorten_alternatives, line)
+    sentences = filter(None, map(_drop_python_advice, _SENTENCE_BREAK.split(line)))
+    return " ".join(_MENTION.sub(_translate, sentence) for sentence in sentences)
+
+
+def _shorten_alternatives(match: re.Match[str]) -> str:
+    """Return a list such as "`a`, `b` or `c`" without the keywords that have no flag."""
+    items = re.findall(r"`[^`]+`", match[0])
+    kept = [item for item in items if not _names_python(item)]
+    if len(kept) in (0, len(items)):  # With none left, the whole clause is dropped later.
+        return match[0]
+    return f" {match[1]} ".join(filter(None, [", ".join(kept[:-1]), kept[-1]]))
+
+
+def _drop_python_advice(sentence: str) -> str:
+    """Return `sentence` without the clauses that name a keyword which has no flag."""
+    if not _names_python(sentence):
+        return sentence
+    parts = ["", *_CLAUSE_BREAK.split(sentence.removesuffix("."))]
+    clauses = zip(parts[::2], parts[1::2], strict=True)
+    kept = [(joint, clause) for joint, clause in clauses if not _names_python(clause)]
+    if not kept:
+        return ""
+    (joint, first), *others = kept
+    if joint and sentence[0].isupper():
+        first = first[0].upper() + first[1:]
+    return first + "".join(map("".join, others)) + "." * sentence.endswith(".")
+
+
+def _names_python(text: str) -> bool:
+    """Return whether `text` names a keyword, or a keyword's value, that no flag stands for."""
+    for match in _MENTION.finditer(text):
+        mention = match["quoted"] or match["bare"]
+        keyword = mention.partition("=")[0]
+        if mention not in _TRANSLATIONS and (keyword in _PYTHON_ONLY or keyword in _TRANSLATIONS):
+            return True
+    return False
+
+
+def _translate(match: re.Match[str]) -> str:
+    """Return the command's words for a keyword. Other code, such as `forward`, stays as it is."""
+    words = _TRANSLATIONS.get(match["quoted"] or match["bare"], match[0])
+    begins_sentence = match.start() == 0 and match.string.endswith(".")
+    return words[0].upper() + words[1:] if begins_sentence and words != match[0] else words

@@ -1,0 +1,52 @@
+"""What the command adds to a pruned model's folder: the score, and the fitted samples' hashes."""
+
+from copy import deepcopy
+from dataclasses import asdict, dataclass
+
+from tp_mtlasso.api.delivery import Delivery
+from tp_mtlasso.api.labels.benchmark import Benchmark
+from tp_mtlasso.api.labels.fingerprints import FITTED_FILE, FittedSamples
+from tp_mtlasso.api.labels.score import Score
+from tp_mtlasso.cli.advice import rephrase_all
+from tp_mtlasso.cli.options import PruneOptions
+from tp_mtlasso.compression.report.report import PruningReport
+
+
+@dataclass(kw_only=True)
+class CommandDelivery(Delivery):
+    """A `Delivery` that also scores the slim model, and writes its report in the command's terms.
+
+    Attributes:
+        options: The options of the run.
+        record: The samples that the model was fitted on.
+        benchmark: The labelled samples that give the reported score, or None without labels.
+        score: The slim model's score on those, once it has been measured.
+    """
+
+    options: PruneOptions
+    record: FittedSamples
+    benchmark: Benchmark | None
+    score: Score | None = None
+
+    def _run_later_stages(self, report: PruningReport) -> None:
+        """Score the slim model if there are labels, and then export and check it."""
+        if self.benchmark is not None:
+            self._attempt("Scoring on the labels", self._score)
+        super()._run_later_stages(report)
+
+    def _score(self) -> None:
+        """Score the slim model, and fail the run if it is sure to miss `--max-drop`."""
+        assert self.benchmark is not None
+        self.announce("Scoring the slim model")
+        model = deepcopy(self.source.model).to(self.options.device)
+        self.score = score = self.benchmark.score(model, self.options.max_drop)
+        self.results |= {"score_before": score.before, "score_after": score.after}
+        self.results["score"] = asdict(score) | {"meets_max_drop": score.meets_max_drop}
+        if score.clearly_misses_max_drop and self.options.fail_on != "never":
+            self._note_failure("The slim model misses --max-drop by more than chance can explain.")
+
+    def _write_report(self) -> None:
+        """Write the record of the fitted samples, and a report whose advice names flags."""
+        self._attempt(f"Writing {FITTED_FILE}", lambda: self.record.write(self.output.draft))
+        self.results = rephrase_all({"score": None} | self.results)
+        super()._write_report()
