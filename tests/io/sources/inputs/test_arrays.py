@@ -61,7 +61,7 @@ def test_one_output_gives_the_same_class_as_a_logit_or_a_probability(last, tmp_p
 def test_one_hot_labels_become_classes(tmp_path):
     np.savez(path := tmp_path / "data.npz", input=X, y=np.eye(2)[(X[:, 0] > 0).astype(int)])
     examples = ArrayInputs(nn.Linear(2, 2)).read(DataRequest(path, label_column="y"))
-    assert all(example.label == (example.sample[0, 0] > 0) for example in examples)
+    assert all(e.label == (e.sample["input"][0, 0] > 0) for e in examples)
 
 
 def test_images_are_labelled_by_their_folders(tmp_path):

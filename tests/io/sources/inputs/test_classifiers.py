@@ -8,6 +8,7 @@ from tests.io.sources.inputs.tiny import (
     build,
     rows_of,
     sentences,
+    write_json_lines,
     write_lines,
     write_table,
 )
@@ -50,6 +51,14 @@ def test_one_output_on_pairs_is_a_ranking_grouped_by_query(joined, tmp_path):
     assert sorted(example.group for example in examples) == sorted(FIRST)
     output = model(**examples[0].sample)
     assert inputs.answer(output, examples[0]) == output.logits.item()
+
+
+def test_a_reranker_reads_lists_of_relevant_and_irrelevant_passages(tmp_path):
+    _, inputs = build(CLASSIFIER, num_labels=1)
+    rows = [{"query": FIRST[n], "pos": [SECOND[n]], "neg": SECOND[n + 5 :: 10]} for n in range(5)]
+    examples = inputs.read(write_json_lines(tmp_path, rows, needs_labels=True))
+    expected = sorted((query, label) for query in FIRST[:5] for label in (0, 0, 1))
+    assert sorted((example.group, example.label) for example in examples) == expected
 
 
 @pytest.mark.parametrize(

@@ -83,7 +83,7 @@ class Inputs(ABC):
         with a name for each word, the text of a "span", or a list of "numbers". The default
         handles the kinds that need no details of the example.
         """
-        values = main_output(output).flatten().float()
+        values = main_output(output).detach().flatten().float()
         if self.answer_kind == "class":
             return int(values.argmax() if len(values) > 1 else values > self._class_threshold)
         return float(values) if self.answer_kind == "score" else values.tolist()

@@ -11,6 +11,9 @@ from torch import nn
 
 from tp_mtlasso.errors import DataError, MTLassoWarning
 from tp_mtlasso.io.readers.records import DataRequest, Record
+from tp_mtlasso.io.readers.tables.formats import open_table
+from tp_mtlasso.io.readers.tables.table import Table
+from tp_mtlasso.io.readers.text_columns import TextKind, choose_text_columns
 from tp_mtlasso.io.readers.texts import read_texts
 from tp_mtlasso.io.sources.inputs.base import peek
 from tp_mtlasso.io.sources.inputs.texts import TextInputs
@@ -75,12 +78,21 @@ class ClassifierInputs(TextInputs):
             yield replace(record, group=record.values[0] if self.task == "ranking" else None)
 
     def _open_records(self, request: DataRequest) -> Iterator[Record]:
-        """Return the file's records. Two columns for a reranker are read query by query."""
-        if self._has_one_output and len(request.columns) != 1:
-            first, _ = peek(read_texts(request, "text"))
-            if first and len(first[0].values) > 1:
+        """Return the file's records, read as a reranker's if the model and the columns allow it."""
+        if self._has_one_output:
+            table = open_table(request.path)
+            is_single = not self._needs_pairs and _count_columns(table, request, "text") == 1
+            if not is_single and _count_columns(table, request, "pair"):
                 return read_texts(request, "pair")
         return super()._read_records(request)
+
+
+def _count_columns(table: Table, request: DataRequest, kind: TextKind) -> int:
+    """Return how many columns the reader of `kind` would take, or 0 if it finds none that suit."""
+    try:
+        return len(choose_text_columns(table, request, kind))
+    except DataError:
+        return 0
 
 
 def _is_made_for_pairs(config: Any) -> bool:

@@ -30,7 +30,7 @@ class LanguageInputs(TextInputs):
     def _stream_raw(self, request: DataRequest) -> Iterator[Example]:
         """Yield a sample for each of the user's chats, or for each window of their texts."""
         length = self._length(request)
-        items = (_only_value(record.values) for record in read_texts(request, "chat"))
+        items = (record.values[0] for record in read_texts(request, "chat"))
         for is_prose, run in groupby(items, lambda item: isinstance(item, str)):
             encode = self._cut_windows if is_prose else self._encode_chats
             for ids in encode(run, length):
@@ -107,10 +107,3 @@ class LanguageInputs(TextInputs):
     def _varied_padding_side(self) -> str:
         """The left side, since only padding there shows whether a causal model reads its mask."""
         return "left"
-
-
-def _only_value(values: tuple[Any, ...]) -> Any:
-    """Return the text or chat of a record, or raise `DataError` if it holds a pair."""
-    if len(values) > 1:
-        raise DataError("A language model takes one text at a time. Name one column with --column.")
-    return values[0]

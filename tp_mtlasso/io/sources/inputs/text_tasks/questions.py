@@ -39,7 +39,7 @@ class Window:
     def find_best_span(self, output: Any) -> tuple[float, str]:
         """Return the score and the text of the span of the context that the model rates highest."""
         inside = slice(self.first, self.first + len(self.offsets))
-        starts, ends = (logits[0, inside].float() for logits in tensors(output)[:2])
+        starts, ends = (logits[0, inside].detach().float() for logits in tensors(output)[:2])
         scores = starts[:, None] + ends
         allowed = (
             torch.ones_like(scores, dtype=torch.bool).triu().tril(TUNING.max_answer_tokens - 1)
@@ -119,5 +119,5 @@ class QuestionInputs(TextInputs):
         ids = window.sample["input_ids"][0].tolist()
         if not self._may_abstain or (marker := self._tokenizer.cls_token_id) not in ids:
             return text
-        no_answer = sum(float(logits[0, ids.index(marker)]) for logits in tensors(output)[:2])
+        no_answer = sum(logits[0, ids.index(marker)].item() for logits in tensors(output)[:2])
         return "" if no_answer > score else text

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from tp_mtlasso.errors import DataError
 from tp_mtlasso.io.readers.records import DataRequest, Record
 from tp_mtlasso.io.readers.texts import read_texts
 from tp_mtlasso.io.sources.inputs.base import AnswerKind, Example, main_output
@@ -30,8 +29,6 @@ class TagInputs(TextInputs):
 
     def _make_tagged_example(self, record: Record, request: DataRequest) -> Example:
         """Tokenise one sentence, and find the first token of each of its words."""
-        if len(record.values) > 1:
-            raise DataError("This model tags one text at a time. Name one column with --column.")
         (sentence,) = record.values
         is_text = isinstance(sentence, str)
         text, words = (sentence, sentence.split()) if is_text else (" ".join(sentence), sentence)
@@ -40,13 +37,7 @@ class TagInputs(TextInputs):
         if not self._tokenizer.is_fast:
             return Example(self._make_sample(encoded))
         positions = _find_first_tokens(encoded, text, words)
-        tags = record.label
-        if tags is not None and len(tags) != len(words):
-            raise DataError(
-                f"In {request.path}, {text[:60]!r} has {len(words)} words but {len(tags)} tags. "
-                "--label-column must name a list with a tag for each word."
-            )
-        label = None if tags is None else [tags[word] for word in positions]
+        label = None if record.label is None else [record.label[word] for word in positions]
         return Example(self._make_sample(encoded), label, details=list(positions.values()))
 
     def answer(self, output: Any, example: Example) -> list[str]:
