@@ -46,21 +46,23 @@ class ClassifierInputs(TextInputs):
         super().__init__(model, core, tokenizer, max_length=max_length)
         self._has_one_output = core.config.num_labels == 1
         self._takes_pairs = True  # Even without segment ids, as RoBERTa shows.
-        self._needs_pairs = needs_pairs or _is_made_for_pairs(core.config)
-        is_multilabel = core.config.problem_type == "multi_label_classification"
-        self.answer_kind = None if is_multilabel and not self._has_one_output else "class"
-        if self._has_one_output and self._needs_pairs:
-            self._become_ranker()
+        self._is_multilabel = core.config.problem_type == "multi_label_classification"
+        self._set_task(on_pairs=needs_pairs or _is_made_for_pairs(core.config))
 
-    def _become_ranker(self) -> None:
-        """Treat the model's one output as the score of a pair from now on."""
-        self.task, self.answer_kind, self._needs_pairs = "ranking", "score", True
+    def _set_task(self, *, on_pairs: bool) -> None:
+        """Set `task` and `answer_kind`, given whether the model takes nothing but pairs."""
+        self._needs_pairs = on_pairs
+        if self._has_one_output and on_pairs:
+            self.task, self.answer_kind = "ranking", "score"
+        else:
+            self.task = None
+            self.answer_kind = None if self._is_multilabel and not self._has_one_output else "class"
 
     def _read_records(self, request: DataRequest) -> Iterator[Record]:
         """Yield the texts or pairs, with a reranker's pairs grouped by their queries."""
         first, records = peek(self._open_records(request))
         if first and self._has_one_output and len(first[0].values) > 1:
-            self._become_ranker()
+            self._set_task(on_pairs=True)
         elif first and self._has_one_output and not self._needs_pairs:
             warnings.warn(
                 f"The model has one output, as a reranker has, but {request.path} gives single "
