@@ -1,1 +1,1 @@
-"""Readers that draw a seeded sample of images, texts or arrays from the user's files."""
+"""Readers that yield the user's texts, numbers, images or recordings in a seeded random order."""

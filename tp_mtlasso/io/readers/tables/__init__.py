@@ -1,0 +1,1 @@
+"""Files of rows, whatever their format, and what their columns and cells mean."""
