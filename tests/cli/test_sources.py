@@ -15,8 +15,8 @@ from tokenizers import Tokenizer
 
 import tp_mtlasso as mtl
 from tests.cli.conftest import SIZES, WORDS
+from tp_mtlasso.io.readers.records import DataRequest
 from tp_mtlasso.io.sources.folder import open_source
-from tp_mtlasso.io.sources.inputs.base import DataRequest
 
 QUICK = "--ratio", 0.25, "--no-recover", "--fail-on", "never"
 VOCABULARY = {w: i for i, w in enumerate(["[PAD]", "[SEP]", "[UNK]", "[CLS]", "[MASK]", *WORDS])}
@@ -32,7 +32,7 @@ def save(model, folder):
 
 def read(folder, data, count=24):
     source = open_source(str(folder), None, None, trusted=False)
-    return source, source.inputs.read(DataRequest(data, count, length=12))
+    return source, [e.sample for e in source.inputs.read(DataRequest(data, count, length=12))]
 
 
 def in_onnx(folder, inputs):
@@ -50,7 +50,10 @@ def ranker(tmp_path):
 def test_a_rankers_file_scores_pairs_and_one_without_segments_fails(
     command, ranker, files, tmp_path
 ):
-    data, out = ("--data", files / "text.txt", "--samples", 64), tmp_path / "slim"
+    texts = (files / "text.txt").read_text().splitlines()
+    rows = map(",".join, zip(texts[:16] * 4, texts[-64:], strict=True))
+    (tmp_path / "pairs.csv").write_text("\n".join(["query,passage", *rows]))
+    data, out = ("--data", tmp_path / "pairs.csv"), tmp_path / "slim"
     assert "is verified" in command("prune", ranker, *data, *QUICK, "-o", out)
     pairs = dict(hf.AutoTokenizer.from_pretrained(out)(*PAIRS, padding=True, return_tensors="pt"))
     slim = mtl.load_pretrained(out)
@@ -59,11 +62,6 @@ def test_a_rankers_file_scores_pairs_and_one_without_segments_fails(
     shapes = {name: {1: "length"} for name in pairs}
     mtl.export_onnx(slim, pairs, out / "model.onnx", dynamic_shapes=shapes)
     assert "does not take token_type_ids" in command("verify", out, *data, code=1)
-
-
-def test_a_model_with_segments_is_fitted_on_pairs_and_on_single_texts(ranker, files):
-    _, samples = read(ranker, files / "text.txt", 200)
-    assert 70 < sum(bool(sample["token_type_ids"].any()) for sample in samples) < 130
 
 
 def test_a_sentence_model_takes_segments_but_needs_none(files, tmp_path):

@@ -187,7 +187,8 @@ class Delivery:
         # Float32 is the one precision for which ONNX Runtime has all its kernels.
         model = deepcopy(self.source.model).float()
         shapes = self.source.inputs.dynamic_axes(self.example)
-        export_onnx(model, self.example, self.output.draft / ONNX_FILE, dynamic_shapes=shapes)
+        path, forward_fn = self.output.draft / ONNX_FILE, self.source.export_fn
+        export_onnx(model, self.example, path, dynamic_shapes=shapes, forward_fn=forward_fn)
 
     def _check_export(self) -> None:
         """Verify `model.onnx` against the saved model, loaded again, and record the outcome."""
@@ -200,6 +201,7 @@ class Delivery:
             tolerance=OUTPUT_ROUNDING,
             cost="same",
             cost_rtol=COST_ROUNDING,
+            forward_fn=self.source.export_fn,
         )
         self.results["onnx"] = {
             "passed": verification.passed,

@@ -17,3 +17,10 @@ def test_a_folder_of_version_1_gives_the_outputs_that_it_gave_when_written(kind)
     model = mtl.load_pretrained(FIXTURES / "folder-1" / kind, trust_remote_code=kind == "factory")
     output = model(torch.tensor(recorded["input"]))
     torch.testing.assert_close(getattr(output, "logits", output), torch.tensor(recorded["output"]))
+
+
+def test_a_sentence_model_of_version_1_gives_the_embeddings_that_it_gave_when_written():
+    recorded = json.loads((FIXTURES / "folder-1/outputs.json").read_text())["sentences"]
+    ids = torch.tensor(recorded["input"])
+    embeddings = mtl.load_pretrained(FIXTURES / "folder-1/sentences")(ids, (ids > 0).long())
+    torch.testing.assert_close(embeddings, torch.tensor(recorded["output"]))

@@ -4,6 +4,7 @@ import json
 import pickle
 import shutil
 import socket
+from unittest.mock import Mock
 
 import huggingface_hub
 import pytest
@@ -13,6 +14,7 @@ import transformers as hf
 from safetensors.torch import save_model
 
 import tp_mtlasso as mtl
+from tests.io.sources.conftest import update_json
 from tp_mtlasso.io.sources.folder import open_source
 
 SIZES = {"vocab_size": 8, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
@@ -48,17 +50,13 @@ def load(name):
     return open_source(str(name), None, None, trusted=False).model
 
 
-def update(path, **settings):
-    path.write_text(json.dumps(json.loads(path.read_text()) | settings))
-
-
 def test_a_hub_model_without_safetensors_is_refused_and_not_converted(bert, monkeypatch):
     def find(_, name, *__, **___):
         return str(bert / name) if (bert / name).exists() else None
 
     def download(repository, name):
         if (path := find(repository, name)) is None:
-            raise FileNotFoundError(name)
+            raise huggingface_hub.errors.RemoteEntryNotFoundError(name, response=Mock())
         return path
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
@@ -79,14 +77,14 @@ def test_shards_load_if_they_are_safetensors_and_are_refused_if_not(bert, tmp_pa
     torch.testing.assert_close(load(folder).state_dict(), dense.state_dict())
     shutil.copy(bert / "pytorch_model.bin", folder)
     weights = dict.fromkeys(dense.state_dict(), "pytorch_model.bin")
-    update(folder / "model.safetensors.index.json", weight_map=weights)
+    update_json(folder / "model.safetensors.index.json", weight_map=weights)
     with pytest.raises(mtl.FileError, match="No safetensors"):
         load(folder)
 
 
 def test_a_pickle_that_the_configuration_or_an_adapter_names_is_refused(bert):
     shutil.copy(bert / "pytorch_model.bin", bert / "adapter_model.bin")
-    update(bert / "config.json", transformers_weights="adapter_model.bin")
+    update_json(bert / "config.json", transformers_weights="adapter_model.bin")
     with pytest.raises(mtl.FileError, match="No safetensors"):
         load(bert)
     (bert / "adapter_config.json").write_text('{"base_model_name_or_path": "someone/else"}')
@@ -98,7 +96,7 @@ def test_a_pickle_that_the_configuration_or_an_adapter_names_is_refused(bert):
 @pytest.mark.parametrize("kernel", ["kernels-community/attention", "flash_attention_2"])
 def test_an_attention_kernel_on_the_hub_gives_way_to_the_built_in_one(bert, key, kernel):
     expected = load(bert)(ids := torch.arange(8)[None])[0]
-    update(bert / "config.json", **{key: kernel})
+    update_json(bert / "config.json", **{key: kernel})
     assert load(bert)(ids)[0].equal(expected)
 
 
@@ -122,7 +120,7 @@ def test_a_folders_own_generate_is_not_imported(tmp_path):
     ],
 )
 def test_a_configuration_that_names_other_files_needs_trust(bert, settings):
-    update(bert / "config.json", **settings)
+    update_json(bert / "config.json", **settings)
     with pytest.raises(mtl.FileError, match="--trust-remote-code"):
         load(bert)
 
@@ -150,6 +148,60 @@ def test_a_timm_folder_is_read_from_its_own_safetensors_alone(tmp_path):
     config = {"architecture": "test_resnet", "pretrained_cfg": stated}
     (tmp_path / "config.json").write_text(json.dumps(config))
     torch.testing.assert_close(load(f"timm:{tmp_path}").state_dict(), dense.state_dict())
-    update(tmp_path / "config.json", model_args={"checkpoint_path": str(other)})
+    update_json(tmp_path / "config.json", model_args={"checkpoint_path": str(other)})
     with pytest.raises(mtl.FileError, match="checkpoint_path"):
         load(f"timm:{tmp_path}")
+
+
+@pytest.mark.parametrize("key", ["attn_implementation", "_attn_implementation"])
+def test_a_sentence_model_loads_with_no_connection_and_no_kernel(embedder, key, monkeypatch):
+    monkeypatch.chdir(embedder.parent)  # A relative path looks like a name on the Hub.
+    expected = load(embedder.name)(ids := torch.arange(8)[None])
+    update_json(embedder / "config.json", **{key: "kernels-community/attention"})
+    assert load(embedder.name)(ids).equal(expected)
+
+
+@pytest.mark.parametrize("stage", ["", "2_Dense"])
+def test_a_sentence_models_pickle_is_refused(embedder, stage):
+    (embedder / stage / "model.safetensors").rename(embedder / stage / "pytorch_model.bin")
+    with pytest.raises(mtl.FileError, match="No safetensors"):
+        load(embedder)
+
+
+@pytest.mark.parametrize(
+    ("entry", "message"),
+    [
+        ({"type": "own.Normalize"}, "--trust-remote-code"),
+        ({"type": "sentence_transformers.models.Router"}, "Router module"),
+        ({"type": "sentence_transformers.models.Transformer"}, "Transformer module"),
+        ({"path": "../elsewhere"}, "not a subfolder"),
+    ],
+)
+def test_a_list_of_modules_cannot_name_code_or_another_folder(embedder, entry, message):
+    (embedder / "own.py").write_text(f"open({str(embedder / 'ran')!r}, 'w')")
+    *modules, last = json.loads((embedder / "modules.json").read_text())
+    (embedder / "modules.json").write_text(json.dumps([*modules, last | entry]))
+    with pytest.raises(mtl.FileError, match=message):
+        load(embedder)
+    assert not (embedder / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("file", "settings"),
+    [
+        ("2_Dense/config.json", {"activation_function": "own.Activation"}),
+        ("config_sentence_transformers.json", {"activation_fn": "torch.seed"}),
+        ("config.json", {"sentence_transformers": {"activation_fn": "torch.seed"}}),
+        ("config.json", {"sbert_ce_default_activation_function": "torch.seed"}),
+        ("sentence_bert_config.json", {"tokenizer_name_or_path": "someone/else"}),
+        ("sentence_bert_config.json", {"modality_config": {"text": {"method": "half"}}}),
+        ("sentence_bert_config.json", {"config_args": {"transformers_weights": "other.bin"}}),
+        ("sentence_xlnet_config.json", {"model_kwargs": {"gguf_file": "other.gguf"}}),
+        ("tokenizer_config.json", {"processor_class": "BertModel"}),
+        ("processor_config.json", {"audio_tokenizer": {"audio_tokenizer_name_or_path": "a/b"}}),
+    ],
+)
+def test_a_sentence_models_settings_that_name_code_or_files_need_trust(embedder, file, settings):
+    update_json(embedder / file, **settings)
+    with pytest.raises(mtl.FileError, match="--trust-remote-code"):
+        load(embedder)

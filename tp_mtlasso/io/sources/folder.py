@@ -10,6 +10,8 @@ from torch import nn
 from tp_mtlasso.errors import ArgumentError, FileError, MTLassoWarning, first_line
 from tp_mtlasso.io.checkpoint.saving import load_untried, save
 from tp_mtlasso.io.sources.factory import FactorySource
+from tp_mtlasso.io.sources.hub import fetch_model_file
+from tp_mtlasso.io.sources.sentences import MODULES, SentenceSource
 from tp_mtlasso.io.sources.source import SLIM_WEIGHTS, Source, load_weights
 from tp_mtlasso.io.sources.timm import TimmSource
 from tp_mtlasso.io.sources.transformers import TransformersSource
@@ -23,7 +25,8 @@ _TIMM_LOADING_KEYS = ("pretrained", "checkpoint_path")  # These make timm open o
 def load_pretrained(folder: PathLike, *, trust_remote_code: bool = False) -> nn.Module:
     """Return the slim model that `tp-mtlasso prune` wrote to `folder`, in eval mode.
 
-    A sentence-transformers model comes with its pooling.
+    A sentence-transformers model takes its tokenizer's output, and returns the embeddings. A
+    CrossEncoder returns an output with `logits`, which its `activation` turns into scores.
 
     Args:
         folder: The folder that the command wrote.
@@ -78,7 +81,7 @@ def reopen(folder: Path, *, trusted: bool, allowed_factory: str | None = None) -
     is_stock = kind == TransformersSource.kind and not (folder / SLIM_WEIGHTS).exists()
     source: Source
     if kind == TransformersSource.kind:
-        source = TransformersSource(str(folder), trusted=trusted, with_weights=is_stock)
+        source = _open_transformers(str(folder), trusted=trusted, with_weights=is_stock)
     elif kind == TimmSource.kind:
         source = TimmSource(**{k: v for k, v in arguments.items() if k not in _TIMM_LOADING_KEYS})
     elif kind == FactorySource.kind and isinstance(name := arguments.get("name"), str):
@@ -96,6 +99,12 @@ def reopen(folder: Path, *, trusted: bool, allowed_factory: str | None = None) -
         load_untried(source.model, folder / SLIM_WEIGHTS, strict=False)
     source.model.eval()
     return source
+
+
+def _open_transformers(name: str, *, trusted: bool, with_weights: bool = True) -> Source:
+    """Load a model with the library that saved it: sentence-transformers, or else transformers."""
+    source_class = SentenceSource if fetch_model_file(name, MODULES) else TransformersSource
+    return source_class(name, trusted=trusted, with_weights=with_weights)
 
 
 def is_factory_name(name: str) -> bool:
@@ -135,6 +144,6 @@ def open_source(
     elif Path(name, MANIFEST).exists():
         source = reopen(Path(name), trusted=trusted)
     else:
-        source = TransformersSource(name, trusted=trusted)
+        source = _open_transformers(name, trusted=trusted)
     source.model.eval()
     return source

@@ -11,6 +11,7 @@ from torch import nn
 
 from tp_mtlasso.errors import FileError
 from tp_mtlasso.io.sources.inputs.base import Inputs
+from tp_mtlasso.model.calling import ForwardFn
 
 SLIM_WEIGHTS = "slim.safetensors"
 
@@ -36,11 +37,14 @@ class Source(ABC):
         kind: The name under which a saved folder's manifest records the subclass.
         model: The model, which is pruned in place.
         inputs: The object that turns the user's data into the model's inputs.
+        export_fn: The `forward_fn` with which the model is exported, if its ONNX file has more
+            outputs than the model has. Those are for other programs, and pruning ignores them.
     """
 
     kind: ClassVar[str]
     model: nn.Module
     inputs: Inputs
+    export_fn: ForwardFn | None = None
 
     @abstractmethod
     def save(self, folder: Path) -> SavedSource:

@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError, safe_open
+
 from tp_mtlasso.errors import ArgumentError, FileError, first_line
 from tp_mtlasso.io.sources.hub import fetch_model_file
 from tp_mtlasso.io.sources.inputs.images import ImageInputs
@@ -38,6 +40,7 @@ class TimmSource(Source):
     def _build(self, name: str, **arguments: Any) -> None:
         """Set `model` to `timm.create_model(name, **arguments)`, and `inputs` to its images."""
         timm = import_optional("timm", "timm")
+        self._name, self._arguments = name, arguments
         try:
             self.model = timm.create_model(name, **arguments)
         except (RuntimeError, OSError, ValueError, TypeError, AssertionError) as error:
@@ -55,6 +58,9 @@ class TimmSource(Source):
         is_registered = location == name and not Path(location).is_dir() and "/" not in location
         source = cls(name) if is_registered else cls._from_config(location)
         if weights is not None:
+            classes = _count_classes(source.model, weights)
+            if classes not in (None, source.model.num_classes):
+                source._build(source._name, **source._arguments | {"num_classes": classes})
             load_weights(source.model, weights)
             return source
         if is_registered:
@@ -88,6 +94,24 @@ class TimmSource(Source):
         config = _drop_weight_locations(model.pretrained_cfg)
         identity = {"name": config["architecture"], "num_classes": model.num_classes}
         return SavedSource(self._model_args | identity | {"pretrained_cfg": config})
+
+
+def _count_classes(model: Any, weights: Path) -> int | None:
+    """Return the number of classes in a file of weights for `model`, which is 0 without a head.
+
+    The result is None if that cannot be told. If the file is at fault, loading it says why.
+    """
+    names = model.pretrained_cfg.get("classifier") or ()  # A distilled model has two heads.
+    heads = [f"{name}.weight" for name in ([names] if isinstance(names, str) else names)]
+    try:
+        with safe_open(weights, "pt") as file:
+            stored = file.keys()
+            shapes = [file.get_slice(head).get_shape() for head in heads if head in stored]
+    except (OSError, SafetensorError):
+        return None
+    if shapes:
+        return int(shapes[0][0]) if shapes[0] else None
+    return 0 if heads else None
 
 
 def _drop_weight_locations(config: dict[str, Any]) -> dict[str, Any]:

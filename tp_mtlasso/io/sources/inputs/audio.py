@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from torch import nn
 
 from tp_mtlasso.errors import DataError
-from tp_mtlasso.io.readers.arrays import is_array_file
 from tp_mtlasso.io.readers.audio import read_audio
 from tp_mtlasso.io.readers.records import DataRequest
 from tp_mtlasso.io.sources.inputs.arrays import ArrayInputs
@@ -44,22 +43,15 @@ class AudioInputs(ArrayInputs):
         self._core = core
         self._extractor = feature_extractor
         self._rate: int = getattr(feature_extractor, "sampling_rate", _USUAL_RATE)
-        architecture = type(core).__name__
-        if architecture.endswith("ForCTC"):
+        if type(core).__name__.endswith("ForCTC"):
             self.task, self.answer_kind, self.class_names = "transcripts", None, None
-        elif architecture.endswith(("ForSequenceClassification", "ForAudioClassification")):
-            self.answer_kind = "class"
-            self.class_names = [name for _, name in sorted(core.config.id2label.items())]
 
     def default_count(self, request: DataRequest) -> int:
         """Return how many recordings are read unless the user passes --samples."""
         return _DEFAULT_RECORDINGS
 
-    def stream(self, request: DataRequest) -> Iterator[Example]:
-        """Yield the features of each recording, or the rows of a file of ready-made features."""
-        if is_array_file(request.path):
-            yield from super().stream(request)
-            return
+    def _stream_raw(self, request: DataRequest) -> Iterator[Example]:
+        """Yield the features of each recording in the folder that `request` names."""
         if self._extractor is None:
             raise DataError(
                 "This model comes without a feature extractor, so it cannot read recordings. Save "
