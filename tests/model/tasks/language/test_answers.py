@@ -12,6 +12,7 @@ import tp_mtlasso as mtl
 from tests.model.tasks.language.judging import CONTEXT, SIZES, describe, judge, make_pairs, prune
 from tests.networks import mlp
 from tests.stock import noise
+from tp_mtlasso.api.file_checks import check_approximation
 
 NAMES = "start_logits", "end_logits"
 
@@ -97,6 +98,13 @@ def test_the_loss_is_that_of_a_softmax_over_the_real_positions(name):
     torch.testing.assert_close(losses, expected, rtol=1e-4, atol=0)
     found, wanted = (torch.autograd.grad(loss.sum(), slim)[0] for loss in (losses, expected))
     torch.testing.assert_close(found, wanted, rtol=0, atol=1e-4)
+
+
+def test_an_onnx_file_is_judged_by_the_same_measure(tmp_path):
+    batch, model = make_pairs(range(20), types=False), reader()
+    mtl.export_onnx(model, batch, tmp_path / "model.onnx")
+    check = check_approximation(tmp_path / "model.onnx", model, [batch], [batch])
+    assert check.passed and "answers with an F1 of 1.000" in check.finding
 
 
 def test_a_model_without_two_logits_is_refused():

@@ -98,9 +98,9 @@ class _AnswerTally(Tally[tuple[Tokens, Tokens]]):
         """Record both models' answers to each held-out question that either of them answers."""
         if pair.fitted:
             return
-        slim, dense = (rows.values.cpu().chunk(2, 1) for rows in (pair.slim, pair.dense))
-        texts = _read_texts(self._text_format, dense[0], pair.batch, pair.padding)
-        answers = zip(_find_answers(*slim, texts), _find_answers(*dense, texts), strict=True)
+        slim, dense = pair.slim.values.cpu(), pair.dense.values.cpu()
+        texts = _read_texts(self._text_format, dense.chunk(2, 1)[0], pair.batch, pair.padding)
+        answers = zip(_find_answers(slim, texts), _find_answers(dense, texts), strict=True)
         self.records += filter(any, answers)
 
     def measure(self, records: list[tuple[Tokens, Tokens]]) -> list[Measure]:
@@ -108,12 +108,14 @@ class _AnswerTally(Tally[tuple[Tokens, Tokens]]):
         return [measure_token_f1("answers", records), measure_identical("exact", records)]
 
 
-def _find_answers(start: Tensor, end: Tensor, texts: Texts) -> list[Tokens]:
+def _find_answers(logits: Tensor, texts: Texts) -> list[Tokens]:
     """Return the tokens of each sample's best span inside its context, which is its second text.
 
-    A sample with only one text is all context. In a pair, a model says that there is no answer by
-    scoring the first token above every span, as in SQuAD 2, and its answer is then empty.
+    `logits` has the start and the end logits side by side. A sample with only one text is all
+    context. In a pair, a model says that there is no answer by scoring the first token above every
+    span, as in SQuAD 2, and its answer is then empty.
     """
+    start, end = logits.chunk(2, 1)
     is_pair = texts.second.any(1, keepdim=True)
     context = texts.second.where(is_pair, texts.real)
     width = TUNING.max_answer_tokens

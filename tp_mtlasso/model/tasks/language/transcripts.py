@@ -132,7 +132,9 @@ def _find_frame_format(clues: Clues, axis: int) -> FrameFormat:
     """
     y, model = clues.first_output.movedim(axis, -1), clues.run.model
     configs = configs_of(model)
-    named = [module.blank for module in model.modules() if isinstance(module, nn.CTCLoss)]
+    named: list[Any] = [
+        module.blank for module in model.modules() if isinstance(module, nn.CTCLoss)
+    ]
     named += [getattr(config, "pad_token_id", None) for config in configs]
     most_frequent = int(y.argmax(-1).flatten().bincount().argmax())
     blank = next((n for n in named if n in range(y.shape[-1])), most_frequent)
