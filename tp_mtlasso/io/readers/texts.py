@@ -143,13 +143,6 @@ class _QuestionReader(_TextReader):
 
     usual_labels = frozenset({"answers", "answers_text", "answer", "answer_text", "label"})
 
-    def find_label(self) -> str | None:
-        """Return the column of answers. A dict of answers has been split, so take its texts."""
-        nested = f"{self.request.label_column}.text"
-        if nested in self.table.columns.names:
-            return nested
-        return super().find_label()
-
     def read_label(self, cell: Any, values: tuple[Any, ...]) -> list[str] | None:
         """Return the texts of the answers. A blank cell means that there is no answer."""
         if cell is None:

@@ -36,12 +36,13 @@ def scan_parquet(path: Path) -> Iterator[dict[str, Any]]:
     """Yield the rows of a Parquet file in order, with dates as strings and decimals as floats."""
     with _connect(path) as (connection, pattern):
         # Hive partitioning would add a column for each folder of the path that is named like "a=1".
-        relation = connection.read_parquet(pattern, hive_partitioning=False)
-        names = relation.columns
+        source = "FROM read_parquet(?, hive_partitioning = false)"
+        schema = connection.execute(f"DESCRIBE {source}", [pattern]).fetchall()
+        names = [column[0] for column in schema]
         # Casting in DuckDB also spares Python the package for time zones that it would ask for.
-        plain = (_DATES.sub("VARCHAR", _DECIMALS.sub("DOUBLE", str(t))) for t in relation.types)
+        plain = (_DATES.sub("VARCHAR", _DECIMALS.sub("DOUBLE", column[1])) for column in schema)
         casts = ", ".join(f"#{number}::{kind}" for number, kind in enumerate(plain, 1))
-        for row in _fetch(relation.project(casts)):
+        for row in _fetch(connection.execute(f"SELECT {casts} {source}", [pattern])):
             yield dict(zip(names, row, strict=True))
 
 
@@ -57,7 +58,7 @@ def _connect(path: Path) -> Iterator[tuple[duckdb.DuckDBPyConnection, str]]:
         yield connection, glob.escape(str(path))
 
 
-def _fetch(result: Any) -> Iterator[tuple[Any, ...]]:
+def _fetch(result: duckdb.DuckDBPyConnection) -> Iterator[tuple[Any, ...]]:
     """Yield the rows of a query's result, of which only a few are in memory at a time."""
     while rows := result.fetchmany(_ROWS_PER_FETCH):
         yield from rows

@@ -35,7 +35,9 @@ def _name_columns(header: Cells | None, width: int) -> list[str]:
         return [str(number) for number in range(1, width + 1)]
     counts = Counter(header)
     return [
-        name if (counts[name] == 1 if name else number == 1) else f"{name} ({number})".strip()
+        name
+        if (counts[name] == 1 if name else number == 1)
+        else f"{name} (column {number})".strip()
         for number, name in enumerate(header[:width], 1)
     ]
 

@@ -18,6 +18,7 @@ from tempfile import TemporaryDirectory
 import duckdb
 
 from tp_mtlasso.errors import DataError, MTLassoWarning
+from tp_mtlasso.io.readers.tables.cells import parse_any_number
 from tp_mtlasso.io.readers.tables.database import scan_csv
 from tp_mtlasso.io.readers.tables.headers import Cells, find_numeric_columns, find_top
 from tp_mtlasso.io.readers.tables.lines import read_lines
@@ -157,9 +158,10 @@ class DelimitedFile:
                 continue
             lines = filter(str.strip, text.split("\n"))
             merged.append(row)
-            is_meant = any(line.count(dialect.separator) < self.width - 1 for line in lines) or (
-                self.width == 1 and len(merged) > TUNING.max_stray_quote_pairs
-            )
+            if self.width == 1:
+                is_meant = len(merged) > TUNING.max_stray_quote_pairs
+            else:
+                is_meant = not all(_is_like(line.split(dialect.separator), row) for line in lines)
         return [] if is_meant else merged
 
     def _parse(self, dialect: _Dialect, *, lenient: bool = False) -> Iterator[Cells]:
@@ -246,6 +248,12 @@ def _measure_table(rows: list[Cells], separator: str) -> tuple[int, int]:
         or (find_top(rows, width).header and (width > 1 or count == len(rows)))
     )
     return (width, count) if is_table else (1, 0)
+
+
+def _is_like(cells: Cells, row: Cells) -> bool:
+    """Return whether `cells` are as many as a row's, and have numbers at the ends where it has."""
+    ends = [end for end in (0, -1) if parse_any_number(row[end]) is not None]
+    return len(cells) >= len(row) and all(parse_any_number(cells[i]) is not None for i in ends)
 
 
 def _is_separated_by_spaces(path: Path) -> bool:

@@ -32,7 +32,9 @@ class Columns:
         self.path, self.names, self.has_header = path, list(names), has_header
         self._by_plain_name = {normalize_name(name): name for name in reversed(names)}
         numbered = {str(number): name for number, name in enumerate(names, 1)}
-        self._known = numbered | self._by_plain_name | {name: name for name in names}
+        # A dict such as SQuAD's "answers" has been split into columns, and stands for its texts.
+        nested = {name.removesuffix(".text"): name for name in names}
+        self._known = numbered | nested | self._by_plain_name | {name: name for name in names}
 
     def find(self, column: str, flag: str = "--column") -> str:
         """Return the column that the value of `flag` means: a name in any case, or a number."""
