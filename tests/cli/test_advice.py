@@ -15,9 +15,9 @@ from tp_mtlasso.cli.main import main
 from tp_mtlasso.config import SETTINGS
 
 PACKAGE = Path(mtl.__file__).parent
-# The command never calls these parts of the library.
+# The command never calls these parts of the library. Of the pruner, it only calls `step`, once.
 PYTHON_ONLY = ("api/torch_pruning", "api/importance", "api/refit", "api/recover", "api/pairs")
-PYTHON_ONLY += ("api/frontier", "structure/balance", "numerics/solvers", "cli/advice")
+PYTHON_ONLY += ("api/frontier", "api/pruner", "structure/balance", "numerics/solvers", "cli/advice")
 FUNCTIONS = mtl.MultiTaskLassoPruner, mtl.verify_onnx, mtl.export_onnx, mtl.load_pretrained
 KEYWORDS = {name for f in FUNCTIONS for name in inspect.signature(f).parameters} | set(SETTINGS)
 KEYWORDS -= {"path", "keywords", "folder"}
@@ -71,10 +71,21 @@ def test_every_reworded_phrase_is_still_in_some_message():
             "It fails. Set `max_pruning_ratio` or `round_to`, or put it in `ignored_layers`.",
             "It fails. Put it in --ignore.",
         ),
-        ("Prune less, or recover=True.", "Prune less, or leave out --no-recover."),
+        (
+            "Prune less. Passing `recover=True` may help.",
+            "Prune less. Allowing recovery (which --no-recover turns off) may help.",
+        ),
+        (
+            "Trust it with --trust-remote-code, or in Python trust_remote_code=True.",
+            "Trust it with --trust-remote-code.",
+        ),
         ("Raise `tolerance`, or pass pruning_ratio=0 to go on.", "Raise --tolerance."),
+        ("It fails; pass a `latency_fn`. torch.onnx says no.", "It fails. torch.onnx says no."),
+        ("Look in `forward`, and run `verify_onnx`.", "Look in `forward`."),
+        ("It is off. Check `error_fn`, and that it is finite.", "It is off."),
+        ("It differs (if so, pass strict=False).", "It differs."),
         ("it has no adapter; see `register_adapter`", "it has no adapter"),
-        ("A.\nKeep it with `save`.\n\nB.", "A.\n\nB."),
+        ("A.\nKeep it with `mtl.save`.\n\nB.", "A.\n\nB."),
         *(
             (text, text)
             for text in (
@@ -90,8 +101,9 @@ def test_advice_is_translated_or_dropped_and_the_rest_stays(message, expected):
 
 
 def test_the_output_and_the_report_of_a_damaged_model_name_flags(command, files, tmp_path):
-    options = "--ratio", 0.9, "--no-recover", "--ignore", "*.0.*", "--fail-on", "never"
-    output = command("prune", files / "vit", "--data", files / "photos", *options, "-o", tmp_path)
+    options = "--ratio", 0.9, "--no-recover", "--ignore", "*.0.mlp", "--fail-on", "never"
+    data = "--data", files / "text.txt", "--length", 12
+    output = command("prune", files / "llama", *data, *options, "-o", tmp_path)
     report = json.loads((tmp_path / "report.json").read_text())
     texts = [*report["warnings"], *report["skipped"].values(), *report["out_of_reach"]]
     for text in (output, " ".join([*texts, report["verdict"]["remedies"]])):

@@ -18,8 +18,10 @@ PHRASES = {
     "`example_inputs` and data": "data",
     "`max_drop`=": "--max-drop ",
     "calibration data": "data",
+    " Passing `": " Allowing `",
     "Raise it, pass None, or prune more": "Prune more",
     "and `max_cost_ratio` is": "and the cap is",
+    ", in `ignored_layers` or not in `root_module_types`": " or in --ignore",
     "was found in `model`": "was found",
     " Pass `model.merge_and_unload()`": " Merge them into its weights first",
 }
@@ -41,10 +43,10 @@ _TRANSLATIONS = {
     "example_inputs": "the example input",
     "memory_limit": "the usable memory",
     "model": "the model",
-    "factorize=True": "allow factorised layers (which --stock and --ratio rule out)",
+    "factorize=True": "factorised layers (which --stock and --ratio rule out)",
     "prune_hidden_size=True": _NO_RATIO,
     "prune_num_heads=True": _NO_RATIO,
-    "recover=True": "leave out --no-recover",
+    "recover=True": "recovery (which --no-recover turns off)",
 }
 # The keywords and functions of the library that the command has no flag for.
 _PYTHON_ONLY = frozenset(
@@ -52,9 +54,9 @@ _PYTHON_ONLY = frozenset(
     augment batch_fn cost cost_rtol customized_pruners decayed distributed dynamic_shapes error_fn
     exact export_onnx factorize forward_fn global_pruning head_pruning_ratio head_pruning_ratio_dict
     higher_is_better homogeneous_only iterative_steps lam_ratio latency_fn max_cost_ratio
-    max_pruning_ratio num_heads output_transform progress prune_blocks prune_hidden_size
+    max_pruning_ratio mtl.save num_heads output_transform progress prune_blocks prune_hidden_size
     prune_num_heads pruning_ratio_dict rank_rtol recover register_adapter repair report.skipped
-    root_module_types round_to save selection solver task trust_remote_code unwrapped_parameters
+    root_module_types round_to selection solver task trust_remote_code unwrapped_parameters
     update_config validation verify_onnx
     """.split()  # noqa: SIM905
 )
@@ -64,9 +66,10 @@ _MENTION = re.compile(
     r"`(?P<quoted>[a-z_.]+(?:=[^`]*)?)`"
     r"|(?<!\S)(?P<bare>[a-z_]+=(?:True|False|None|0\b|\{|')|[a-z]+(?:_[a-z]+)+(?=[,;]?\s|\.?$))"
 )
-_ALTERNATIVES = re.compile(r"`[\w=]+`(?:, `[\w=]+`)* (or|and) (?:not in )?`[\w=]+`")
-_SENTENCE_BREAK = re.compile(r"(?<=[.?]) (?=[A-Z`'])")
-_CLAUSE_BREAK = re.compile(r"(; (?:or )?|, or )")
+_ALTERNATIVES = re.compile(r"`[\w=]+`(?:, `[\w=]+`)* (or|and) `[\w=]+`")
+_PARENTHESES = re.compile(r" \([^()]*\)")
+_SENTENCE_BREAK = re.compile(r"(?<=[.?]) (?=[A-Z`'])|(?<=`\.) ")
+_CLAUSE_BREAK = re.compile(r"(; (?:or )?|, or |, and )")
 
 
 def rephrase(text: str) -> str:
@@ -93,6 +96,7 @@ def rephrase_all(tree: Any) -> Any:
 
 def _rephrase_line(line: str) -> str:
     """Drop the advice in `line` that has no flag, and translate the remaining keywords."""
+    line = _PARENTHESES.sub(lambda aside: "" if _names_python(aside[0]) else aside[0], line)
     line = _ALTERNATIVES.sub(_shorten_alternatives, line)
     sentences = filter(None, map(_drop_python_advice, _SENTENCE_BREAK.split(line)))
     return " ".join(_MENTION.sub(_translate, sentence) for sentence in sentences)
@@ -112,8 +116,12 @@ def _drop_python_advice(sentence: str) -> str:
     if not _names_python(sentence):
         return sentence
     parts = ["", *_CLAUSE_BREAK.split(sentence.removesuffix("."))]
-    clauses = zip(parts[::2], parts[1::2], strict=True)
-    kept = [(joint, clause) for joint, clause in clauses if not _names_python(clause)]
+    kept, is_dropped = [], False
+    for joint, clause in zip(parts[::2], parts[1::2], strict=True):
+        # A clause after "and" continues the one before it, and makes no sense alone.
+        is_dropped = _names_python(clause) or (is_dropped and joint == ", and ")
+        if not is_dropped:
+            kept.append((joint, clause))
     if not kept:
         return ""
     (joint, first), *others = kept
@@ -126,8 +134,7 @@ def _names_python(text: str) -> bool:
     """Return whether `text` names a keyword, or a keyword's value, that no flag stands for."""
     for match in _MENTION.finditer(text):
         mention = match["quoted"] or match["bare"]
-        keyword = mention.partition("=")[0]
-        if mention not in _TRANSLATIONS and (keyword in _PYTHON_ONLY or keyword in _TRANSLATIONS):
+        if mention not in _TRANSLATIONS and (mention in _PYTHON_ONLY or "=" in mention):
             return True
     return False
 

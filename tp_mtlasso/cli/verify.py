@@ -1,6 +1,7 @@
 """The subcommand `tp-mtlasso verify`."""
 
 import warnings
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,7 @@ from tp_mtlasso.cli.options import VerifyOptions
 from tp_mtlasso.io.sources.folder import open_source, reopen
 from tp_mtlasso.io.sources.inputs.base import Inputs
 from tp_mtlasso.io.sources.inputs.text_tasks.language import LanguageInputs
+from tp_mtlasso.model.calling import ForwardFn
 
 _DEFAULT_DENSE_TOLERANCE = 0.1  # the output error that is allowed against a dense model
 
@@ -53,15 +55,17 @@ def run_verify(options: VerifyOptions) -> bool:
         samples = _read_unfitted_samples(source.inputs, options)
     batches = source.inputs.batch(samples)
     varied = source.inputs.vary(batches)
+    # The file may have more outputs than the model, which only the slim model can vouch for.
+    verify_slim = partial(_verify_file, model=slim, batches=varied, forward_fn=source.export_fn)
     passed = []
     for path in files:
         is_exact = path == options.folder / ONNX_FILE
         if dense is None and tolerance is not None:
-            passed.append(_verify_file(path, slim, varied, tolerance, is_exact=is_exact))
+            passed.append(verify_slim(path, tolerance=tolerance, is_exact=is_exact))
         elif is_exact:
-            passed.append(_verify_file(path, slim, varied, OUTPUT_ROUNDING, is_exact=True))
+            passed.append(verify_slim(path, tolerance=OUTPUT_ROUNDING, is_exact=True))
         else:
-            check = check_approximation(path, slim, batches, varied)
+            check = check_approximation(path, slim, batches, varied, source.inputs.task)
             outcome = "passed" if check.passed else "FAILED"
             click.echo(f"{path}: {outcome}\n  {rephrase(check.finding)}")
             passed.append(check.passed)
@@ -122,7 +126,13 @@ def _warn(cause: str) -> None:
 
 
 def _verify_file(
-    path: Path, model: nn.Module, batches: list[Any], tolerance: float, *, is_exact: bool
+    path: Path,
+    model: nn.Module,
+    batches: list[Any],
+    tolerance: float,
+    *,
+    is_exact: bool,
+    forward_fn: ForwardFn | None = None,
 ) -> bool:
     """Compare an ONNX file with `model`, print the result, and return whether it passed.
 
@@ -137,6 +147,7 @@ def _verify_file(
             tolerance=tolerance,
             cost="not_higher" if is_exact else None,
             cost_rtol=COST_ROUNDING,
+            forward_fn=forward_fn,
         )
     except mtl.FileError as error:  # The other files must still be checked.
         click.echo(f"{path}: FAILED\n  - {rephrase(str(error))}")

@@ -203,9 +203,11 @@ class PruningReport:
             )
         if self.blocks:
             notes.append(f"Removed {len(self.blocks)} block(s): {', '.join(self.blocks)}.")
-            notes.append("Unless `update_config` returns True, keep the model with `save`.")
+            notes.append("Unless `update_config` returns True, keep the model with `mtl.save`.")
         if self.ranks and not self.blocks:
-            notes.append("Keep it with `save`: no config or pruning history describes its factors.")
+            notes.append(
+                "Keep it with `mtl.save`: no config or pruning history describes its factors."
+            )
         if self.cap_bound:
             notes.append(
                 "The refit was penalised to keep the weight-decay cost (the sum of squared "
