@@ -143,3 +143,12 @@ def test_arrays_are_shuffled_by_row_and_chosen_by_name(tmp_path):
     np.save(path := tmp_path / "a.npy", np.array([{}], dtype=object))
     with pytest.raises(mtl.DataError, match="plain arrays"):
         read(["x"])
+
+
+def test_a_row_of_totals_and_rows_without_labels_are_left_out_with_a_warning(save):
+    with pytest.warns(mtl.MTLassoWarning, match="'Total'"):
+        assert numbers(save("a.csv", "id,a,b\n1,5,6\n2,7,8\nTotal,12,14")) == [[5, 6], [7, 8]]
+    with pytest.warns(mtl.MTLassoWarning, match=r"2 rows.*lack a label"):
+        assert numbers(save("a.csv", "a,label\n1,\n2,N/A\n3,none"), needs_labels=True) == [[3]]
+    with pytest.raises(mtl.DataError, match=r"'label'.*is empty"):
+        numbers(save("a.csv", "a,label\n1,\n2,"), needs_labels=True)

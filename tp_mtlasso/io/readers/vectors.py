@@ -113,7 +113,7 @@ def _pack_rows(
     table: Table, inputs: list[str], label: str | None, shape: tuple[int, ...]
 ) -> Iterator[Record]:
     """Yield each row with its vector as bytes, and warn of those that lack a wanted label."""
-    unlabelled = 0
+    number = unlabelled = 0
     for number, row in enumerate(table.read_rows(), 1):
         vector = _read_vector(table, row, inputs, number)
         if vector.shape != shape:
@@ -121,12 +121,13 @@ def _pack_rows(
                 f"Row {number} of {table.path} has the shape {list(vector.shape)}, and the first "
                 f"has {list(shape)}. All rows must have the same."
             )
-        if label is not None and is_empty(row.get(label)):
+        value = None if label is None else table.read_label(row, label)
+        if label is not None and is_empty(value):
             unlabelled += 1
         else:
-            yield Record(
-                (vector.tobytes(),), None if label is None else table.read_label(row, label)
-            )
+            yield Record((vector.tobytes(),), value)
+    if unlabelled == number:
+        raise DataError(f"Column {label!r} of {table.path} is empty. Check --label-column.")
     if unlabelled:
         warnings.warn(
             f"{unlabelled:,} rows of {table.path} are left out, because they lack a label in "

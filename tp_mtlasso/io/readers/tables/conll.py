@@ -37,7 +37,7 @@ def read_conll(path: Path) -> Iterator[Row]:
             rows = [row[1:4] for row in rows if row[0].isdigit()]
         tags = [row[-1] for row in rows if len(row) > 1]
         if not all(rows) or 0 < len(tags) < len(rows):
-            line = " ".join(min(rows, key=len))
+            line = " ".join(next(row for row in rows if len(row) < 2))
             raise DataError(f"The line {line[:40]!r} of {path} lacks its word or its tag.")
         if rows:
             yield {"tokens": [row[0] for row in rows], **({"tags": tags} if tags else {})}

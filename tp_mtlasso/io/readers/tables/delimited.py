@@ -11,6 +11,8 @@ from tp_mtlasso.io.readers.tables.dialects import DelimitedFile, make_extra_cell
 from tp_mtlasso.io.readers.tables.headers import Cells, Top, find_top
 from tp_mtlasso.io.readers.tables.table import Row, Table
 
+_SUMMARIES = {"total", "totals", "subtotal", "grand total", "sum", "average", "mean"}
+
 
 def open_delimited(path: Path, *, of_numbers: bool = False) -> Table:
     """Return the table in a delimited file. Columns without a header are numbered from 1."""
@@ -23,7 +25,10 @@ def open_delimited(path: Path, *, of_numbers: bool = False) -> Table:
         for cells in islice(file.read_rows(), len(top.titles), None):
             if any(cells[len(names) :]):
                 raise make_extra_cells_error(path, file.separator.join(cells), file.separator)
-            if cells != top.header:  # Joined files repeat their header.
+            if of_numbers and cells[0].lower().rstrip(":") in _SUMMARIES:
+                message = f"The row {cells[0]!r} of {path} is left out, as it sums up the others."
+                warnings.warn(message, MTLassoWarning, stacklevel=2)
+            elif cells != top.header:  # Joined files repeat their header.
                 yield dict(zip(names, cells, strict=False))
 
     return Table(path, read, names, has_header=top.header is not None)

@@ -18,6 +18,9 @@ from tp_mtlasso.io.readers.tuning import TUNING
 
 Row = dict[str, Any]
 
+# "NA", "none" and "nan" are not among these, because they are also the names of real classes.
+_MISSING_LABELS = {"NaN", "n/a", "N/A", "#N/A"}
+
 
 class Columns:
     """The names of a file's columns or arrays, and the ways in which a user may refer to them.
@@ -128,13 +131,16 @@ class Table:
         return [row.get(name) for row in self.head]
 
     def read_label(self, row: Row, name: str) -> Any:
-        """Return a row's label as the file has it, but with a point for a decimal comma."""
+        """Return a row's label as the file has it, but with a point for a decimal comma.
+
+        A label that a spreadsheet or pandas has marked as missing is None.
+        """
         label = row.get(name)
         if not isinstance(label, str):
             return label
         if "," in label and self.decimal_marks == {","} and parse_number(label, ",") is not None:
             return str(parse_number(label, ","))
-        return label.strip()
+        return None if label.strip() in _MISSING_LABELS else label.strip()
 
     @cached_property
     def decimal_marks(self) -> set[DecimalMark]:
