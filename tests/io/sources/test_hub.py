@@ -1,6 +1,7 @@
 """A file that cannot be fetched is not taken for one that is absent. The Hub is switched off."""
 
 import shutil
+from unittest.mock import Mock
 
 import huggingface_hub
 import pytest
@@ -40,6 +41,19 @@ def test_the_cache_answers_for_the_files_that_it_has_or_knows_to_be_absent(cache
     (cached / ".no_exist" / COMMIT / "absent.json").touch()
     assert fetch_model_file(NAME, "absent.json") is None
     assert fetch_model_file(NAME, "modules.json").is_file()
+
+
+def test_a_mirror_says_that_a_file_is_absent_only_by_a_404(cached, monkeypatch):
+    errors, response = huggingface_hub.errors, Mock(status_code=404)
+
+    def fail(*_):
+        raise errors.LocalEntryNotFoundError("") from errors.HfHubHTTPError("", response=response)
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", fail)
+    assert fetch_model_file(NAME, "other.json") is None
+    response.status_code = 502
+    with pytest.raises(mtl.FileError, match=r"other\.json"):
+        fetch_model_file(NAME, "other.json")
 
 
 def test_an_error_of_the_hub_is_reported(monkeypatch):

@@ -18,7 +18,7 @@ import tp_mtlasso as mtl
 from tests.io.sources.conftest import SIZES, VOCABULARY, WORDS, update_json, write_json
 from tp_mtlasso.cli.main import main
 from tp_mtlasso.io.readers.records import DataRequest
-from tp_mtlasso.io.sources.folder import open_source, save_folder
+from tp_mtlasso.io.sources.folder import open_source, reopen, save_folder
 
 TEXTS = ["BA de fi go hu ka", "Be", "ki KO ku"]
 PAIRS = [("ba de", "di fo gu ha ke bo"), ("fi go hu ka", "da"), ("be", "ki ko ku")]
@@ -124,6 +124,7 @@ def test_a_stock_folder_opens_in_the_library_and_its_file_has_both_outputs(embed
     (data := tmp_path / "texts.txt").write_text("\n".join(draw_texts(96)))
     said = prune(embedder, data, out := tmp_path / "slim", "--ratio", 0.25, "--stock")
     assert "which SentenceTransformer opens" in said and "it/s" not in said
+    assert reopen(out, trusted=False).export_fn is not None
     slim = SentenceTransformer(str(out), device="cpu")
     assert slim.transformers_model.config.intermediate_size == 24
     features = slim.preprocess(TEXTS, prompt=PROMPTS["query"])
@@ -138,14 +139,14 @@ def test_a_stock_folder_opens_in_the_library_and_its_file_has_both_outputs(embed
     "options",
     [
         {"stock": True, "prune_hidden_size": True, "pruning_ratio": 0.25},
-        {"factorize": True, "prune_num_heads": True, "target_macs": 0.6},
+        {"factorize": True, "prune_num_heads": True, "target_macs": 0.4},
     ],
 )
 def test_a_saved_model_with_a_dense_module_gives_the_pruned_models_embeddings(
     options, embedder, tmp_path
 ):
-    # Unlike BERT's, this architecture's configuration can describe a narrower residual stream.
-    hf.LlamaModel(hf.LlamaConfig(**SIZES)).save_pretrained(embedder)
+    if "stock" in options:  # Llama's configuration can describe a narrower stream, unlike BERT's.
+        hf.LlamaModel(hf.LlamaConfig(**SIZES)).save_pretrained(embedder)
     source = load(embedder)
     batches = source.inputs.batch(read(source, tmp_path, draw_texts(128)))
     pruner = mtl.MultiTaskLassoPruner(source.model, batches[0], calibration=batches, **options)

@@ -28,9 +28,6 @@ class StagedModel(nn.Module):
         for index, stage in enumerate(self._stages[1:], 1):
             if stage.state_dict():
                 self.add_module(f"stage_{index}", stage)
-            if not getattr(stage, "include_prompt", True):
-                # The library's own method branches on the mask's values, which ONNX cannot hold.
-                stage._exclude_prompt_from_mask = _mask_prompt
 
     @property
     def stages(self) -> list[Any]:
@@ -44,7 +41,7 @@ class StagedModel(nn.Module):
         encoded = first(self._constants | given)
         features = dict(encoded)
         for stage in others:
-            features = stage(features)
+            features = stage(_mask_prompt(stage, features))
         return encoded, features
 
 
@@ -119,6 +116,15 @@ def run_for_export(model: Any, batch: Mapping[str, Tensor]) -> dict[str, Tensor]
     return outputs
 
 
-def _mask_prompt(attention_mask: Tensor, prompt_length: int) -> Tensor:
-    """Return the mask without the first `prompt_length` tokens, whichever side is padded."""
-    return attention_mask * (attention_mask.cumsum(1) > prompt_length)
+def _mask_prompt(stage: Any, features: dict[str, Any]) -> dict[str, Any]:
+    """Return the features with the prompt masked already, if `stage` is a pooling that skips it.
+
+    The library would do that itself, but with a branch on the mask's values, which cannot be
+    exported. A mean that is weighted by position needs the whole mask, and is left to the library.
+    """
+    if getattr(stage, "include_prompt", True) or "weightedmean" in stage.pooling_mode:
+        return features
+    if not {"prompt_length", "attention_mask"} <= features.keys():
+        return features
+    mask, length = features["attention_mask"], features["prompt_length"]
+    return features | {"attention_mask": mask * (mask.cumsum(1) > length), "prompt_length": 0}

@@ -52,11 +52,15 @@ def save_folder(source: Source, pruner: Any, folder: Path) -> str:
     if saved.stock_loader is None:
         save(pruner, folder / SLIM_WEIGHTS)
     manifest = {"version": _VERSION, "source": source.kind, "arguments": saved.arguments}
+    if source.export_fn is not None:
+        manifest["extra_outputs"] = True
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=2), "utf-8")
     return saved.stock_loader or "tp_mtlasso.load_pretrained"
 
 
-def reopen(folder: Path, *, trusted: bool, allowed_factory: str | None = None) -> Source:
+def reopen(
+    folder: Path, *, trusted: bool, allowed_factory: str | None = None, to_prune: bool = False
+) -> Source:
     """Load the slim model, in eval mode, from a folder that `tp-mtlasso prune` wrote.
 
     Args:
@@ -64,6 +68,8 @@ def reopen(folder: Path, *, trusted: bool, allowed_factory: str | None = None) -
         trusted: Whether any code that the folder holds or names may run.
         allowed_factory: A `module:factory` that may run even without trust, because the user has
             named it themselves.
+        to_prune: Whether the model will be exported anew. If not, its `export_fn` is the one with
+            which the folder's own ONNX file was made.
 
     Raises:
         FileError: The folder is damaged or too new, or it names code that may not run.
@@ -97,6 +103,8 @@ def reopen(folder: Path, *, trusted: bool, allowed_factory: str | None = None) -
         raise FileError(f"{folder / MANIFEST} is damaged: it names no known kind of model.")
     if not is_stock:
         load_untried(source.model, folder / SLIM_WEIGHTS, strict=False)
+    if not to_prune and not manifest.get("extra_outputs"):
+        source.export_fn = None
     source.model.eval()
     return source
 
@@ -142,7 +150,7 @@ def open_source(
     elif weights is not None:
         raise ArgumentError("--weights is only for module:factory and timm:NAME.")
     elif Path(name, MANIFEST).exists():
-        source = reopen(Path(name), trusted=trusted)
+        source = reopen(Path(name), trusted=trusted, to_prune=True)
     else:
         source = _open_transformers(name, trusted=trusted)
     source.model.eval()

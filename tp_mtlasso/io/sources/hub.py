@@ -1,6 +1,7 @@
 """Access to single files of a model, in a folder or on the Hugging Face Hub."""
 
 import json
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -24,14 +25,18 @@ def fetch_model_file(model: str, name: str) -> Path | None:
     except hub.errors.RemoteEntryNotFoundError:
         return None
     except hub.errors.LocalEntryNotFoundError as error:
-        # The cache remembers the files that the Hub has said a model lacks.
-        if hub.try_to_load_from_cache(model, name) is hub._CACHED_NO_EXIST:
+        # A mirror answers with a plain 404, which the client takes for a failed connection.
+        response = getattr(error.__cause__, "response", None)
+        if response is not None and response.status_code == HTTPStatus.NOT_FOUND:
             return None
+        # The cache remembers the files that the Hub has said a model lacks.
+        if (cached := hub.try_to_load_from_cache(model, name)) is not None:
+            return Path(cached) if isinstance(cached, str) else None
         config = hub.try_to_load_from_cache(model, "config.json")
         remedy = "Check the name and the connection."
         if isinstance(config, str):
             remedy = (
-                "Run this once with a connection, or, if the cached files are all that the model "
+                "Connect to the Hub, or, if the cached files are all that the model "
                 f"needs, pass their folder as the model: {Path(config).parent}"
             )
         raise FileError(

@@ -154,7 +154,7 @@ class SentenceSource(TransformersSource):
                     shutil.copytree(saved / module["path"], folder / module["path"])
             self._write_files(folder)
             self._preprocessing.save(folder)
-            save_file({"unused": torch.zeros(1)}, folder / _WEIGHTS, {"format": "pt"})
+            save_file({"unused": torch.zeros(1, device="cpu")}, folder / _WEIGHTS, {"format": "pt"})
             yield folder
 
     def _keep_foreign_stages(self, library_model: Any) -> None:
