@@ -35,7 +35,7 @@ def messages():
         inner |= {id(x) for node in nodes if isinstance(node, ast.JoinedStr) for x in node.values}
         for node in (node for node in nodes if id(node) not in inner):
             parts = node.values if isinstance(node, ast.JoinedStr) else [node]
-            values = [part.value if isinstance(part, ast.Constant) else 7 for part in parts]
+            values = [part.value if isinstance(part, ast.Constant) else "x" for part in parts]
             if " " in (text := "".join(map(str, values))):
                 yield text
 

@@ -64,7 +64,7 @@ _PYTHON_ONLY = frozenset(
 # Without backticks, only a keyword with a value or an underscore counts, so prose is left alone.
 _MENTION = re.compile(
     r"`(?P<quoted>[a-z_.]+(?:=[^`]*)?)`"
-    r"|(?<!\S)(?P<bare>[a-z_]+=(?:True|False|None|0\b|\{|')|[a-z]+(?:_[a-z]+)+(?=[,;]?\s|\.?$))"
+    r"|(?<!\S)(?P<bare>[a-z_]+=(?:True|False|None|0\b|\{|')|[a-z]+(?:_[a-z]+)+(?=[,;]?\s|\)?\.?$))"
 )
 _ALTERNATIVES = re.compile(r"`[\w=]+`(?:, `[\w=]+`)* (or|and) `[\w=]+`")
 _PARENTHESES = re.compile(r" \([^()]*\)")
