@@ -102,7 +102,7 @@ def test_a_signal_in_the_export_keeps_the_model_and_the_earlier_one(
 
 
 def test_a_signal_in_the_search_leaves_nothing(command, digit_net, tmp_path, monkeypatch):
-    signal_at(monkeypatch, Reconstructor, "candidate", signal.SIGTERM)
+    signal_at(monkeypatch, Reconstructor, "build_candidate", signal.SIGTERM)
     output = command("prune", *digit_net, *QUICK, "-o", tmp_path / "slim", code=143)
     assert "Nothing was written" in output and not list(tmp_path.iterdir())
 

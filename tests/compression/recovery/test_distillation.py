@@ -150,7 +150,7 @@ def test_a_recovery_that_would_not_fit_is_refused_before_the_search():
         ({"recover": 0.5}, "`recover` must be"),
         ({"recover": True, "validation": 0}, "set aside"),
         ({"recover": True, "augment": "flips"}, "`augment` must be"),
-        ({"augment": torch.clone}, "which is off"),
+        ({"augment": torch.clone}, "only `recover` uses it"),
     ],
 )
 def test_bad_arguments_are_named(keywords, cause):

@@ -31,14 +31,14 @@ class Threads:
     def __init__(self, count):
         self.barrier, self.parts = threading.Barrier(count, timeout=60), {}
 
-    def chain(self, items):
+    def gather_lists(self, items):
         self.parts[threading.get_ident()] = copy.deepcopy(items)
         self.barrier.wait()
         found = [item for _, part in sorted(self.parts.items()) for item in part]
         self.barrier.wait()
         return found
 
-    def add_up(self, part):
+    def sum_in_place(self, part):
         part.copy_(sum(self.chain([part])))
 
 
