@@ -11,6 +11,8 @@ from torch import nn
 from tp_mtlasso.calibration.calibration import Calibration
 from tp_mtlasso.calibration.validation import Validation
 from tp_mtlasso.compression.context import Context
+from tp_mtlasso.compression.exporting import Exporter
+from tp_mtlasso.compression.finishing import finish
 from tp_mtlasso.compression.reconstruction.candidates import Candidate, Reconstructor
 from tp_mtlasso.compression.reconstruction.preparation import (
     MemoryPlanner,
@@ -33,11 +35,12 @@ from tp_mtlasso.compression.report.survey import Survey
 from tp_mtlasso.compression.search.frontier import RECOVERY_EFFORT, search_frontier
 from tp_mtlasso.compression.search.targets import Target
 from tp_mtlasso.compression.search.widths import Limits
-from tp_mtlasso.compression.timing.clocks import make_clock
+from tp_mtlasso.compression.shipping import Shipper
 from tp_mtlasso.config import Settings
 from tp_mtlasso.data.example import read_example
 from tp_mtlasso.data.reading import Data
 from tp_mtlasso.errors import ModelError
+from tp_mtlasso.io.onnx.int8.file import Int8File
 from tp_mtlasso.model.calling import Runner
 from tp_mtlasso.model.libraries.torchvision import before_postprocessing, is_detector
 from tp_mtlasso.model.packing import check_generation, check_packing, finalise_modules, unpack
@@ -63,6 +66,7 @@ class StepResult:
         supports: The indices of the neurons that each narrowed layer kept.
         factors: Maps each new pair of low-rank factors to the layer that it replaces.
         state: A snapshot of the slim model. It must be restored inside a transaction.
+        file: The int8 file that the report is about, or None without int8.
     """
 
     report: PruningReport
@@ -71,6 +75,7 @@ class StepResult:
     supports: Supports
     factors: dict[nn.Module, nn.Module]
     state: Snapshot
+    file: Int8File | None
 
 
 def prune(
@@ -87,12 +92,13 @@ def prune(
         settings: The user's remaining keywords.
     """
     with atomically(model):
-        needs_float32 = settings.recovery.recover or scope.factorize or scope.homogeneous_only
+        needs_float32 = settings.recovery.recover or settings.scoring.int8
+        needs_float32 = needs_float32 or scope.factorize or scope.homogeneous_only
         in_half = target.allows_half_precision and not needs_float32
         with _open_step(model, data, scope, settings, in_half=in_half) as context:
             best = target.search(context, limits)
             SAFEGUARD.protect()  # From here on, the command has a model to save.
-            result = _commit_and_report(_recover_and_score(best, context), context)
+            result = _commit_and_report(finish(best, context), context)
         _finalise_for_user(model, scope)
     return result
 
@@ -107,7 +113,7 @@ def explore(
     results = []
     with tentatively(model), _open_step(model, data, scope, settings) as context:
         for candidate in search_frontier(context, limits, target):
-            finished = _recover_and_score(candidate, context, RECOVERY_EFFORT)
+            finished = finish(candidate, context, RECOVERY_EFFORT)
             with tentatively(model):
                 results.append(_commit_and_report(finished, context))
     return results
@@ -165,6 +171,13 @@ def prepare(
         recoverer = Recoverer(
             student, teacher, calibration, validation, settings.recovery, reconstructor.cost_limit
         )
+    scoring = settings.scoring
+    exporter, quantizer = Exporter(student, calibration.samples, scoring.int8), None
+    if scoring.int8:
+        from tp_mtlasso.compression.int8.quantizer import Quantizer  # It loads ONNX's libraries.
+
+        quantizer = Quantizer(student, calibration, validation, exporter)
+        quantizer.check()
     return Context(
         student=student,
         teacher=teacher,
@@ -173,8 +186,8 @@ def prepare(
         sweep=sweep,
         reconstructor=reconstructor,
         recoverer=recoverer,
-        scorer=Scorer(student, calibration.processes, settings.scoring),
-        latency_fn=settings.scoring.latency_fn,
+        scorer=Scorer(student, calibration.processes, scoring),
+        shipper=Shipper(exporter, quantizer, reconstructor, calibration.processes, scoring),
         stated_task=settings.task,
     )
 
@@ -249,23 +262,6 @@ def _rebalance(student: Student, teacher: Teacher) -> Teacher:
     return balanced
 
 
-def _recover_and_score(best: Candidate, context: Context, effort: float = 1.0) -> Candidate:
-    """Return `best` timed, distilled and scored, as far as the user asked for each.
-
-    Work that the search has already done is not repeated. `effort` is the fraction of the requested
-    recovery steps to take.
-    """
-    student, calibration = context.student, context.calibration
-    if context.latency_fn and best.speedup is None:
-        clock = make_clock(student, calibration.processes, context.latency_fn)
-        best = replace(best, speedup=1 / clock.time_share(best.widths(student)))
-    if best.score is not None:
-        return best
-    if context.recoverer is not None:
-        best = context.recoverer.recover(best, effort)
-    return context.scorer.score(best)
-
-
 def _commit_and_report(best: Candidate, context: Context) -> StepResult:
     """Load `best` into the model, check that it still works, and return the step's result."""
     student = context.student
@@ -276,7 +272,7 @@ def _commit_and_report(best: Candidate, context: Context) -> StepResult:
     factors = {student.model.get_submodule(x.name): x.site.module for x in best.ranks}
     report = summarise(best, context)
     return StepResult(
-        report, student.layers, student.sizes, best.sweep.supports, factors, best.state
+        report, student.layers, student.sizes, best.sweep.supports, factors, best.state, best.file
     )
 
 

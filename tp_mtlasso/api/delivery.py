@@ -7,11 +7,9 @@ import signal
 import tempfile
 from collections.abc import Callable
 from copy import deepcopy
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
-
-from torch import nn
 
 from tp_mtlasso.api.file_checks import (
     COST_ROUNDING,
@@ -25,7 +23,6 @@ from tp_mtlasso.compression.report.report import PruningReport
 from tp_mtlasso.errors import FileError, MTLassoError, first_line
 from tp_mtlasso.io.checkpoint.extra import encode_extra_state
 from tp_mtlasso.io.onnx.export import export_onnx
-from tp_mtlasso.io.onnx.quantization import FileMeasurement, quantize_and_compare
 from tp_mtlasso.io.onnx.verify import verify_onnx
 from tp_mtlasso.io.sources.folder import MANIFEST, reopen, save_folder
 from tp_mtlasso.io.sources.output import OutputFolder, Publication
@@ -73,13 +70,10 @@ class Delivery:
         output: The folder to write to.
         source: The pruned model, with its kind of input.
         example: The batch that is exported and timed.
-        fitted: The batches that the model was fitted on, which also calibrate the int8 file.
         held_out: The batches on which the ONNX files are checked.
-        dense: The dense model in float32 if an int8 file is wanted, and otherwise None.
         trusted: Whether code that the saved folder names may run when it is opened again.
         announce: A function that is given the name of each long stage as it begins.
         results: What goes into `report.json`.
-        int8_comparison: The measurements of the float32 and int8 files, if those were made.
         outcomes: A sentence for the user on each file that was checked, or stage that failed.
         passed: Whether the verdict is good enough, and no stage has failed so far.
     """
@@ -87,13 +81,10 @@ class Delivery:
     output: OutputFolder
     source: Source
     example: Any
-    fitted: list[Any]
     held_out: list[Any]
-    dense: nn.Module | None
     trusted: bool
     announce: Callable[[str], None]
     results: dict[str, Any] = field(default_factory=dict)
-    int8_comparison: list[FileMeasurement] = field(default_factory=list)
     outcomes: list[str] = field(default_factory=list)
     passed: bool = True
 
@@ -122,7 +113,7 @@ class Delivery:
             # Ctrl-C only ends recovery early. After SIGTERM there may be no time for an export.
             if SAFEGUARD.received not in (None, signal.SIGINT):
                 raise KeyboardInterrupt
-            self._run_later_stages(report)
+            self._run_later_stages(pruner, report)
             SAFEGUARD.protect()
         except KeyboardInterrupt:
             SAFEGUARD.protect()
@@ -145,12 +136,12 @@ class Delivery:
             return "The pruned model could not be saved to the temporary folder either."
         return f"The pruned model was saved to {rescue} instead."
 
-    def _run_later_stages(self, report: PruningReport) -> None:
-        """Export and check the ONNX file, quantise it if that is wanted, and plot the report."""
+    def _run_later_stages(self, pruner: MultiTaskLassoPruner, report: PruningReport) -> None:
+        """Export and check the ONNX files, and plot the report."""
         if self._attempt("The export to ONNX", self._export):
             self._attempt(f"The check of {ONNX_FILE}", self._check_export)
-        if self.dense is not None and self.results["onnx"]["passed"]:
-            self._attempt("The quantisation to int8", self._quantize)
+        if report.int8:
+            self._attempt(f"Writing {INT8_FILE}", lambda: self._write_int8(pruner))
         if report.layers:
             self._attempt(f"Drawing {_PICTURE}", lambda: report.plot(self.output.draft / _PICTURE))
 
@@ -213,22 +204,14 @@ class Delivery:
         else:
             self._note_failure(f"{ONNX_FILE} FAILED its check. {' '.join(verification.reasons)}")
 
-    def _quantize(self) -> None:
-        """Write `model.int8.onnx`, measure it, and check it against the slim model."""
-        assert self.dense is not None
-        self.announce("Quantising")
-        draft, shapes = self.output.draft, self.source.inputs.dynamic_axes(self.example)
-        comparison = quantize_and_compare(
-            self.dense, draft / ONNX_FILE, self.example, shapes, self.fitted, self.held_out
-        )
-        varied = self.source.inputs.vary(self.held_out)
-        check = check_approximation(
-            draft / INT8_FILE, self.source.model.float(), self.held_out, varied
-        )
-        self.int8_comparison = comparison
-        self.results["int8"] = [asdict(row) for row in comparison]
+    def _write_int8(self, pruner: MultiTaskLassoPruner) -> None:
+        """Write the int8 file that the step judged, and check it on inputs that vary more."""
+        inputs, path = self.source.inputs, self.output.draft / INT8_FILE
+        pruner.export_onnx(path, dynamic_shapes=inputs.dynamic_axes(self.example))
+        model, varied = deepcopy(self.source.model).float(), inputs.vary(self.held_out)
+        check = check_approximation(path, model, self.held_out, varied, inputs.task)
         if check.passed:
-            self.outcomes.append(f"{INT8_FILE} was compared with the slim model. {check.finding}")
+            self.outcomes.append(f"{INT8_FILE} is verified against the slim model. {check.finding}")
         else:
             self._note_failure(f"{INT8_FILE} FAILED its check, so do not ship it. {check.finding}")
 

@@ -6,6 +6,7 @@ import inspect
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, Literal, NoReturn, Unpack, overload
 
 import torch
@@ -13,6 +14,7 @@ import torch_pruning as tp
 from torch import Tensor, nn
 from torch_pruning.pruner.algorithms.scheduler import linear_scheduler
 
+from tp_mtlasso.api.exporting import JudgedFile, export_in_float32
 from tp_mtlasso.api.frontier import Frontier
 from tp_mtlasso.api.reading import read_data
 from tp_mtlasso.api.torch_pruning.history import (
@@ -43,6 +45,7 @@ from tp_mtlasso.compression.search.targets import GivenNeurons, Target, choose_t
 from tp_mtlasso.compression.search.widths import Limits
 from tp_mtlasso.config import SETTINGS, Keywords, Settings
 from tp_mtlasso.errors import ArgumentError, DataError, MTLassoWarning
+from tp_mtlasso.io.onnx.axes import DynamicShapes
 from tp_mtlasso.model.calling import Runner
 from tp_mtlasso.model.checks import check_model
 from tp_mtlasso.model.libraries.torchvision import before_postprocessing, is_detector
@@ -65,6 +68,7 @@ from tp_mtlasso.utils.arguments import (
     parts_of,
     types_of,
 )
+from tp_mtlasso.utils.files import PathLike
 
 
 class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
@@ -104,7 +108,7 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
             operations (MACs).
         target_params: Find the best model with at most this fraction of the parameters.
         speedup: Find the best model that is measured to be this many times as fast on
-            `example_inputs`, in ONNX Runtime on one thread or by `latency_fn`.
+            `example_inputs`, in ONNX Runtime or by `latency_fn`.
         max_drop: Find the model with the fewest MACs whose `evaluate` score is at most this much
             worse than the dense model's.
         lam_ratio: Run the plain lasso with no refit, at this fraction of the penalty λ that would
@@ -120,6 +124,9 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
         prune_hidden_size: Allow a transformer's residual width to shrink too.
         stock: For a transformers model, allow only shapes that its configuration can describe,
             and update the configuration, so that `from_pretrained` can open the result.
+        int8: Ship an int8 ONNX file, which `export_onnx` writes. Every error, time, score and
+            verdict is then that file's, and `evaluate` and `latency_fn` get a module that runs it.
+            The torch model stays in floating point. With `pruning_ratio=0` nothing is cut.
         recover: The number of steps for which to distil the dense model into the slim one after
             pruning. True chooses the number from the sizes of the model and the data.
         augment: A function that augments a batch during recovery. None uses the built-in
@@ -129,6 +136,7 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
         higher_is_better: Whether a higher `evaluate` score is better. Pass False for a loss.
         latency_fn: A function that takes a model, whose weights may be arbitrary, and returns
             its latency in seconds. Under any target, the report then includes the speed-up.
+        threads: The number of threads on which ONNX Runtime is timed.
         reg: The default strength of `regularize` and `proximal_step`, which are used in
             training. It has no effect on `step`.
         global_pruning: Share `pruning_ratio` among the layers by their measured effect on the
@@ -223,11 +231,13 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
         prune_blocks: bool = False,
         prune_hidden_size: bool = False,
         stock: bool = False,
+        int8: bool = False,
         recover: bool | int = False,
         augment: Augment = None,
         evaluate: Evaluate | None = None,
         higher_is_better: bool = True,
         latency_fn: LatencyFn | None = None,
+        threads: int = 1,
         reg: float = 1e-4,
         global_pruning: bool = False,
         pruning_ratio_dict: Ratios | None = None,
@@ -268,6 +278,8 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
             evaluate=evaluate,
             higher_is_better=higher_is_better,
             latency_fn=latency_fn,
+            int8=int8,
+            threads=threads,
         )
         self._target = choose_target(
             exact,
@@ -323,6 +335,7 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
         self._regularizer = Regularizer(self._runner, self._data, self._scope, self._settings.seed)
         self._history: History = []
         self._initial_sizes: Sizes | None = None
+        self._int8: JudgedFile | None = None
 
     @overload
     def step(self, interactive: Literal[False] = False) -> PruningReport: ...
@@ -394,6 +407,33 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
             self.model, self._data, self._target, self._limits, self._scope, self._settings
         )
         return Frontier(self.model, results, self._apply_candidate)
+
+    def export_onnx(self, path: PathLike, *, dynamic_shapes: DynamicShapes | None = None) -> Path:
+        """Write the model that the latest step judged to an ONNX file, in int8 if that was asked.
+
+        Args:
+            path: Where to write the file.
+            dynamic_shapes: The dynamic axes beside the batch's, as `tp_mtlasso.export_onnx` takes
+                them. By default these are the axes that vary in the calibration data, and the
+                length of any sequence of token ids.
+
+        Returns:
+            The path of the file.
+
+        Raises:
+            ArgumentError: No step has been taken, or the weights have changed since an int8 step.
+            ModelError: The model cannot be exported.
+            FileError: The file cannot be written.
+        """
+        if self.current_step == 0:
+            raise ArgumentError("There is no slim model to export yet. Call `step` first.")
+        if self._int8 is not None:
+            return self._int8.write(path, dynamic_shapes)
+        if self._settings.scoring.int8:
+            raise ArgumentError(
+                "The latest step made no int8 file. Call `tp_mtlasso.export_onnx` for float32."
+            )
+        return export_in_float32(self._runner, self._data, path, dynamic_shapes)
 
     def regularize(
         self, model: nn.Module, loss: Tensor | None = None, *, reg: float | None = None
@@ -598,9 +638,10 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
         """Issue a finished step's warnings, then update the pruner's records and `report`."""
         # Warn before recording anything, since a warnings filter may turn a warning into an error.
         self._issue_warnings(result.report)
+        int8 = JudgedFile.of(result.file) if result.file else None
         self._record_factor_widths(result.factors)
         self._record_step(result.sizes, result.supports)
-        self.report = result.report
+        self.report, self._int8 = result.report, int8
 
     def _record_factor_widths(self, factors: Mapping[nn.Module, nn.Module]) -> None:
         """Add the two factors of each factorised layer to the tables of initial widths.

@@ -224,6 +224,27 @@ def measure_influence(
     return {tally.site.name: tally.influence(processes) for tally in tallies}
 
 
+def measure_output_variation(run: Runner, schema: OutputSchema, batches: Sequence[Any]) -> float:
+    """Return the outputs' summed squared deviation from their mean, in the influence's units.
+
+    An error that the influence on the same `batches` predicts, divided by this, is the square of a
+    signal error.
+    """
+    sizes = _measure_output_sizes(run, schema, batches[0]) if len(schema.outputs) > 1 else {}
+    # Outputs of different widths, such as scores for each position, cannot share a mean.
+    sums: dict[tuple[str, int], Tensor] = {}
+    for batch in batches:
+        for name, y in _output_rows(run, schema, batch).items():
+            info = schema.describe(name)
+            y = (centre_rows(y) if info.centred else y) / sizes.get(name, 1)
+            if (units := info.units_for(y)) is not None:
+                y = y * (units.stds.square().mean().sqrt() / units.scales).to(y)
+            parts = y.new_full(y.shape[1:], len(y)), y.sum(0), y.square().sum(0)
+            key = name, y.shape[1]
+            sums[key] = torch.stack(parts).double() + sums.get(key, 0)
+    return sum(float((squares - total**2 / rows).sum()) for rows, total, squares in sums.values())
+
+
 def _output_rows(run: Runner, schema: OutputSchema, batch: Any) -> dict[str, Tensor]:
     """Run the model, and return each main output as rows × columns, with masks zeroed."""
     outputs = main_outputs(run_and_check(run, batch))

@@ -2,19 +2,22 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from copy import copy
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 from tp_mtlasso.calibration.calibration import Calibration
 from tp_mtlasso.data.pieces import count_samples
 from tp_mtlasso.data.samples import take_first_batches
 from tp_mtlasso.errors import ModelError
+from tp_mtlasso.io.onnx.module import OnnxModule
 from tp_mtlasso.model.calling import result_or_error
 from tp_mtlasso.model.comparison.agreement import Agreement
 from tp_mtlasso.model.comparison.distance import Distance, ErrorFn, OutputError, Pick
 from tp_mtlasso.model.comparison.generation import compare_texts
 from tp_mtlasso.model.metrics.intervals import Measure
+from tp_mtlasso.model.metrics.sequences import Tokens
 from tp_mtlasso.model.outputs.description import TaskName
 from tp_mtlasso.model.outputs.tensors import main_outputs
 from tp_mtlasso.model.teacher import Teacher
@@ -61,11 +64,18 @@ class Validation:
         self.samples = calibration.samples
         self.unmeasured_outputs = unmeasured
         self._run, self._teacher, self._error_fn = calibration.run, teacher, error_fn
-        self._processes, self._free_bytes = calibration.processes, calibration.memory.for_outputs
+        self._processes, self._cache_bytes = calibration.processes, calibration.memory.for_outputs
         self.needs_variance = False
+        self._file: OnnxModule | None = None
         self._schema = calibration.schema
         # The key is a batch's id. The batch is kept beside its output, so the id stays in use.
         self._cache: dict[int, tuple[Any, Any]] = {}
+
+    def of_file(self, file: OnnxModule) -> Self:
+        """Return a copy that measures an ONNX file in place of the student. It shares the cache."""
+        other = copy(self)
+        other._file = file
+        return other
 
     def measure_distance(self, batches: Iterable[Any], pick: Pick = main_outputs) -> Distance:
         """Return the student's errors on `batches`, in the outputs that `pick` selects."""
@@ -82,7 +92,9 @@ class Validation:
         """
         measures, fitted = self._measure_agreement(distance)
         gather = self._processes.gather
-        texts = compare_texts(self._run, self._teacher, self.samples.measured, gather)
+        # A file cannot generate, so its texts are its best tokens along the decoder's inputs.
+        forced = None if self._file is None else self._iterate_best_tokens
+        texts = compare_texts(self._run, self._teacher, self.samples.measured, gather, forced)
         task_name = texts.task_name or self._schema.describe(distance.worst_output).task_name
         return Assessment(task_name, texts.measures + measures, texts.doubts, fitted)
 
@@ -109,10 +121,26 @@ class Validation:
         gather = self._processes.gather
         return agreement.measures(distance, gather), error.distance(gather)
 
+    def _iterate_best_tokens(self) -> Iterator[tuple[Tokens, Tokens]]:
+        """Yield the slim and the dense model's likeliest token at each position of each sample."""
+        name = next(iter(self._schema.outputs))
+        for *outputs, batch in self._run_both(self.samples.measured):
+            slim, dense = (
+                self._schema.to_rows(name, main_outputs(y)[name], batch) for y in outputs
+            )
+            for sample in dense.samples.unique():
+                slim_tokens, dense_tokens = (
+                    rows.values[dense.samples == sample].argmax(1).tolist()
+                    for rows in (slim, dense)
+                )
+                yield slim_tokens, dense_tokens
+
     def _run_both(self, batches: Iterable[Any]) -> Iterator[tuple[Any, Any, Any]]:
         """Yield the student's output, the teacher's output and the batch, for each batch."""
         for batch in batches:
-            if isinstance(output := result_or_error(partial(self._run, batch)), Exception):
+            if self._file is not None:
+                output = self._file.run_batch(batch)
+            elif isinstance(output := result_or_error(partial(self._run, batch)), Exception):
                 self._teacher(batch)  # This raises if the dense model fails too.
                 raise ModelError(
                     f"The slim model fails on some calibration samples ({output}). If they take "
@@ -126,7 +154,7 @@ class Validation:
         if id(batch) in self._cache:
             return self._cache[id(batch)][0]
         output = self._teacher(batch)
-        if (size := sum(tensor.nbytes for tensor in tensors(output))) <= self._free_bytes:
+        kept = [output, *(cached for cached, _ in self._cache.values())]
+        if sum(tensor.nbytes for tensor in tensors(kept)) <= self._cache_bytes:
             self._cache[id(batch)] = output, batch
-            self._free_bytes -= size
         return output

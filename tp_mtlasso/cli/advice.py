@@ -30,6 +30,7 @@ _TRANSLATIONS = {
     "calibration": "--data",
     "ignored_layers": "--ignore",
     "inputs": "--data",
+    "int8": "--int8",
     "max_drop": "--max-drop",
     "pruning_ratio": "--ratio",
     "ratios": "--ratio",

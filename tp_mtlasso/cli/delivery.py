@@ -3,13 +3,20 @@
 from copy import deepcopy
 from dataclasses import asdict, dataclass
 
+from torch import nn
+
 from tp_mtlasso.api.delivery import Delivery
+from tp_mtlasso.api.file_checks import INT8_FILE
 from tp_mtlasso.api.labels.benchmark import Benchmark
 from tp_mtlasso.api.labels.fingerprints import FITTED_FILE, FittedSamples
 from tp_mtlasso.api.labels.score import Score
+from tp_mtlasso.api.pruner import MultiTaskLassoPruner
 from tp_mtlasso.cli.advice import rephrase_all
 from tp_mtlasso.cli.options import PruneOptions
 from tp_mtlasso.compression.report.report import PruningReport
+from tp_mtlasso.data.signature import Signature
+from tp_mtlasso.io.onnx.module import OnnxModule
+from tp_mtlasso.io.onnx.runtime import Runtime
 
 
 @dataclass(kw_only=True)
@@ -28,17 +35,22 @@ class CommandDelivery(Delivery):
     benchmark: Benchmark | None
     score: Score | None = None
 
-    def _run_later_stages(self, report: PruningReport) -> None:
-        """Score the slim model if there are labels, and then export and check it."""
+    def _run_later_stages(self, pruner: MultiTaskLassoPruner, report: PruningReport) -> None:
+        """Export and check the slim model, and then score what is to ship if there are labels."""
+        if self.options.int8 and not report.int8:
+            self._note_failure(f"{INT8_FILE} could not be made, but the pruned model is kept.")
+        super()._run_later_stages(pruner, report)
         if self.benchmark is not None:
             self._attempt("Scoring on the labels", self._score)
-        super()._run_later_stages(report)
 
     def _score(self) -> None:
-        """Score the slim model, and fail the run if it is sure to miss `--max-drop`."""
+        """Score what is to ship, and fail the run if it is sure to miss `--max-drop`."""
         assert self.benchmark is not None
         self.announce("Scoring the slim model")
-        model = deepcopy(self.source.model).to(self.options.device)
+        if (path := self.output.draft / INT8_FILE).exists():
+            model: nn.Module = OnnxModule(Runtime(path), Signature(self.source.model), self.example)
+        else:
+            model = deepcopy(self.source.model).to(self.options.device)
         self.score = score = self.benchmark.score(model, self.options.max_drop)
         self.results |= {"score_before": score.before, "score_after": score.after}
         self.results["score"] = asdict(score) | {"meets_max_drop": score.meets_max_drop}

@@ -205,7 +205,7 @@ def main() -> None:
 @click.option(
     "--int8",
     is_flag=True,
-    help="Also write an int8 file, and compare the dense and slim models in both precisions.",
+    help="Ship an int8 file. The target, the verdict and the score are then that file's.",
 )
 @click.option(
     "--ignore", multiple=True, help="A layer to leave unpruned, by name or glob. Can be repeated."

@@ -1,6 +1,5 @@
 """The subcommand `tp-mtlasso prune`."""
 
-import copy
 import warnings
 from dataclasses import replace
 from pathlib import Path
@@ -25,8 +24,8 @@ from tp_mtlasso.cli.common import (
 from tp_mtlasso.cli.delivery import CommandDelivery
 from tp_mtlasso.cli.labels import read_data
 from tp_mtlasso.cli.options import PruneOptions
+from tp_mtlasso.compression.shipping import FileMeasurement
 from tp_mtlasso.errors import first_line
-from tp_mtlasso.io.onnx.quantization import FileMeasurement
 from tp_mtlasso.io.sources.inputs.base import Example
 from tp_mtlasso.io.sources.inputs.samples import repeat_median_sample, split_examples
 from tp_mtlasso.utils.tables import Table
@@ -53,7 +52,6 @@ def run_prune(options: PruneOptions) -> bool:
         fitted, held_out = (source.inputs.batch(samples_of(part)) for part in parts)
         record = _record_fitted(parts[0], options)
         example = repeat_median_sample(samples_of(data.examples), options.batch_size)
-        dense = copy.deepcopy(source.model).float().cpu() if options.int8 else None
         pruner = mtl.MultiTaskLassoPruner(
             source.model,
             example,
@@ -78,12 +76,12 @@ def run_prune(options: PruneOptions) -> bool:
         report = replace(
             report, notes=report.notes + data.notes, warnings=report.warnings + data.warnings
         )
-        if report.params_after == report.params_before:
+        if report.params_after == report.params_before and not report.int8:
             raise mtl.InfeasibleError(f"Nothing was cut, so nothing is written.\n{report}")
         # A factory has been run already, so the user has named or trusted it.
         trusted = options.trust_remote_code or source.kind == "factory"
         delivery = CommandDelivery(
-            *(output, source, example, fitted, held_out, dense, trusted, print_status),
+            *(output, source, example, held_out, trusted, print_status),
             options=options,
             record=record,
             benchmark=data.scoring,
@@ -129,6 +127,7 @@ def _make_pruner_keywords(options: PruneOptions) -> dict[str, Any]:
         keyword: value,
         **(choose_cuts(options.stock) if options.ratio is None else {}),
         "stock": options.stock,
+        "int8": options.int8,
         "recover": options.steps or options.recover,
         "ignored_layers": options.ignore,
         "seed": options.seed,
@@ -148,7 +147,7 @@ def _move_to_device(model: nn.Module, device: str) -> None:
 def _print_results(report: mtl.PruningReport, delivery: CommandDelivery) -> None:
     """Print the report and the outcome of each file, and end with the verdict and the score."""
     summary, _, details = str(report).partition("\n\n")
-    tables = [_format_measurements(delivery.int8_comparison)] if delivery.int8_comparison else []
+    tables = [_format_measurements(report.int8)] if report.int8 else []
     assert report.verdict is not None
     verdict = report.verdict.lines()
     figures = [line for line in summary.splitlines() if line not in verdict]
@@ -157,17 +156,15 @@ def _print_results(report: mtl.PruningReport, delivery: CommandDelivery) -> None
     click.echo(rephrase("\n\n".join([details, *tables, ending])))
 
 
-def _format_measurements(measurements: list[FileMeasurement]) -> str:
-    """Return a text table of the speed, size and errors of ONNX files, with a row for each."""
-    header = "model", "milliseconds", "speedup", "megabytes", "output error", "signal error"
+def _format_measurements(measurements: tuple[FileMeasurement, ...]) -> str:
+    """Return a text table of the speed and size of ONNX files, with a row for each."""
+    header = "model", "milliseconds", "speedup", "megabytes"
     rows = [
         (
             file.model,
             f"{file.milliseconds:.2f}",
             f"{file.speedup:.2f}",
             f"{file.megabytes:.1f}",
-            f"{file.output_error:.3f}",
-            f"{file.signal_error:.3f}",
         )
         for file in measurements
     ]

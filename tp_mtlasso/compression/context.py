@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from tp_mtlasso.calibration.calibration import Calibration
 from tp_mtlasso.calibration.validation import Validation
 from tp_mtlasso.compression.reconstruction.candidates import Reconstructor
-from tp_mtlasso.compression.reconstruction.scoring import LatencyFn, Scorer
+from tp_mtlasso.compression.reconstruction.scoring import Scorer
 from tp_mtlasso.compression.reconstruction.student import Student
 from tp_mtlasso.compression.reconstruction.sweep import Sweep
 from tp_mtlasso.compression.recovery.distillation import Recoverer
+from tp_mtlasso.compression.shipping import Shipper
 from tp_mtlasso.model.outputs.description import TaskName
 from tp_mtlasso.model.teacher import Teacher
 
@@ -29,7 +30,7 @@ class Context:
         reconstructor: Makes a candidate (a finished slim model) from a plan of widths.
         recoverer: Improves a candidate by distillation. None if recovery is off.
         scorer: Scores a candidate with the user's `evaluate`.
-        latency_fn: The user's function for timing a model, if there is one.
+        shipper: Quantises a candidate if int8 is wanted, and times it.
         stated_task: The task that the user named, or None if it was inferred.
     """
 
@@ -41,5 +42,5 @@ class Context:
     reconstructor: Reconstructor
     recoverer: Recoverer | None
     scorer: Scorer
-    latency_fn: LatencyFn | None
+    shipper: Shipper
     stated_task: TaskName | None

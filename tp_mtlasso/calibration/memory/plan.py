@@ -227,14 +227,20 @@ class MemoryPlan:
 
     def check_training(self, optimizer_bytes: float) -> None:
         """Raise `MemoryLimitError` if training would not fit, given the optimizer's bytes."""
+        self._check_stage("Recovery", "recover", optimizer_bytes)
+
+    def check_quantization(self, conversion_bytes: float) -> None:
+        """Raise `MemoryLimitError` if making an int8 file would not fit, given its own bytes."""
+        self._check_stage("Making the int8 file", "int8", conversion_bytes)
+
+    def _check_stage(self, stage: str, keyword: str, own_bytes: float) -> None:
+        """Raise `MemoryLimitError` if a stage's `own_bytes` do not fit beside a backward pass."""
         passes = (self.activations.backward + self.activations.forward) * self.samples.least_volume
-        needed = (self._persistent_bytes + optimizer_bytes + passes) / (
-            1 - TUNING.max_output_cache_share
-        )
+        needed = (self._persistent_bytes + own_bytes + passes) / (1 - TUNING.max_output_cache_share)
         if (needed := max(self.processes.gather(needed))) > self.limit:
             raise MemoryLimitError(
-                f"Recovery needs about {format_bytes(1.01 * needed)}, and `memory_limit` is "
-                f"{format_bytes(self.limit)}. Raise the limit, or leave `recover` out."
+                f"{stage} needs about {format_bytes(1.01 * needed)}, and `memory_limit` is "
+                f"{format_bytes(self.limit)}. Raise the limit, or leave `{keyword}` out."
             )
 
     def _advice_to_skip(self, site: Site) -> str:

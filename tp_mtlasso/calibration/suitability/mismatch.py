@@ -45,14 +45,14 @@ def find_mismatch(run: Runner, samples: Samples, example: Any, task: TaskName | 
         None if nothing seems wrong. If the check itself fails, a message says so, and nothing is
         raised.
     """
-    try:
-        return _describe_mismatch(run, samples, example, task)
-    except Exception as error:  # The slim model is finished, and a failed check must not lose it.
-        return (
-            "The check that the data suits the dense model failed "
-            f"({first_line(error)}). Make sure yourself that the data is "
-            "scaled and normalised as in training."
-        )
+    # The slim model is finished, and a check that cannot work on it must not lose it.
+    result = result_or_error(lambda: _describe_mismatch(run, samples, example, task))
+    if not isinstance(result, Exception):
+        return result
+    return (
+        f"The check that the data suits the dense model failed ({first_line(result)}). Make sure "
+        "yourself that the data is scaled and normalised as in training."
+    )
 
 
 def _describe_mismatch(

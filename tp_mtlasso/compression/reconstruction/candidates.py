@@ -17,6 +17,7 @@ from tp_mtlasso.compression.reconstruction.sweep import Plan, Sweep, SweepResult
 from tp_mtlasso.compression.reconstruction.tuning import TUNING
 from tp_mtlasso.data.samples import take_first_batches
 from tp_mtlasso.errors import ArgumentError, InfeasibleError
+from tp_mtlasso.io.onnx.int8.file import Int8File
 from tp_mtlasso.model.calling import Runner
 from tp_mtlasso.model.comparison.distance import Distance
 from tp_mtlasso.model.cost import decayed_set, sum_of_squares
@@ -91,6 +92,8 @@ class Candidate:
         ranks: The rank of each layer that was factorised.
         blocks: The residual blocks that were removed.
         recovery: What distillation did, or None if there was none.
+        file: The int8 file that would ship, or None. With one, the distance, the speed-up and the
+            score are those of the file.
         speedup: The dense model's latency over this one's, or None if it was not timed.
         score: The result of the user's `evaluate`, or None if it was not called.
     """
@@ -107,6 +110,7 @@ class Candidate:
     ranks: Mapping[Factorable, int] = field(default_factory=dict)
     blocks: Sequence[Block] = ()
     recovery: Recovery | None = None
+    file: Int8File | None = None
     speedup: float | None = None
     score: float | None = None
 
@@ -119,6 +123,11 @@ class Candidate:
         ranks = [self.ranks.get(layer, layer.width) for layer in student.factorable]
         blocks = [block not in self.blocks for block in student.blocks]
         return np.array([layer.width for layer in self.layers] + ranks + blocks, dtype=int)
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether nothing was cut or refitted, so that it computes what the dense model does."""
+        return not (self.sweep.errors or self.sweep.choices or self.ranks or self.blocks)
 
     @property
     def error(self) -> float:
@@ -136,6 +145,8 @@ def measure_candidate(
     """Return `candidate` with its distance from the teacher, by default on the held-out samples."""
     with tentatively(student.model):
         candidate.state.restore()
+        if candidate.file is not None:
+            validation = validation.of_file(candidate.file.open())
         distance = validation.measure_distance(batches or validation.samples.measured)
     return replace(candidate, distance=distance)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from html import escape
@@ -13,6 +13,7 @@ from tp_mtlasso.compression.reconstruction.candidates import Recovery
 from tp_mtlasso.compression.report.layers import LayerReport
 from tp_mtlasso.compression.report.plots import plot_layers
 from tp_mtlasso.compression.report.verdict import Verdict
+from tp_mtlasso.compression.shipping import MIN_INT8_GAIN, FileMeasurement
 from tp_mtlasso.utils.tables import Table
 
 if TYPE_CHECKING:
@@ -57,6 +58,10 @@ class PruningReport:
         out_of_reach: The shares of the dense model's MACs that no cut could reduce, by reason,
             largest first.
         notes: Remarks on what was measured, and how.
+        int8: With `int8=True`, the `milliseconds`, `speedup` and `megabytes` of three ONNX files,
+            whose `model` is "dense", "slim" and "slim int8". The errors, the verdict, `speedup` and
+            `score_after` are then those of the last.
+        precisions: How the int8 file computes each linear and convolutional layer, by its name.
     """
 
     layers: tuple[LayerReport, ...]
@@ -82,6 +87,8 @@ class PruningReport:
     score_after: float | None = None
     out_of_reach: dict[str, float] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
+    int8: tuple[FileMeasurement, ...] = ()
+    precisions: dict[str, str] = field(default_factory=dict)
 
     def to_dict(self) -> dict[str, Any]:
         """Return the report as plain numbers, strings, lists and dicts, ready for JSON.
@@ -98,6 +105,7 @@ class PruningReport:
             "warnings": list(self.warnings),
             "blocks": list(self.blocks),
             "notes": list(self.notes),
+            "int8": list(result["int8"]),
         }
         if self.verdict is not None:
             result["verdict"]["measures"] = list(result["verdict"]["measures"])
@@ -163,6 +171,8 @@ class PruningReport:
         lines = []
         if self.speedup is not None:
             lines.append(f"Speed: measured to be {self.speedup:.2f} times as fast.")
+        if self.int8:
+            lines.append(self._describe_int8())
         if self.score_after is not None:
             lines.append(f"Score: {self.score_before or 0:.5g} -> {self.score_after or 0:.5g}.")
         return [
@@ -175,6 +185,23 @@ class PruningReport:
             f"Output error {self.output_error:.3g} ({self.fit_error:.3g} on fitted samples): "
             "the change relative to their size.",
         ]
+
+    def _describe_int8(self) -> str:
+        """Return a line on what int8 gains, and on how many layers needed more than plain int8."""
+        _, exact, rounded = self.int8
+        kinds = Counter(self.precisions.values())
+        plain, kept = kinds["int8"], kinds["float32"]
+        layers = (
+            f"It has {plain} layer(s) in plain int8, {kinds.total() - plain - kept} with remedies "
+            f"and {kept} in float32."
+        )
+        gain = rounded.speedup / exact.speedup
+        if gain < MIN_INT8_GAIN:
+            return (
+                f"These figures are the int8 file's, but int8 is no faster here: it runs at "
+                f"{gain:.2f} times the speed of float32. {layers}"
+            )
+        return f"These figures are the int8 file's, at {gain:.2f} times float32's speed. {layers}"
 
     def _layer_table(self, details: bool) -> Table:
         """Return a table of the hidden and factorised layers, with all columns if `details`."""

@@ -42,6 +42,8 @@ def summarise(best: Candidate, context: Context) -> PruningReport:
         )
     student, teacher = context.student, context.teacher
     calibration, validation = context.calibration, context.validation
+    if best.file is not None:
+        validation = validation.of_file(best.file.open())
     samples, distance = calibration.samples, best.distance
     assessment = validation.assess(distance)
     side_distance = (
@@ -65,7 +67,7 @@ def summarise(best: Candidate, context: Context) -> PruningReport:
         * (bool(best.losses) and not student.factorable and not student.intact_reasons)
         + ["recover"] * (best.recovery is None and bool(best.sweep.choices)),
     )
-    is_timed_in_onnx = best.speedup is not None and context.latency_fn is None
+    is_timed_in_onnx = best.speedup is not None and context.shipper.options.latency_fn is None
     report = PruningReport(
         layers=tuple(
             _build_layer_report(layer, best, context.sweep.ranks) for layer in student.layers
@@ -82,6 +84,8 @@ def summarise(best: Candidate, context: Context) -> PruningReport:
         recovery=best.recovery,
         blocks=tuple(block.name for block in best.blocks),
         speedup=best.speedup,
+        int8=context.shipper.compare_files(best),
+        precisions=dict(best.file.precisions) if best.file else {},
         score_before=context.scorer.dense_score,
         score_after=best.score,
         output_error=distance.error,

@@ -40,9 +40,9 @@ def search_frontier(context: Context, limits: Limits, target: Target) -> Iterato
     for widths in _pick_frontier_widths(
         search.cheapest_path(search.options_after_global_ratios(), size), size
     ):
-        candidate = (
-            speed.build_timed_candidate(search, widths) if speed else search.build_candidate(widths)
-        )
+        candidate = search.build_candidate(widths)
+        if speed is not None and context.shipper.quantizer is None:  # A file is timed once made.
+            candidate = context.shipper.time(candidate)
         yield replace(candidate, warnings=(*candidate.warnings, *unmet))
 
 

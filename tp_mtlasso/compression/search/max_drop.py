@@ -9,13 +9,15 @@ from tp_mtlasso.compression.reconstruction.scoring import Scorer
 from tp_mtlasso.compression.recovery.distillation import Recoverer
 from tp_mtlasso.compression.search.search import Search
 from tp_mtlasso.compression.search.tuning import TUNING
+from tp_mtlasso.compression.shipping import Shipper
+from tp_mtlasso.errors import InfeasibleError
 from tp_mtlasso.structure.size import Size
 
 
 def find_cheapest_within(context: Context, search: Search, drop: float) -> Candidate:
     """Return the candidate with the fewest MACs whose score is within `drop` of the dense one."""
     student, scorer = context.student, context.scorer
-    bisection = _Bisection(search, student.sizes.macs, scorer, drop)
+    bisection = _Bisection(search, student.sizes.macs, scorer, context.shipper, drop)
     if context.recoverer is None:
         best = bisection.run(TUNING.evaluate_calls)
     else:
@@ -31,7 +33,7 @@ def find_cheapest_within(context: Context, search: Search, drop: float) -> Candi
             "and that it compares with a copy of the dense model, not with the one being pruned."
         )
     if best is None:
-        best = replace(context.reconstructor.dense_candidate(), score=scorer.dense_score)
+        best = _keep_dense(context, drop)
         warnings.append(
             f"Nothing can go within `max_drop`={drop:g}, so the model is unchanged. Allow a larger "
             "drop, or pass more calibration data."
@@ -39,13 +41,30 @@ def find_cheapest_within(context: Context, search: Search, drop: float) -> Candi
     return replace(best, warnings=(*best.warnings, *warnings))
 
 
+def _keep_dense(context: Context, drop: float) -> Candidate:
+    """Return the dense model, scored. Under int8, its file is made accurate enough for `drop`."""
+    dense, scorer = context.reconstructor.dense_candidate(), context.scorer
+    if context.shipper.quantizer is None:
+        return replace(dense, score=scorer.dense_score)
+    for max_error in TUNING.int8_error_limits:
+        candidate = scorer.score(context.shipper.quantize(dense, max_error=max_error))
+        if scorer.drop_from_dense(candidate) <= drop:
+            return candidate
+    raise InfeasibleError(
+        f"No int8 file scores within `max_drop`={drop:g}, even with nothing cut. Allow a larger "
+        "drop, or leave `int8` out."
+    )
+
+
 class _Bisection:
     """A bisection along the cheapest path, for the fewest MACs whose score still passes."""
 
-    def __init__(self, search: Search, macs: Size, scorer: Scorer, drop: float) -> None:
+    def __init__(
+        self, search: Search, macs: Size, scorer: Scorer, shipper: Shipper, drop: float
+    ) -> None:
         """Prepare to search for a score that is at most `drop` worse than the dense model's."""
         self._search, self._macs = search, macs
-        self._scorer, self._drop = scorer, drop
+        self._scorer, self._shipper, self._drop = scorer, shipper, drop
         self._path = search.cheapest_path(search.options_after_global_ratios(), self._macs)
         # The first position is known to pass only if fixed ratios have cut nothing there.
         self._passing = 0 if self._share(0) == 1 else -1
@@ -88,7 +107,7 @@ class _Bisection:
         candidate = self._search.build_candidate(self._path[position])
         if recoverer is not None:
             candidate = recoverer.recover(candidate)
-        return self._scorer.score(candidate)
+        return self._scorer.score(self._shipper.quantize(candidate))
 
     def _passes(self, candidate: Candidate) -> bool:
         """Return whether a scored candidate is within the drop, and note a score that is NaN."""

@@ -11,7 +11,6 @@ from tp_mtlasso.compression.reconstruction.candidates import Candidate
 from tp_mtlasso.compression.search.search import Route, Search
 from tp_mtlasso.compression.search.tuning import TUNING
 from tp_mtlasso.compression.search.widths import Limits, find_allowed_widths
-from tp_mtlasso.compression.timing.clocks import make_clock
 from tp_mtlasso.compression.timing.latency import (
     draw_probe_shapes,
     find_width_step,
@@ -35,9 +34,8 @@ class SpeedSearch:
         """Time the dense model, and find the step in which widths save time if none is given."""
         self._context = context
         self._student, self._calibration = context.student, context.calibration
-        self.clock = clock = make_clock(
-            self._student, self._calibration.processes, context.latency_fn
-        )
+        self._shipper = context.shipper
+        self.clock = clock = self._shipper.clock
         self._limits = replace(
             limits, round_to=limits.round_to or find_width_step(clock, self._student)
         )
@@ -49,6 +47,8 @@ class SpeedSearch:
         Raises:
             InfeasibleError: Even the narrowest model is too slow.
         """
+        if not self._limits.ratios and self._uncut_speedup >= speedup:
+            return self._shipper.uncut  # Int8 alone is enough.
         # An impossible target should fail before the slow measurements.
         self._check_reach(speedup, self.allowed.options)
         search = self.start()
@@ -57,15 +57,21 @@ class SpeedSearch:
 
         def realise(route: Route, route_options: list[Widths]) -> Candidate | None:
             widths = self._find_fast_enough(search, route, route_options, share)
-            return (
-                self.build_timed_candidate(search, widths)
-                if self.clock.time_share(widths) <= share
-                else None
-            )
+            is_fast_enough = self.clock.time_share(widths) <= share
+            return self.build_timed_candidate(search, widths) if is_fast_enough else None
 
-        return search.build_best_within(
+        best = search.build_best_within(
             partial(_is_predicted_within, latency, share), options, latency, realise
         )
+        return best if self._shipper.quantizer is None else self._quantize(best, speedup)
+
+    def _quantize(self, best: Candidate, speedup: float) -> Candidate:
+        """Return `best` with an int8 file that is at least `speedup` times as fast."""
+        shipper = self._shipper
+        if ((own := shipper.time(shipper.quantize(best))).speedup or 0) >= speedup:
+            return own
+        # Its own remedies take too long. These are the ones with which its widths were timed.
+        return replace(shipper.quantize(best, like=shipper.dense_file), speedup=best.speedup)
 
     def start(self) -> Search:
         """Time a few probe shapes, measure the layers' sensitivity, and return the search."""
@@ -76,7 +82,12 @@ class SpeedSearch:
 
     def fit_latency_model(self) -> Size:
         """Fit and return a model of the share of the dense time, from all timings so far."""
-        return fit_latency_model(self._student.sizes, self.clock)
+        return fit_latency_model(self._student.sizes, self.clock, 1 / self._uncut_speedup)
+
+    @property
+    def _uncut_speedup(self) -> float:
+        """The speed-up with nothing cut, which is 1 except with int8."""
+        return 1.0 if self._shipper.quantizer is None else self._shipper.uncut.speedup or 1.0
 
     def build_timed_candidate(self, search: Search, widths: Widths) -> Candidate:
         """Return the refitted candidate at `widths`, with its measured speed-up."""

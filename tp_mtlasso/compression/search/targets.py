@@ -25,6 +25,7 @@ from tp_mtlasso.compression.search.search import Search
 from tp_mtlasso.compression.search.speed import SpeedSearch
 from tp_mtlasso.compression.search.tolerance import find_narrowest_within
 from tp_mtlasso.compression.search.widths import Limits, find_allowed_widths
+from tp_mtlasso.compression.timing.clocks import INT8_WIDTH_STEP
 from tp_mtlasso.errors import ArgumentError, InfeasibleError
 from tp_mtlasso.numerics.regression.selection import Choice
 from tp_mtlasso.structure.counts import Sizes
@@ -83,7 +84,7 @@ class Tolerance(NumericTarget):
 
     def search(self, context: Context, limits: Limits) -> Candidate:
         """Return the smallest candidate found whose output error is within the tolerance."""
-        allowed = find_allowed_widths(context.student, limits)
+        allowed = find_allowed_widths(context.student, _follow_kernels(limits, context))
         return find_narrowest_within(context, Search.start(context, allowed), self.value)
 
 
@@ -192,7 +193,7 @@ class MaxDrop(NumericTarget):
             raise ArgumentError(
                 f"`evaluate` gives {score} for the dense model. It must return a finite number."
             )
-        allowed = find_allowed_widths(context.student, limits)
+        allowed = find_allowed_widths(context.student, _follow_kernels(limits, context))
         return find_cheapest_within(context, Search.start(context, allowed), self.value)
 
 
@@ -280,6 +281,12 @@ class GivenNeurons(Target):
         choices = {layer: Choice(self.kept[layer.name]) for layer in narrowed}
         widths = {layer: len(choice.kept) for layer, choice in choices.items()}
         return context.reconstructor.build_candidate(Plan(widths, choices))
+
+
+def _follow_kernels(limits: Limits, context: Context) -> Limits:
+    """Return `limits` with the integer kernels' step under int8, unless they have a step."""
+    step = INT8_WIDTH_STEP if context.shipper.options.int8 else None
+    return replace(limits, round_to=limits.round_to or step)
 
 
 TARGETS = {

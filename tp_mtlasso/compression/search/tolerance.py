@@ -61,6 +61,7 @@ class _ToleranceSearch:
         self._calibration = context.calibration
         self._validation = context.validation
         self._reconstructor = context.reconstructor
+        self._shipper = context.shipper
         self._search = search
         self._tolerance = tolerance
         self._size = self._student.sizes.parameters
@@ -90,7 +91,7 @@ class _ToleranceSearch:
         passing, failing = floor, len(path)
         seen: list[tuple[float, float]] = []
         while passing < guess < failing:
-            candidate = search.build_candidate(path[guess])
+            candidate = self._ship(search.build_candidate(path[guess]))
             error = self._bound_error(candidate)
             seen.append((search.predict_error(path[guess]), error))
             if error <= tolerance:
@@ -113,6 +114,13 @@ class _ToleranceSearch:
                 guess = (passing + failing) // 2
         return best
 
+    def _ship(self, candidate: Candidate) -> Candidate:
+        """Return `candidate` with any int8 file, unless it misses the tolerance even without."""
+        if candidate.error > self._tolerance:
+            return candidate
+        max_error = TUNING.int8_tolerance_share * self._tolerance
+        return self._shipper.quantize(candidate, max_error=max_error)
+
     def _bound_error(self, candidate: Candidate) -> float:
         """Return the candidate's error, raised where its upper confidence bound is far above it.
 
@@ -132,8 +140,14 @@ class _ToleranceSearch:
     def _fall_back_to_widest(self, widths: Widths) -> Candidate:
         """Return the candidate at the widest `widths`, or the dense model. Raise if both fail."""
         candidate, tolerance = self._search.build_candidate(widths), self._tolerance
-        if candidate.error <= tolerance:
-            return candidate
+        if (shipped := self._ship(candidate)).error <= tolerance:
+            return shipped
+        if shipped.file is not None:
+            raise InfeasibleError(
+                f"Even with nothing more cut, the int8 file has an output error of "
+                f"{shipped.error:.3g}, above the tolerance of {tolerance:g}. Raise `tolerance`, or "
+                "leave `int8` out."
+            )
         if not candidate.sweep.errors:  # Nothing is cut, and even rebalancing rounds too much.
             dense = self._reconstructor.dense_candidate()
             if dense.distance.bounded_error > tolerance:

@@ -1,5 +1,6 @@
 """The tuned constants of the search, including its switches on the model's family."""
 
+import math
 from dataclasses import dataclass
 
 
@@ -63,6 +64,11 @@ class SearchTuning:
     # The first recovered candidates go this share of the way to the narrowest model, and not half,
     # since recovery moves the limit only a little.
     recovered_step: float = 0.25
+
+    # --- Int8 ---
+    int8_tolerance_share: float = 0.6  # Int8 may be predicted to take this share of a tolerance.
+    # If the uncut int8 file misses a target, it is made again within these signal errors in turn.
+    int8_error_limits: tuple[float, ...] = (math.inf, 0.03, 0.01)
 
     # --- `speedup` ---
     speed_near_enough: float = 0.965  # A time of this share of the allowed one ends the search.

@@ -1,30 +1,33 @@
 """Clocks that time the student relative to the dense model."""
 
+from __future__ import annotations
+
 import math
-import tempfile
 from abc import ABC, abstractmethod
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 import torch
+from torch import nn
 
-from tp_mtlasso.compression.reconstruction.scoring import LatencyFn
-from tp_mtlasso.compression.reconstruction.student import Student
+from tp_mtlasso.compression.exporting import Exporter
+from tp_mtlasso.compression.reconstruction.scoring import LatencyFn, ScoringOptions
 from tp_mtlasso.data.processes import Processes
-from tp_mtlasso.data.signature import Signature
 from tp_mtlasso.errors import ArgumentError, FileError, ModelError
-from tp_mtlasso.io.onnx.axes import Axes
-from tp_mtlasso.io.onnx.export import save_graph
+from tp_mtlasso.io.onnx.export import open_graph
 from tp_mtlasso.io.onnx.latency import measure_shortest_times
-from tp_mtlasso.io.onnx.runtime import Runtime
-from tp_mtlasso.io.onnx.tracing import trace
-from tp_mtlasso.model.replacement.unpacked import repack
+from tp_mtlasso.io.onnx.module import OnnxModule
 from tp_mtlasso.model.state import tentatively
 from tp_mtlasso.structure.size import Widths
 from tp_mtlasso.utils.arguments import as_number
-from tp_mtlasso.utils.trees import tensors
 
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+# The integer kernels compute this many output channels at once, on x86 and on Arm.
+INT8_WIDTH_STEP = 16
 _TIMING_ROUNDS = 15
-# The two models take turns for at least this long, so that both see a quiet moment.
+# The models take turns for at least this long, so that all of them see a quiet moment.
 _MIN_TIMING_SECONDS = 1.5
 
 
@@ -39,16 +42,16 @@ class Clock(ABC):
         unevenness: How far one layer's time per unit of work may be from the others', as a share.
         multiple: The number of channels that the kernels process at once, or None if unknown.
         shares: The result of every measurement so far, by widths.
+        make_graph: Returns the ONNX graph that is timed, of the student as it then is.
     """
 
-    probes: int
-    noise: float
-    unevenness: float
+    probes, noise, unevenness = 6, 0.02, 0.25
     multiple: int | None = None
 
-    def __init__(self, student: Student, processes: Processes) -> None:
-        self._student, self._processes = student, processes
+    def __init__(self, exporter: Exporter, processes: Processes) -> None:
+        self._exporter, self._student, self._processes = exporter, exporter.student, processes
         self.shares: dict[tuple[int, ...], float] = {}
+        self.make_graph: Callable[[], ir.Model] = exporter.trace
 
     def time_share(self, widths: Widths) -> float:
         """Return the share of the dense model's time that a model of `widths` takes.
@@ -58,79 +61,95 @@ class Clock(ABC):
         if (key := tuple(widths.tolist())) not in self.shares:
             with tentatively(self._student.model):
                 self._student.take_shape(widths)
-                self.shares[key] = self._processes.gather(self._measure_share())[0]
+                dense, slim = self._processes.gather(self._time_student())[0]
+            self.shares[key] = slim / dense
         return self.shares[key]
 
+    def time_graphs(self, graphs: Sequence[ir.Model]) -> list[float]:
+        """Return the seconds of the dense model's float32 graph, and then of each of `graphs`."""
+        return self._processes.gather(self._time_graphs(graphs))[0]
+
+    def _time_student(self) -> list[float]:
+        """Return the seconds of the dense model, and of the student in its current shape."""
+        return self._time_graphs([self.make_graph()])
+
     @abstractmethod
-    def _measure_share(self) -> float:
-        """Time the student in its current shape, and return its share of the dense time."""
+    def _time_graphs(self, graphs: Sequence[ir.Model]) -> list[float]:
+        """Do the work of `time_graphs` in this process."""
 
 
 class FunctionClock(Clock):
-    """A clock that times models with the user's `latency_fn`."""
+    """A clock that times with the user's `latency_fn`.
 
-    probes, noise, unevenness = 48, 0.003, 1.0
+    That function is given the torch model or, for int8, a module that runs the ONNX graph.
+    """
 
-    def __init__(self, student: Student, processes: Processes, latency_fn: LatencyFn) -> None:
-        """Time the student, which must still be dense, as the baseline."""
-        super().__init__(student, processes)
+    def __init__(self, exporter: Exporter, processes: Processes, latency_fn: LatencyFn) -> None:
+        """Time the dense model as the baseline."""
+        super().__init__(exporter, processes)
         self._latency_fn = latency_fn
-        self._dense = self._measure_seconds()
+        if exporter.int8:
+            self.multiple, self._dense = INT8_WIDTH_STEP, self._time_graph(exporter.dense_graph)
+            return
+        self.probes, self.noise, self.unevenness = 48, 0.003, 1.0  # Nothing has to be exported.
+        with tentatively(self._student.model):
+            self._student.original.restore()
+            self._dense = self._time_torch_model()
 
-    def _measure_share(self) -> float:
-        """Return `latency_fn` of the current student divided by that of the dense model."""
-        return self._measure_seconds() / self._dense
+    def _time_student(self) -> list[float]:
+        """Return the seconds of the dense model, and of the student in its current shape."""
+        if self._exporter.int8:
+            return super()._time_student()
+        return [self._dense, self._time_torch_model()]
 
-    def _measure_seconds(self) -> float:
-        """Return `latency_fn` of the current student. Raise unless it is positive and finite."""
+    def _time_graphs(self, graphs: Sequence[ir.Model]) -> list[float]:
+        """Return the dense model's time, and then `latency_fn` of each graph."""
+        return [self._dense, *map(self._time_graph, graphs)]
+
+    def _time_graph(self, graph: ir.Model) -> float:
+        """Return `latency_fn` of a module that runs `graph`."""
+        return self._call(
+            OnnxModule(open_graph(graph), self._exporter.signature, self._student.example)
+        )
+
+    def _time_torch_model(self) -> float:
+        """Return `latency_fn` of the student, in the form in which the user would get it."""
         with self._student.transaction.lending_model() as model:
-            seconds = as_number("latency_fn", self._latency_fn(model))
+            return self._call(model)
+
+    def _call(self, model: nn.Module) -> float:
+        """Return `latency_fn(model)`. Raise `ArgumentError` unless it is positive and finite."""
+        seconds = as_number("latency_fn", self._latency_fn(model))
         if not 0 < seconds < math.inf:
             raise ArgumentError(f"`latency_fn` must return a time above zero, not {seconds}.")
         return seconds
 
 
 class OnnxClock(Clock):
-    """A clock that times exported models in ONNX Runtime.
+    """A clock that times the graphs that would ship, in ONNX Runtime on the CPU."""
 
-    It uses one thread, since times on several threads vary with the machine's load.
-    """
-
-    probes, noise, unevenness = 6, 0.02, 0.25
-
-    def __init__(self, student: Student, processes: Processes) -> None:
-        """Export the still dense student as the baseline, or raise `ModelError`."""
-        super().__init__(student, processes)
-        self.multiple = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
-        self._signature = Signature(student.model, student.run.forward_fn)
+    def __init__(self, exporter: Exporter, processes: Processes, threads: int) -> None:
+        """Export the dense model as the baseline, or raise `ModelError`."""
+        super().__init__(exporter, processes)
+        has_wide_vectors = torch.backends.cpu.get_cpu_capability() == "AVX512"
+        self.multiple = INT8_WIDTH_STEP if exporter.int8 else 16 if has_wide_vectors else 8
+        self._threads = threads
         try:
-            self._dense = self._export_student()
+            self._dense = open_graph(exporter.dense_graph, threads)
         except (ModelError, FileError) as error:
             raise ModelError(
                 f"The model cannot be timed in ONNX Runtime; pass a `latency_fn`. {error}"
             ) from error
 
-    def _measure_share(self) -> float:
-        """Export the current student, and return its shortest time over the dense model's."""
-        inputs = self._signature.inputs(self._student.example)
-        dense, slim = measure_shortest_times(
-            [self._dense, self._export_student()], inputs, _TIMING_ROUNDS, _MIN_TIMING_SECONDS
-        )
-        return slim / dense
-
-    def _export_student(self) -> Runtime:
-        """Export the current student to ONNX, and return a single-threaded session for it."""
-        example = self._student.example
-        fixed: Axes = [{} for _ in tensors(example)]  # Fixed axes halve the export time.
-        with tempfile.TemporaryDirectory() as folder, tentatively(self._student.model):
-            repack(self._student.model)
-            graph = trace(self._signature, example, self._signature(example), fixed)
-            save_graph(graph, path := Path(folder, "model.onnx"))
-            return Runtime(path, threads=1)
+    def _time_graphs(self, graphs: Sequence[ir.Model]) -> list[float]:
+        """Run the dense graph and `graphs` in turns, and return the shortest time of each."""
+        runtimes = [self._dense, *(open_graph(graph, self._threads) for graph in graphs)]
+        inputs = self._exporter.signature.inputs(self._student.example)
+        return measure_shortest_times(runtimes, inputs, _TIMING_ROUNDS, _MIN_TIMING_SECONDS)
 
 
-def make_clock(student: Student, processes: Processes, latency_fn: LatencyFn | None) -> Clock:
-    """Return a clock that times the student with `latency_fn`, or else in ONNX Runtime."""
-    if latency_fn is None:
-        return OnnxClock(student, processes)
-    return FunctionClock(student, processes, latency_fn)
+def make_clock(exporter: Exporter, processes: Processes, options: ScoringOptions) -> Clock:
+    """Return a clock that times with the user's `latency_fn`, or else in ONNX Runtime."""
+    if options.latency_fn is None:
+        return OnnxClock(exporter, processes, options.threads)
+    return FunctionClock(exporter, processes, options.latency_fn)

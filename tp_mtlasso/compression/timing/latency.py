@@ -24,10 +24,11 @@ _MIN_RATE = 0.05  # No fitted rate falls below this share of its prior value.
 _MULTIPLES = (64, 32, 16, 8, 4, 2)  # The kernel block sizes that are tested, largest first.
 
 
-def fit_latency_model(sizes: Sizes, clock: Clock) -> Size:
+def fit_latency_model(sizes: Sizes, clock: Clock, uncut_share: float) -> Size:
     """Fit a latency model to all of the measurements of `clock`.
 
     The result maps a widths array to the predicted share of the dense model's time.
+    `uncut_share` is that share at the full widths, which is 1 except with int8.
     """
     shares, noise = clock.shares, clock.noise / clock.unevenness
     constant = replace(
@@ -40,7 +41,7 @@ def fit_latency_model(sizes: Sizes, clock: Clock) -> Size:
     work = parts[0].concatenate(parts[1:])
     kinds = np.repeat(np.eye(len(parts)), [len(part.amounts) for part in parts], 0)
     items = np.array([work.items(np.array(widths)) for widths in (work.full, *shares)])
-    times = np.array([1.0, *shares.values()])
+    times = np.array([uncut_share, *shares.values()]) / uncut_share
     pooled, _ = nnls(
         np.vstack([items @ kinds, _PRIOR_WEIGHT * np.eye(len(parts))]),
         np.append(times, _PRIOR_WEIGHT * _PRIOR_SHARES),
@@ -50,7 +51,7 @@ def fit_latency_model(sizes: Sizes, clock: Clock) -> Size:
     scaled = items * rates
     kernel = scaled @ scaled.T + noise**2 * np.eye(len(times))
     rates *= np.maximum(1 + scaled.T @ np.linalg.solve(kernel, times - scaled.sum(1)), _MIN_RATE)
-    return replace(work, amounts=work.amounts * rates)
+    return replace(work, amounts=work.amounts * rates * uncut_share)
 
 
 def draw_probe_shapes(student: Student, options: list[Widths], count: int) -> Iterator[Widths]:

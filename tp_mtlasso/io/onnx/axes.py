@@ -1,6 +1,6 @@
 """Decide which axes of a model's inputs are dynamic in its ONNX file."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -31,6 +31,36 @@ def dynamic_axes(signature: Signature, example: Any, requested: DynamicShapes | 
         merged = labels if BATCH in labels.values() else axes[name] | labels
         axes[name] = {axis: label for axis, label in merged.items() if label is not None}
     return list(axes.values())
+
+
+def propose_dynamic_shapes(
+    signature: Signature, example: Any, batches: Iterable[Any]
+) -> list[dict[str, dict[int, str]]]:
+    """Return one or two values of `dynamic_shapes` that suit `batches`, the more general first.
+
+    An axis must be dynamic if its size varies among the batches. The length of a sequence of token
+    ids should be even if it does not, but not every model allows that.
+    """
+    inputs, batch_axes = signature.inputs(example), _find_batch_axes(signature, example)
+    everything = [inputs, *map(signature.inputs, batches)]
+    # Axes that have the same size in every batch are taken to be one axis, and share a name.
+    labels: dict[object, str] = {}
+    needed: dict[str, dict[int, str]] = {}
+    wanted: dict[str, dict[int, str]] = {}
+    for (name, tensor), own_batch_axes in zip(inputs.items(), batch_axes, strict=True):
+        shapes = [x[name].shape for x in everything if name in x and x[name].dim() == tensor.dim()]
+        prefix = "decoder_" * name.startswith("decoder_")
+        is_sequence = tensor.dim() == 2 and not tensor.is_floating_point()
+        for axis in sorted(set(range(tensor.dim())) - set(own_batch_axes)):
+            sizes = tuple(shape[axis] for shape in shapes)
+            if len(set(sizes)) == 1 and not is_sequence:
+                continue
+            is_taken = f"{prefix}length" in labels.values()
+            new = f"{name}_{axis}" if is_taken or tensor.dim() > 3 else f"{prefix}length"
+            wanted.setdefault(name, {})[axis] = label = labels.setdefault((prefix, sizes), new)
+            if len(set(sizes)) > 1:
+                needed.setdefault(name, {})[axis] = label
+    return [wanted] if wanted == needed else [wanted, needed]
 
 
 def axis_sizes(batch: Any, axes: Axes) -> dict[str, int]:

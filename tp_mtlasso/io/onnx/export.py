@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import glob
 import secrets
+import tempfile
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -158,12 +159,41 @@ def _grow_singleton_axes(signature: Signature, example: Any, axes: Axes) -> Any:
     return example
 
 
+def trace_with_axes(signature: Signature, example: Any, axes: Axes) -> ir.Model:
+    """Return the graph that `export_onnx` would write, in memory and without testing it."""
+    example = map_tensors(lambda t: t.detach().to(device_of(signature.model)), example)
+    example = _grow_singleton_axes(signature, example, axes)
+    return trace(signature, example, _run_example(signature, example), axes)
+
+
+def write_graph(graph: ir.Model, path: PathLike) -> Path:
+    """Replace the file at `path`, and any side file that it has, with `graph`. Return the path."""
+    with writing_atomically(path) as draft:
+        save_graph(graph, draft)
+        old_side_files = _find_side_files(as_path(path).resolve())
+    for file in old_side_files:
+        file.unlink(missing_ok=True)
+    return as_path(path)
+
+
+def open_graph(graph: ir.Model, threads: int | None = None) -> Runtime:
+    """Return a session of ONNX Runtime for a graph that is in memory."""
+    with tempfile.TemporaryDirectory() as folder:
+        save_graph(graph, path := Path(folder, "model.onnx"))
+        return Runtime(path, threads)
+
+
+def count_weight_bytes(graph: ir.Model) -> int:
+    """Return the size of the weights that a graph stores."""
+    weights = (value.const_value for value in graph.graph.initializers.values())
+    return sum(tensor.nbytes for tensor in weights if tensor is not None)
+
+
 def save_graph(graph: ir.Model, path: Path) -> None:
     """Write an ONNX model to `path`, with its weights in a side file if they exceed 2 GB."""
     import onnx_ir as ir
 
-    weights = (value.const_value for value in graph.graph.initializers.values())
-    large = sum(tensor.nbytes for tensor in weights if tensor is not None) > SINGLE_FILE_BYTES
+    large = count_weight_bytes(graph) > SINGLE_FILE_BYTES
     # The random name keeps the side file from overwriting the one that the previous export needs.
     side_file = f"{path.name}.{secrets.token_hex(4)}.data" if large else None
     ir.save(graph, path, format="protobuf", external_data=side_file)

@@ -12,6 +12,8 @@ from tp_mtlasso.utils.arguments import check_integer
 from tp_mtlasso.utils.files import PathLike, as_path
 from tp_mtlasso.utils.trees import map_tensors, named_tensors
 
+_MAX_EXTRA_ROUNDS = 1000
+
 
 def onnx_latencies(paths: Sequence[PathLike], inputs: Any, *, repeats: int = 50) -> list[float]:
     """Measure how long ONNX Runtime takes to run each of several files on one batch.
@@ -42,10 +44,11 @@ def measure_shortest_times(
 ) -> list[float]:
     """Run the sessions in turns on `inputs`, and return the shortest time of each, in seconds.
 
-    Timing goes on for at least `rounds` rounds, and until all runs add up to at least `seconds`.
+    Timing goes on for at least `rounds` rounds, and until all runs add up to at least `seconds`
+    or there have been so many that more would not help.
     """
     shortest = [math.inf] * len(runtimes)
-    while rounds > 0 or seconds > 0:
+    while rounds > 0 or (seconds > 0 and rounds > -_MAX_EXTRA_ROUNDS):
         for position, runtime in enumerate(runtimes):
             given = runtime.order_inputs(inputs)
             start = perf_counter()

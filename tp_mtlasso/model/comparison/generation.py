@@ -1,7 +1,7 @@
 """Greedy generation by an encoder-decoder, and a comparison of two models' texts."""
 
 import inspect
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
@@ -134,19 +134,27 @@ class TextComparison:
 
 
 def compare_texts(
-    run: Runner, teacher: Teacher, batches: Sequence[Any], gather: Gather
+    run: Runner,
+    teacher: Teacher,
+    batches: Sequence[Any],
+    gather: Gather,
+    stand_in: Callable[[], Iterable[tuple[Tokens, Tokens]]] | None = None,
 ) -> TextComparison:
     """Measure how many of the dense model's texts, and of their tokens, the slim model keeps.
 
     The share of tokens decides for speech, where each wrong word is an error. The share of texts
     decides otherwise, since one other word may lead to a different text that is just as good.
+
+    For a slim model that cannot generate, `stand_in` gives the pairs of slim and dense texts.
     """
     if (model := next(filter(is_generator, run.model.modules()), None)) is None:
         return TextComparison()
     with teacher.active() as dense:
         expected, doubts = _generate_texts(dense, batches)
     texts: list[Tokens] = []
-    if expected:
+    if expected and stand_in is not None:
+        texts, expected = map(list, zip(*stand_in(), strict=True))
+    elif expected:
         with tentatively(run.model):
             # The cache needs the gaps that removed layers left to be closed.
             finalise_modules(run.model)

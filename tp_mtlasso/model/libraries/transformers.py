@@ -125,6 +125,16 @@ def eager_attention_overrides(model: nn.Module) -> Iterator[tuple[object, str, o
             yield config, compat.ATTENTION_KERNEL, "eager"
 
 
+def plain_attention_overrides(model: nn.Module) -> Iterator[tuple[object, str, object]]:
+    """Yield the `(config, attribute, value)` overrides that replace "sdpa" with eager attention.
+
+    The exported form of "sdpa" also looks for NaN, which takes 5% of an int8 BERT's time.
+    """
+    for config in configs_of(model):
+        if getattr(config, compat.ATTENTION_KERNEL, None) == "sdpa":
+            yield config, compat.ATTENTION_KERNEL, "eager"
+
+
 def exportable_experts(model: nn.Module) -> Iterator[tuple[object, str, object]]:
     """Yield the `(config, attribute, value)` overrides that make a mixture of experts exportable.
 

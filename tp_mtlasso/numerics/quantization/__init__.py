@@ -1,0 +1,1 @@
+"""The maths of int8: rounding weights, equalising ranges, and trading error against time."""
