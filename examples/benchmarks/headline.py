@@ -7,6 +7,7 @@ one thread. Finished cases are kept in --out, and are measured again only if del
 """
 
 import argparse
+import copy
 import json
 import tempfile
 import time
@@ -25,7 +26,6 @@ import tp_mtlasso as mtl
 from examples.benchmarks import cases
 from examples.benchmarks.cases import Batch, Case
 from examples.benchmarks.methods import METHODS, flops
-from tp_mtlasso.io.onnx.quantization import quantize_onnx
 
 SIZES = (0.75, 0.5)
 STEPS = 100
@@ -69,13 +69,22 @@ def measure(case: Case, sizes: Sequence[float] = SIZES, steps: int = STEPS) -> l
             mtl.export_onnx(model, case.example, path, dynamic_shapes=case.dynamic_shapes)
             files = {path: method}
             if method in QUANTISED:
-                files[quantize_onnx(path, case.calibration[:2], Path(folder))] = f"{method} + int8"
+                files[export_int8(case, model, path.with_suffix(".int8.onnx"))] = f"{method} + int8"
             for file, name in files.items():
                 made[file] = name, macs, score(case, file), seconds
                 print(*made[file], flush=True)
         times = mtl.onnx_latencies(list(made), case.example)
     pairs = zip(made.values(), times, strict=True)
     return [Row(*known[:3], times[0] / taken, known[3]) for known, taken in pairs]
+
+
+def export_int8(case: Case, model: nn.Module, path: Path) -> Path:
+    """Write `model` in int8, with nothing more cut."""
+    pruner = mtl.MultiTaskLassoPruner(
+        copy.deepcopy(model), case.example, calibration=case.calibration, pruning_ratio=0, int8=True
+    )
+    pruner.step()
+    return pruner.export_onnx(path, dynamic_shapes=case.dynamic_shapes)
 
 
 def score(case: Case, path: Path) -> float:

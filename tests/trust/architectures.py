@@ -18,7 +18,9 @@ ACTIVATIONS = HOMOGENEOUS | {
     "tanh": nn.Tanh,
     "relu6": nn.ReLU6,
     "sigmoid": nn.Sigmoid,
+    "hardswish": nn.Hardswish,
 }
+SAME_WIDTH = ("shared", "residual", "depthwise")
 INPUTS, SIDE = 4, 3
 
 
@@ -26,7 +28,7 @@ INPUTS, SIDE = 4, 3
 class Block:
     """A layer on an earlier value, whose result is joined with another by `join`."""
 
-    join: str  # "chain", "add", "cat", "gate", "residual" or "shared" (applied twice)
+    join: str  # "chain", "add", "cat", "gate", "residual", "depthwise" or "shared" (applied twice)
     source: int  # counted back from the latest value
     other: int
     width: int
@@ -67,13 +69,13 @@ class Network(nn.Module):
         for block in plan.blocks:
             source, other = (max(len(widths) - 1 - back, 0) for back in (block.source, block.other))
             width = widths[other] if block.join in ("add", "gate") else block.width
-            width = widths[source] if block.join in ("shared", "residual") else width
+            width = widths[source] if block.join in SAME_WIDTH else width
             self.layers.append(_layer(widths[source], width, plan.kernel, block))
             if block.join == "residual":
                 self.layers[-1] = Residual(width, plan.kernel, block)
             self.activations.append(ACTIVATIONS[block.activation]())
             self.wiring.append((block.join, source, other))
-            unread -= {source} if block.join in ("chain", "shared", "residual") else {source, other}
+            unread -= {source} if block.join in ("chain", *SAME_WIDTH) else {source, other}
             unread.add(len(widths))
             widths.append(width + widths[other] * (block.join == "cat"))
         area = SIDE**2 if plan.kernel and plan.flatten else 1
@@ -113,7 +115,8 @@ class Residual(nn.Module):
 
 def _layer(inputs, outputs, kernel, block):
     if kernel:
-        layer = nn.Conv2d(inputs, outputs, kernel, padding="same", bias=block.bias)
+        groups = inputs if block.join == "depthwise" else 1
+        layer = nn.Conv2d(inputs, outputs, kernel, padding="same", groups=groups, bias=block.bias)
     else:
         layer = nn.Linear(inputs, outputs, bias=block.bias)
     nn.init.kaiming_normal_(layer.weight)
@@ -127,7 +130,7 @@ def _layer(inputs, outputs, kernel, block):
 
 
 def architectures(*, homogeneous_chains=False):
-    joins = ["chain", "chain", "add", "cat", "gate", "shared", "residual", "residual"]
+    joins = ["chain", "chain", "add", "cat", "gate", "shared", "residual", "residual", "depthwise"]
     joins = joins[:1] if homogeneous_chains else joins
     blocks = st.builds(
         Block,

@@ -14,7 +14,7 @@ from tp_mtlasso.io.onnx.axes import DynamicShapes, propose_dynamic_shapes
 from tp_mtlasso.io.onnx.export import export_onnx
 from tp_mtlasso.io.onnx.int8.file import Int8File
 from tp_mtlasso.model.calling import Runner
-from tp_mtlasso.model.state import tentatively
+from tp_mtlasso.model.state import is_learnt, named_state, tentatively
 from tp_mtlasso.model.transaction import transaction
 from tp_mtlasso.utils.files import PathLike
 from tp_mtlasso.utils.fingerprint import fingerprint
@@ -22,7 +22,7 @@ from tp_mtlasso.utils.fingerprint import fingerprint
 
 @dataclass(frozen=True)
 class JudgedFile:
-    """A step's int8 file, with a checksum of the torch model's parameters after that step."""
+    """A step's int8 file, with a checksum of the weights and norm statistics after the step."""
 
     file: Int8File
     checksum: int
@@ -30,7 +30,8 @@ class JudgedFile:
     @classmethod
     def of(cls, file: Int8File) -> JudgedFile:
         """Record `file`, whose torch model must be in its final state."""
-        return cls(file, fingerprint(file.signature.model.named_parameters()))
+        state = named_state(file.signature.model)
+        return cls(file, fingerprint((name, x) for name, x in state if is_learnt(name, x)))
 
     def write(self, path: PathLike, dynamic_shapes: DynamicShapes | None) -> Path:
         """Write the file, or raise `ArgumentError` if the torch model is no longer the same."""

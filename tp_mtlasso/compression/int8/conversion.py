@@ -25,6 +25,7 @@ from tp_mtlasso.io.onnx.int8.convolutions import plan_activations, write_int8_ac
 from tp_mtlasso.io.onnx.int8.editing import tidy
 from tp_mtlasso.io.onnx.int8.layers import Convolution, Product, find_convolutions, find_products
 from tp_mtlasso.numerics.quantization.ranges import Ranges
+from tp_mtlasso.numerics.quantization.rounding import MAX_FEATURES
 from tp_mtlasso.numerics.quantization.trade_off import Preference, choose_options
 from tp_mtlasso.structure.graph.adapters import find_adapter
 from tp_mtlasso.structure.graph.sites import Site
@@ -120,6 +121,7 @@ class Conversion:
                 by_input[product.input].append(product)
         groups: list[Sequence[Convolution | Product]] = [[c] for c in convolutions]
         groups += by_input.values()
+        groups = [layers for layers in groups if layers[0].matrix.shape[1] <= MAX_FEATURES]
         first_sites = list(dict.fromkeys(sites[layers[0].name] for layers in groups))
         inputs = measure_inputs(self._calibration, first_sites, self._example, batches)
         units: list[Unit] = []

@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any
 
 import onnx_ir as ir
+import torch
 
 from tp_mtlasso.calibration.calibration import Calibration
 from tp_mtlasso.calibration.validation import Validation
@@ -42,6 +43,11 @@ class Quantizer:
 
     def check(self) -> None:
         """Raise, before the search, if the model cannot be exported or int8 would not fit."""
+        if any(p.dtype == torch.float64 for p in self.student.model.parameters()):
+            raise ModelError(
+                "`int8` needs a model in float32 or half precision, and this one is in float64. "
+                "Call `model.float()`, and convert its inputs likewise."
+            )
         self.calibration.memory.check_quantization(self._reserved_bytes)
         try:
             _ = self.exporter.dense_graph
@@ -59,13 +65,17 @@ class Quantizer:
             like: A file whose layers' precisions to use, in place of choosing them anew.
         """
         exporter, student = self.exporter, self.student
+        state = student.original if candidate.is_dense else candidate.state
         with tentatively(student.model):
-            (student.original if candidate.is_dense else candidate.state).restore()
+            state.restore()
             exact = exporter.dense_graph if candidate.is_dense else exporter.trace()
             graph, precisions = self._convert(exact, max_error, like.precisions if like else None)
 
         def remake(axes: Axes) -> ir.Model:
-            return self._convert(exporter.trace(axes), max_error, precisions)[0]
+            # The user's model may since have been rebalanced, which would change the rounding.
+            with tentatively(student.model):
+                state.restore()
+                return self._convert(exporter.trace(axes), max_error, precisions)[0]
 
         file = Int8File(
             graph, exact, exporter.axes, precisions, exporter.signature, student.example, remake

@@ -16,7 +16,7 @@ from torch import Tensor
 from tp_mtlasso.compression.int8.statistics import InputMoments, LayerInputs
 from tp_mtlasso.compression.int8.tuning import TUNING
 from tp_mtlasso.io.onnx.int8.channels import find_clipped_output
-from tp_mtlasso.io.onnx.int8.convolutions import MAX_BIAS, write_int8_weights
+from tp_mtlasso.io.onnx.int8.convolutions import write_int8_weights
 from tp_mtlasso.io.onnx.int8.kernel_times import time_convolution, time_elementwise, time_product
 from tp_mtlasso.io.onnx.int8.layers import Convolution, Product
 from tp_mtlasso.io.onnx.int8.products import (
@@ -32,6 +32,7 @@ from tp_mtlasso.numerics.quantization.ranges import (
     predict_errors,
 )
 from tp_mtlasso.numerics.quantization.rounding import (
+    MAX_BIAS,
     RoundedWeights,
     find_weight_steps,
     round_to_nearest,
@@ -105,10 +106,8 @@ class ProductUnit(Unit):
 
     def list_options(self, output_weights: Tensor) -> dict[Precision, Option]:
         """Return plain int8, each remedy at its best exponents, and float32."""
-        seconds, stride = (
-            self._time_precisions(),
-            math.ceil(len(output_weights) / TUNING.sampled_outputs),
-        )
+        seconds = self._time_precisions()
+        stride = math.ceil(len(output_weights) / TUNING.sampled_outputs)
         exact = self._join_weights()[..., ::stride].contiguous()
         # A few outputs may hold most of the weight, so each sampled one gets its neighbours' too.
         output_weights = torch.stack([part.sum() for part in output_weights.split(stride)])

@@ -36,6 +36,10 @@ class Ranges:
         """Return the ranges after each channel has been divided by its scale."""
         return Ranges(self.lows / scales, self.highs / scales)
 
+    def clamp(self, low: float, high: float) -> Ranges:
+        """Return the ranges after the tensor has been clipped to [low, high]."""
+        return Ranges(self.lows.clamp(low, high), self.highs.clamp(low, high))
+
     def find_dynamic_step(self) -> float:
         """Return the typical step if each batch is rounded within its own range."""
         spans = self.highs.amax(1).clamp(min=0) - self.lows.amin(1).clamp(max=0)
@@ -58,6 +62,16 @@ def find_equalising_scales(magnitudes: Tensor, exponent: float) -> Tensor:
     if not len(positive := magnitudes[magnitudes > _TINY]):
         return torch.ones_like(magnitudes)
     return (magnitudes / positive.median()).clamp(min=TUNING.min_range_share) ** exponent
+
+
+def find_free_scales(magnitudes: Tensor) -> Tensor:
+    """Return equalising scales for a tensor that is multiplied back before anything reads it.
+
+    Its channels may be in different units, as a detector's boxes and scores are, so a narrow one
+    is not taken to be idle.
+    """
+    shares = magnitudes / magnitudes.max().clamp(min=_TINY)
+    return torch.where(shares > _TINY, shares**TUNING.free_exponent, 1)
 
 
 def find_skew(rows: Tensor) -> float:

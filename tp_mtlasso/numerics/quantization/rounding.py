@@ -18,6 +18,10 @@ from tp_mtlasso.utils.linalg import cholesky
 # Without VNNI, an x86 processor adds two products of an unsigned byte and a weight in 16 bits, and
 # clips the sum. With weights up to 64 that sum is at most 2 × 255 × 64 = 32,640, which fits.
 MAX_WEIGHT = 64
+# The products are summed in 32 bits. A bias up to the first number, and as many inputs as the
+# second, cannot overflow that sum.
+MAX_BIAS = 2**29
+MAX_FEATURES = 2**16
 _MIN_STEP = 1e-20  # An output whose weights are all zero still needs a positive step.
 
 

@@ -19,6 +19,9 @@ class QuantizationTuning:
     # No channel's range counts as less than this share of the median. A channel that was almost
     # idle on the calibration data would otherwise be magnified, and overflow on new inputs.
     min_range_share: float = 0.1
+    # The scales of a tensor that no weights read cost no accuracy, so they remove almost all of
+    # its channels' inequality. The rest leaves the narrow channels some room for new inputs.
+    free_exponent: float = 0.9
     # A grid for each token gives at least one part in this many to the side that is seldom used.
     max_skew: float = 16.0
 

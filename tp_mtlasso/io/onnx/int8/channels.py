@@ -5,7 +5,8 @@ them, a scale moves from one convolution's weights into the next one's at no cos
 operator gets an explicit multiplication on either side.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+import math
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,11 +18,18 @@ from torch import Tensor
 from tp_mtlasso.io.onnx.export import open_graph
 from tp_mtlasso.io.onnx.int8.editing import Inserter, find_only_reader
 from tp_mtlasso.io.onnx.int8.layers import Convolution
-from tp_mtlasso.numerics.quantization.ranges import Ranges, find_equalising_scales
+from tp_mtlasso.numerics.quantization.ranges import (
+    Ranges,
+    find_equalising_scales,
+    find_free_scales,
+)
 
 # An integer kernel applies these for free, by clipping its result to the grid's range.
 CLIPPING = ("Relu", "Clip")
 _ONE_INPUT = (*CLIPPING, "LeakyRelu", "MaxPool", "AveragePool", "Resize")
+# Outside these intervals an activation is constant, so its input's grid need not reach further.
+_HARD_SWISH_DOMAIN = (-3.0, math.inf)
+_SILU_DOMAIN = (-12.0, math.inf)  # Below this, it is within 0.0001 of zero.
 
 
 @dataclass(frozen=True)
@@ -119,7 +127,7 @@ def measure_ranges(
     The graph itself reduces each tensor to its channels' extremes, so this needs little memory.
     """
     graph, outputs = model.graph, list(model.graph.outputs)
-    values = [v for v in channels.inner if not find_only_reader(v, *CLIPPING)]
+    values = [v for v in channels.inner if not _is_clipped_at_once(v)]
     values += channels.entering
     add, extremes = Inserter(graph[-1]), []
     for value in values:
@@ -133,7 +141,28 @@ def measure_ranges(
     graph.remove([node for x in extremes if (node := x.producer())], safe=True)
     results = [runtime.execute(runtime.order_inputs(feed)).values() for feed in feeds]
     stacked = [torch.stack(batches) for batches in zip(*results, strict=True)]
-    return {value: Ranges(*stacked[2 * i : 2 * i + 2]) for i, value in enumerate(values)}
+    return {
+        value: Ranges(*stacked[2 * i : 2 * i + 2]).clamp(*_find_domain(value))
+        for i, value in enumerate(values)
+    }
+
+
+def _is_clipped_at_once(value: ir.Value) -> bool:
+    """Return whether `value` is never rounded, since the kernel that makes it also rectifies it."""
+    producer = value.producer()
+    is_rectified = producer is not None and producer.op_type in CLIPPING
+    return not is_rectified and find_only_reader(value, *CLIPPING) is not None
+
+
+def _find_domain(value: ir.Value) -> tuple[float, float]:
+    """Return an interval to which `value` can be clipped without changing what reads it."""
+    if find_only_reader(value, "HardSwish"):
+        return _HARD_SWISH_DOMAIN
+    readers = {node.op_type: node for node in value.consumers()}
+    if len(value.uses()) == 2 and readers.keys() == {"Sigmoid", "Mul"}:
+        is_silu = find_only_reader(readers["Sigmoid"].outputs[0], "Mul") is readers["Mul"]
+        return _SILU_DOMAIN if is_silu else (-math.inf, math.inf)
+    return -math.inf, math.inf
 
 
 def equalise_channels(
@@ -148,9 +177,11 @@ def equalise_channels(
         The new ranges of the tensors that may be rounded.
     """
     labels = channels.inner | channels.entering
-    scales = _choose_scales(labels, channels.fixed, ranges, exponent)
-    rescaled = {value: ranges[value].rescale(scales[labels[value]]) for value in ranges}
     by_node = {convolution.node: convolution for convolution in convolutions}
+    outputs = (node.outputs[0] for node in by_node)
+    free = {y for y in outputs if all(x.outputs[0] not in channels.inner for x in y.consumers())}
+    scales = _choose_scales(labels, channels.fixed, free, ranges, exponent)
+    rescaled = {value: ranges[value].rescale(scales[labels[value]]) for value in ranges}
     for value, own in labels.items():
         factors = scales[own].view(-1, *[1] * (channels.ranks[value] - 2))
         if factors.eq(1).all():
@@ -178,14 +209,21 @@ def equalise_channels(
 def _choose_scales(
     labels: Mapping[ir.Value, Tensor],
     fixed: Tensor,
+    free: Collection[ir.Value],
     ranges: Mapping[ir.Value, Ranges],
     exponent: float,
 ) -> Tensor:
-    """Return a divisor for each label: the largest that any tensor with that label asks for."""
+    """Return a divisor for each label: the largest that any tensor with that label asks for.
+
+    `free` holds the tensors whose scales reach no weights, because only other operators read them.
+    """
     count = max(int(own.max()) for own in labels.values()) + 1
     scales = torch.zeros(count, device="cpu")
     for value, measured in ranges.items():
-        wanted = find_equalising_scales(measured.magnitudes, exponent)
+        if value in free:
+            wanted = find_free_scales(measured.magnitudes)
+        else:
+            wanted = find_equalising_scales(measured.magnitudes, exponent)
         scales.scatter_reduce_(0, labels[value], wanted / wanted.max(), "amax")
     return scales.index_fill(0, fixed, 1)
 

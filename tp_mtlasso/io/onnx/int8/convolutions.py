@@ -24,8 +24,6 @@ from tp_mtlasso.numerics.quantization.ranges import Ranges
 from tp_mtlasso.numerics.quantization.rounding import RoundedWeights
 
 Grid = tuple[float, int]  # The step of a tensor's values, and the byte that stands for zero.
-# A bias is a 32-bit integer that is added to the sum of products, so it must leave room for that.
-MAX_BIAS = 2**29
 _KEEPS_GRID = ("MaxPool", "Resize")  # Their integer kernels only move bytes.
 
 

@@ -29,7 +29,7 @@ class Int8File:
         precisions: How each linear and convolutional layer is computed, by the layer's name.
         signature: The torch model, and how it is called.
         example: The batch that the model was traced on.
-        remake: Makes the same graph with other dynamic axes, from the torch model as it then is.
+        remake: Makes the same graph with other dynamic axes.
     """
 
     graph: ir.Model

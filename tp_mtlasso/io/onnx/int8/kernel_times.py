@@ -52,6 +52,11 @@ def time_convolution(
 ) -> KernelTimes:
     """Time a convolution that has the given ONNX `attributes`."""
     weight, zero = np.ones(weight_shape, np.int8), np.uint8(0)
+    # A layer may pad its input in a node of its own, and the input alone may then be too small.
+    kernel = np.array(weight_shape[2:])
+    reach = (kernel - 1) * dict(attributes).get("dilations", 1) + 1
+    pads = np.reshape(dict(attributes).get("pads", [0] * 2 * len(kernel)), (2, -1)).sum(0)
+    input_shape = (*input_shape[:2], *np.maximum(input_shape[2:], reach - pads))
 
     def in_float32(add: Inserter, x: ir.Value) -> ir.Value:
         return add("Conv", x, weight.astype(np.float32), **dict(attributes))
