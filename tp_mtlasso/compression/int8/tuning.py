@@ -38,11 +38,11 @@ class Int8Tuning:
     # of their nearest neighbours for each percent.
     prices: Mapping[TaskName | None, float] = field(
         default_factory=lambda: {
-            **dict.fromkeys(("classes", "multilabel", "answers", "transcripts"), 1.5),
+            **dict.fromkeys(("classes", "multilabel", "answers", "transcripts"), 4.0),
             **dict.fromkeys(("tokens", "ranking"), 6.0),
         }
     )
-    default_price: float = 24.0
+    default_price: float = 21.0
     negligible_error: float = 0.03  # Below this signal error, no task has measurably lost anything.
     # Float32 is priced at least this many times as high as int8. A file may be served on a
     # processor with faster integer products than this one.

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import sys
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
@@ -145,7 +147,10 @@ class OnnxClock(Clock):
         """Run the dense graph and `graphs` in turns, and return the shortest time of each."""
         runtimes = [self._dense, *(open_graph(graph, self._threads) for graph in graphs)]
         inputs = self._exporter.signature.inputs(self._student.example)
-        return measure_shortest_times(runtimes, inputs, _TIMING_ROUNDS, _MIN_TIMING_SECONDS)
+        # One thread does all its work in ours, whose own time leaves out that of other programs.
+        is_exact = self._threads == 1 and sys.platform != "win32"  # Windows counts it coarsely.
+        timer = time.thread_time if is_exact else time.perf_counter
+        return measure_shortest_times(runtimes, inputs, _TIMING_ROUNDS, _MIN_TIMING_SECONDS, timer)
 
 
 def make_clock(exporter: Exporter, processes: Processes, options: ScoringOptions) -> Clock:

@@ -1,7 +1,7 @@
 """Time ONNX files against each other in ONNX Runtime."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Any
 
@@ -36,11 +36,16 @@ def onnx_latencies(paths: Sequence[PathLike], inputs: Any, *, repeats: int = 50)
     """
     check_integer("repeats", repeats, 1)
     named = dict(named_tensors(map_tensors(lambda tensor: tensor.detach(), inputs)))
-    return measure_shortest_times([Runtime(as_path(path)) for path in paths], named, repeats)
+    runtimes = [Runtime(as_path(path)) for path in paths]
+    return measure_shortest_times(runtimes, named, repeats, 0.0, perf_counter)
 
 
 def measure_shortest_times(
-    runtimes: Sequence[Runtime], inputs: dict[str, Tensor], rounds: int, seconds: float = 0.0
+    runtimes: Sequence[Runtime],
+    inputs: dict[str, Tensor],
+    rounds: int,
+    seconds: float,
+    timer: Callable[[], float],
 ) -> list[float]:
     """Run the sessions in turns on `inputs`, and return the shortest time of each, in seconds.
 
@@ -51,9 +56,9 @@ def measure_shortest_times(
     while rounds > 0 or (seconds > 0 and rounds > -_MAX_EXTRA_ROUNDS):
         for position, runtime in enumerate(runtimes):
             given = runtime.order_inputs(inputs)
-            start = perf_counter()
+            start = timer()
             runtime.execute(given)
-            elapsed = perf_counter() - start
+            elapsed = timer() - start
             shortest[position] = min(shortest[position], elapsed)
             seconds -= elapsed
         rounds -= 1
