@@ -71,8 +71,9 @@ def test_a_few_unchanged_answers_do_not_prove_that_nothing_was_lost():
     assert (score.difference, score.low, score.samples) == (0, -6, 50)
 
 
-def test_mrr_counts_negative_scores_and_gives_ties_no_credit():
-    labels, queries = ["1", "0", "0"] * 20 + ["0"] * 3, [f"q{i // 3}" for i in range(63)]
+@pytest.mark.parametrize(("no", "yes"), [("0", "1"), ("0E+00", "1.0e+00"), ("False", "TRUE")])
+def test_mrr_counts_negative_scores_and_gives_ties_no_credit(no, yes):
+    labels, queries = [yes, no, no] * 20 + [no] * 3, [f"q{i // 3}" for i in range(63)]
     scoring = benchmark("score", labels, [-1.0, -2.0, -3.0] * 21, queries=queries)
     assert scoring.metric.name == "MRR" and scoring.dense_score == 100
     assert scoring.score(model([-2.0, -1.0, -3.0] * 21)).after == pytest.approx(50)
@@ -97,6 +98,7 @@ def test_r2_and_spearman_match_their_definitions(scale):
         ["B-PER", "I-PER", "O", "B-LOC", "B-LOC"],
         ["b-per", "e-per", "o", "s-loc", "s-loc"],
         [1, 2, 0, 3, 3],
+        [1.0, "2.0", "0", "3e0", 3],
     ],
 )
 def test_an_entity_must_have_the_right_words_and_type_in_any_scheme(tags):
@@ -118,6 +120,8 @@ def test_an_answers_f1_is_that_of_the_nearest_right_answer():
     [
         (["Dog", "CAT", "sea_lion"], 3, ["cat", "sea lion", "dog"], [2, 0, 1]),
         (["1", "0.0", 2], 3, ["cat", "sea lion", "dog"], [1, 0, 2]),
+        (["0E+00", "2.000000000000000000e+00", "+1"], 3, ["cat", "sea lion", "dog"], [0, 2, 1]),
+        ([2**60 + 1, 2**60], 2, [str(2**60), str(2**60 + 1)], [1, 0]),
         (["1", "2"], 3, ["2", "3", "1"], [2, 0]),
         (["True", False], 2, None, [1, 0]),
         (["n01440764", "n02102040"], 1000, None, [0, 217]),
@@ -138,6 +142,14 @@ def test_a_head_without_names_takes_the_sorted_labels_and_says_so(order):
     with pytest.warns(mtl.MTLassoWarning, match="sorted order"):
         classes = match_classes(order, indices, len(order), [f"LABEL_{i}" for i in indices])
     assert [classes[label] for label in order] == indices
+
+
+def test_a_rare_class_that_only_pruning_has_keeps_its_place_in_the_sorted_order():
+    scored = [[Example(torch.tensor([i]), ("ant", "cow")[i % 2])] for i in range(40)]
+    division = Division([Example(torch.tensor([40]), "bee")], [], scored, ())
+    with pytest.warns(mtl.MTLassoWarning, match="'ant', 'bee', 'cow'"):
+        scoring, _ = make_benchmarks(model([0, 2] * 20), Listed("class", None), division)
+    assert scoring.dense_score == 100
 
 
 @pytest.mark.parametrize(
@@ -179,5 +191,6 @@ def test_a_model_that_is_merely_poor_gets_a_warning():
 def test_a_missed_target_is_said_plainly(difference, words, is_clear):
     ends = difference - 0.5, difference + 0.5
     score = Score("accuracy", "points", 90, 90 + difference, difference, *ends, 500, max_drop=1)
-    assert f"That {words} the target, a drop of at most 1 points" in score.lines()[-1]
+    assert f"That {words} the target, a drop of at most 1 point" in score.lines()[-1]
+    assert "1 points" not in score.lines()[-1]
     assert score.clearly_misses_max_drop == is_clear

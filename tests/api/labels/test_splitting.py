@@ -36,7 +36,10 @@ def test_copies_of_pruned_samples_in_another_file_do_not_count(noise):
     labelled = examples(range(150, 300), noise=noise)
     division = divide_examples(examples(range(200)), labelled, 1000, with_search=False)
     assert numbers(division.scoring) == set(range(200, 300))
-    assert division.notes == ("50 labelled samples are not scored, since pruning uses them.",)
+    assert division.notes == (
+        "50 labelled samples are not scored, since pruning uses them, or their near-copies, query "
+        "or context.",
+    )
 
 
 @pytest.mark.parametrize("per_query", [None, 5])

@@ -116,7 +116,8 @@ def make_benchmarks(
     answers = _collect_answers(dense, inputs, groups)
     with _running(dense) as run:
         width = main_output(run(examples[0].sample)).shape[1:][-1:].numel()
-    metric = choose_metric(inputs, examples, answers, width)
+    other_labels = [example.label for example in division.pruning if example.label is not None]
+    metric = choose_metric(inputs, examples, answers, width, other_labels)
     metric.check(examples, answers)
     rows, end = _tally_groups(metric, groups, answers), len(division.scoring)
     scoring = Benchmark(inputs, metric, groups[:end], rows[:end])

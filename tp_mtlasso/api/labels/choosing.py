@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from tp_mtlasso.api.labels.classes import match_classes, normalise
+from tp_mtlasso.api.labels.classes import match_classes
 from tp_mtlasso.api.labels.metrics import (
     Accuracy,
     AnswerF1,
@@ -19,11 +19,13 @@ from tp_mtlasso.api.labels.tags import TagSet
 from tp_mtlasso.errors import DataError
 from tp_mtlasso.io.sources.inputs.base import Example, Inputs
 
-_BINARY = {"0", "1", "false", "true"}
-
 
 def choose_metric(
-    inputs: Inputs, examples: Sequence[Example], answers: Sequence[Any], width: int
+    inputs: Inputs,
+    examples: Sequence[Example],
+    answers: Sequence[Any],
+    width: int,
+    other_labels: Sequence[Any],
 ) -> Metric:
     """Return the metric for a model's kind of answer and the labels of `examples`.
 
@@ -32,6 +34,7 @@ def choose_metric(
         examples: All the labelled examples that will be scored.
         answers: The dense model's answers to them.
         width: The size of the last axis of the model's output, such as its number of classes.
+        other_labels: The labels of samples that are not scored, which may show more classes.
 
     Raises:
         DataError: The labels are not of the kind that the model gives, or match no class of it.
@@ -45,10 +48,12 @@ def choose_metric(
         return EntityF1(tags)
     if inputs.answer_kind == "class":
         count = max(width, 2)  # A single output decides between two classes.
-        return Accuracy(match_classes(labels, answers, count, names if width > 1 else None), count)
+        classes = match_classes(labels, answers, count, names if width > 1 else None, other_labels)
+        return Accuracy(classes, count)
     if inputs.answer_kind == "score":
         _check_sizes(labels, 1)
-        return ReciprocalRank() if _is_binary(labels) and _has_candidates(examples) else Spearman()
+        is_relevance = all(to_numbers(label)[0] in (0, 1) for label in labels)
+        return ReciprocalRank() if is_relevance and _has_candidates(examples) else Spearman()
     _check_sizes(labels, len(answers[0]))
     return RSquared()
 
@@ -60,11 +65,6 @@ def _check_sizes(labels: list[Any], width: int) -> None:
             f"The model gives {width} number(s) for each sample, but a label has {min(wrong)}. "
             "Name another column with --label-column."
         )
-
-
-def _is_binary(labels: list[Any]) -> bool:
-    """Return whether every label is 0 or 1, or false or true."""
-    return set(map(normalise, labels)) <= _BINARY
 
 
 def _has_candidates(examples: Sequence[Example]) -> bool:

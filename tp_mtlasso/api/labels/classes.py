@@ -5,6 +5,7 @@ import re
 import warnings
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
+from decimal import Decimal
 from operator import eq
 from typing import Any
 
@@ -16,14 +17,18 @@ from tp_mtlasso.errors import DataError, MTLassoWarning
 from tp_mtlasso.utils.extras import import_optional
 
 _PLACEHOLDER = re.compile(r"LABEL_\d+")  # what transformers calls a class that has no name
-_INTEGER = re.compile(r"-?\d+(\.0*)?")
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d{1,2})?")
 _SYNSET = re.compile(r"n\d{8}")
 _IMAGENET_CLASSES = 1000
 _SHOWN = 6  # A message lists at most this many labels or classes.
 
 
 def match_classes(
-    labels: Sequence[Any], answers: Sequence[int], count: int, names: Sequence[str] | None
+    labels: Sequence[Any],
+    answers: Sequence[int],
+    count: int,
+    names: Sequence[str] | None,
+    other_labels: Sequence[Any] = (),
 ) -> dict[Any, int]:
     """Return the index of the class that each distinct label stands for.
 
@@ -37,6 +42,8 @@ def match_classes(
             "10" may come before or after "2", the one that agrees more with these is taken.
         count: The number of the model's classes.
         names: The name of each class, if the model states them.
+        other_labels: The labels of samples that are not scored. They complete the sorted order if
+            a rare class is missing from `labels`.
 
     Raises:
         DataError: A label matches no class.
@@ -48,7 +55,11 @@ def match_classes(
             options.append(known)
             break
         unmatched = min(unmatched, missing, key=len)
-    orders = [] if has_names(names) else _list_sorted_orders(distinct, count)
+    orders = []
+    if not has_names(names):
+        orders = _list_sorted_orders(distinct, count) or _list_sorted_orders(
+            _find_distinct([*distinct, *other_labels]), count
+        )
     if not options + orders:
         classes = (
             f"Its classes are {abbreviate(names)}. Use those names, or"
@@ -127,10 +138,14 @@ def warn_of_poor_score(finding: str) -> None:
 
 
 def normalise(label: Any) -> str:
-    """Return the text by which a label is compared, so that "Cat" is "cat" and 1.0 is "1"."""
+    """Return the text by which a label is compared, so that "Cat" is "cat".
+
+    A whole number has one spelling, so 1.0, "01" and NumPy's "1.000e+00" are all "1".
+    """
     text = str(label).strip().casefold()
-    if _INTEGER.fullmatch(text):
-        return str(int(float(text)))
+    if _NUMBER.fullmatch(text):
+        number = Decimal(text)  # A float would round long codes, and so merge their classes.
+        return str(int(number)) if number == int(number) else text
     return re.sub(r"(?<=\w)[\s_-]+", " ", text)
 
 
@@ -179,7 +194,7 @@ def _list_namings(
 def _list_sorted_orders(labels: list[Any], count: int) -> list[dict[str, int]]:
     """Return the classes of sorted `labels`: in order of value if numbers, and in that of text."""
     keys = list(dict.fromkeys(map(normalise, labels)))
-    orders = [sorted(keys, key=float), keys] if all(map(_INTEGER.fullmatch, keys)) else [keys]
+    orders = [sorted(keys, key=float), keys] if all(map(_NUMBER.fullmatch, keys)) else [keys]
     return [{key: i for i, key in enumerate(order)} for order in orders if len(order) == count]
 
 

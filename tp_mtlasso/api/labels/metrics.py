@@ -18,6 +18,7 @@ from tp_mtlasso.api.labels.tags import OUTSIDE, TagSet
 from tp_mtlasso.api.labels.tuning import TUNING
 from tp_mtlasso.errors import DataError
 from tp_mtlasso.io.sources.inputs.base import Example
+from tp_mtlasso.io.sources.inputs.labels import parse_labels
 
 Rows = NDArray[np.float64]
 
@@ -227,17 +228,12 @@ class AnswerF1(Metric):
 
 def to_numbers(label: Any) -> list[float]:
     """Return a label as a list of finite numbers, or raise `DataError` if it is something else."""
-    value = {"true": 1, "false": 0}.get(label.lower(), label) if isinstance(label, str) else label
-    try:
-        numbers = np.asarray(value, float).ravel()
-    except (TypeError, ValueError):
-        numbers = np.array([math.nan])
-    if not np.isfinite(numbers).all():
+    if (numbers := parse_labels([label])) is None:
         raise DataError(
             f"The model gives numbers, but the label {label!r:.60} is not one. Name a column of "
             "numbers with --label-column."
         )
-    return list(numbers)
+    return list(numbers[0])
 
 
 def _find_chance_correlation(count: int) -> float:

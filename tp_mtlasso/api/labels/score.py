@@ -50,6 +50,7 @@ class Score:
         ]
         if self.max_drop is None:
             return lines
+        unit = unit.removesuffix("s") if self.max_drop == 1 else unit
         target = f"the target, a drop of at most {self.max_drop:g}{unit}"
         if self.meets_max_drop:
             doubt = ", although the interval allows a larger one" * (-self.low > self.max_drop)

@@ -76,7 +76,10 @@ def divide_examples(
             "copies and the candidates of one query counted once. Pass more labelled data."
         )
     if left_out := len(taken) - count:
-        notes.append(f"{left_out:,} labelled samples are not scored, since pruning uses them.")
+        notes.append(
+            f"{left_out:,} labelled samples are not scored, since pruning uses them, or their "
+            "near-copies, query or context."
+        )
     searched = _count_leading(free, TUNING.max_search_samples) if with_search else 0
     kept = [example for example, key in zip(pruning, keys, strict=False) if key in used]
     return Division(kept, free[:searched], free[searched:], tuple(notes))

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from tp_mtlasso.api.labels.classes import abbreviate
+from tp_mtlasso.api.labels.classes import abbreviate, normalise
 from tp_mtlasso.errors import DataError
 
 OUTSIDE = "O"
@@ -53,8 +53,9 @@ class TagSet:
     def _name(self, tag: Any) -> str:
         """Return the name, in capitals, of a tag that is given by name or by index."""
         name = str(tag).strip().upper()
-        is_index = name.isdecimal() and name not in self._names and int(name) < len(self._names)
-        return self._names[int(name)] if is_index else name
+        if name in self._names or not (index := normalise(tag)).isdecimal():
+            return name
+        return self._names[int(index)] if int(index) < len(self._names) else name
 
     def _split(self, name: str) -> tuple[str, str]:
         """Return a tag's prefix and its entity type."""

@@ -36,6 +36,8 @@ def test_a_table_in_an_array_gets_as_many_rows_as_any_table(shape, count, tmp_pa
         (1, [0, 1] * 2, "class"),
         (1, [True, False] * 2, "class"),
         (1, [3, 5, 8, 1], "numbers"),
+        (2, [[0.5, 2.0], [1.5, 3.0]] * 2, "numbers"),
+        (2, [[0, 1], [1, 0]] * 2, "class"),
         (1, [0.5, 0.25] * 2, "numbers"),
     ],
 )
@@ -62,6 +64,22 @@ def test_one_hot_labels_become_classes(tmp_path):
     np.savez(path := tmp_path / "data.npz", input=X, y=np.eye(2)[(X[:, 0] > 0).astype(int)])
     examples = ArrayInputs(nn.Linear(2, 2)).read(DataRequest(path, label_column="y"))
     assert all(e.label == (e.sample["input"][0, 0] > 0) for e in examples)
+
+
+def test_the_first_layers_width_settles_which_columns_are_inputs(tmp_path):
+    request = write_table(tmp_path, {"x": X[:, 0], "y": X[:, 1], "species": ["iris"] * 40})
+    for width in (1, 2):
+        rows = [e.sample[0].tolist() for e in ArrayInputs(nn.Linear(width, 3)).read(request)]
+        assert sorted(rows) == sorted(X[:, :width].astype(np.float32).tolist())
+    with pytest.raises(DataError, match=r"takes 2 numbers.*--label-column"):
+        ArrayInputs(nn.Linear(2, 3)).read(write_table(tmp_path, dict.fromkeys("abc", X[:, 0])))
+
+
+@pytest.mark.parametrize("first", [nn.AdaptiveAvgPool1d(2), nn.Unflatten(1, (-1, 2))])
+def test_a_model_that_pools_or_reshapes_gets_rows_wider_than_its_first_layer(first, tmp_path):
+    inputs = ArrayInputs(nn.Sequential(first, nn.Linear(2, 3)))
+    examples = inputs.read(write_table(tmp_path, dict.fromkeys("abcdef", X[:, 0])))
+    assert examples[0].sample.shape == (1, 6)
 
 
 def test_images_are_labelled_by_their_folders(tmp_path):

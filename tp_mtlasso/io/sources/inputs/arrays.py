@@ -69,7 +69,7 @@ class ArrayInputs(Inputs):
                 f"{request.path} is a folder, and this model has no way to read images or audio. "
                 "Name a file, or for a factory pass --image-size."
             )
-        return map(self._make_example, read_numbers(request))
+        return map(self._make_example, read_numbers(request, _count_features(self._model)))
 
     def _make_example(self, record: Record) -> Example:
         """Return the example for one row of numbers, which has no batch axis yet."""
@@ -107,9 +107,26 @@ def _generates(model: Any) -> bool:
 def _find_row_shape(model: nn.Module) -> tuple[int] | None:
     """Return the shape of a row if the first layer is linear and the model runs on such rows."""
     layers = (m for m in model.modules() if any(p.dim() > 1 for p in m.parameters(recurse=False)))
-    if not isinstance(first := next(layers, None), nn.Linear):
+    first = next(layers, None)
+    if isinstance(first, nn.Linear) and _takes_rows(model, first.in_features):
+        return (first.in_features,)
+    return None
+
+
+def _count_features(model: nn.Module) -> int | None:
+    """Return how many numbers a row must have, or None unless that is certain.
+
+    A model that slices, pools or reshapes its input also runs on rows that are wider than its
+    first layer, so those are tried too.
+    """
+    if (shape := _find_row_shape(model)) is None:
         return None
-    row = torch.zeros(1, first.in_features, device="cpu")
+    (width,) = shape
+    return None if _takes_rows(model, width + 1) or _takes_rows(model, 2 * width) else width
+
+
+def _takes_rows(model: nn.Module, width: int) -> bool:
+    """Return whether the model runs on a row of `width` numbers."""
+    row = torch.zeros(1, width, device="cpu")
     with inference_state(model):
-        fails = isinstance(result_or_error(lambda: Runner(model)(row)), Exception)
-    return None if fails else (first.in_features,)
+        return not isinstance(result_or_error(lambda: Runner(model)(row)), Exception)

@@ -10,9 +10,12 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from tp_mtlasso.errors import DataError
+from tp_mtlasso.io.readers.tables.cells import parse_nested
 from tp_mtlasso.io.sources.inputs.base import AnswerKind, Example, main_output
 from tp_mtlasso.model.calling import Runner, inference_state
 from tp_mtlasso.model.checks import run_and_check
+
+_TRUTH_VALUES = {"false": 0, "true": 1}
 
 
 @dataclass(frozen=True)
@@ -31,9 +34,9 @@ class LabelMatch:
 
     def convert_label(self, example: Example) -> Example:
         """Return `example`, with the index of its class in place of a one-hot label."""
-        if not self.one_hot or example.label is None:
+        if not self.one_hot or (numbers := parse_labels([example.label])) is None:
             return example
-        return replace(example, label=int(np.array(example.label, dtype=float).argmax()))
+        return replace(example, label=int(numbers.argmax()))
 
 
 def read_class_names(model: nn.Module) -> list[str] | None:
@@ -57,11 +60,11 @@ def match_labels(model: nn.Module, examples: Sequence[Example]) -> LabelMatch:
     if (width := output.numel()) != max(output.shape[1:], default=1):
         return LabelMatch(None)
     labels = [example.label for example in examples]
-    numbers = _parse_numbers(labels)
+    numbers = parse_labels(labels)
     if numbers is not None and numbers.shape[1] == width > 1:
         one_hot = bool(np.isin(numbers, (0, 1)).all() and (numbers.sum(1) == 1).all())
         return LabelMatch("class" if one_hot else "numbers", one_hot=one_hot)
-    is_single = all(np.size(label) == 1 for label in labels)
+    is_single = not any(isinstance(x, list) and len(x) != 1 for x in map(parse_nested, labels))
     if is_single and width > 1 and (numbers is None or (numbers == numbers.round()).all()):
         return LabelMatch("class")
     if is_single and width == 1 and _is_binary(labels, numbers):
@@ -76,19 +79,27 @@ def match_labels(model: nn.Module, examples: Sequence[Example]) -> LabelMatch:
     )
 
 
+def parse_labels(labels: Sequence[Any]) -> NDArray[np.float64] | None:
+    """Return the labels as a matrix with a row for each, or None unless all are finite numbers.
+
+    A label may be a number, a truth value or a list of numbers, or a text that spells one of those.
+    """
+    values = [
+        _TRUTH_VALUES.get(label.lower(), parse_nested(label)) if isinstance(label, str) else label
+        for label in labels
+    ]
+    try:
+        numbers = np.array(values, dtype=float).reshape(len(labels), -1)
+    except (ValueError, TypeError):
+        return None
+    return numbers if np.isfinite(numbers).all() else None
+
+
 def _run(model: nn.Module, examples: Sequence[Example]) -> Tensor:
     """Return the model's main output for each example, joined along the batch axis."""
     with inference_state(model):
         outputs = [run_and_check(Runner(model), example.sample) for example in examples]
     return torch.cat([torch.atleast_1d(main_output(output)) for output in outputs])
-
-
-def _parse_numbers(labels: list[Any]) -> NDArray[np.float64] | None:
-    """Return the labels as a matrix with a row for each, or None unless they are all numbers."""
-    try:
-        return np.array(labels, dtype=float).reshape(len(labels), -1)
-    except (ValueError, TypeError):
-        return None
 
 
 def _is_binary(labels: list[Any], numbers: NDArray[np.float64] | None) -> bool:
