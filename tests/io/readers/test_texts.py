@@ -148,3 +148,10 @@ def test_the_direction_of_a_translation_is_not_guessed(read):
     assert found == [("a day", "ein Tag", None)]
     rows = [{"summary": "a day", "article": "a long day"}, {"article": "no summary"}]
     assert read(rows, "source") == [("a long day", "a day", None), ("no summary", None)]
+
+
+def test_a_squad_article_without_paragraphs_is_no_row(save):
+    article = {"paragraphs": [{"context": "It is red.", "qas": [{"question": "What colour?"}]}]}
+    path = save("a.json", json.dumps({"data": [{"title": "Gone", "paragraphs": []}, article]}))
+    (record,) = read_texts(DataRequest(path), "question")
+    assert record.values == ("What colour?", "It is red.")

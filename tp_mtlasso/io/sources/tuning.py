@@ -24,9 +24,7 @@ class SourceTuning:
     inspected_examples: int = 128
     # How many samples an encoder-decoder generates for at a time, which bounds the read-ahead.
     generation_chunk: int = 64
-    # The most tokens in an answer, and the overlap of a long context's windows. Both are the values
-    # with which BERT was trained and scored on SQuAD.
-    max_answer_tokens: int = 30
+    # The overlap of a long context's windows, with which BERT was trained and scored on SQuAD.
     context_overlap: int = 128
     # The fitted samples that nearly copy held-out ones are left out, unless they are more than this
     # share. The pruner then leaves out the held-out ones instead.

@@ -27,6 +27,13 @@ def test_single_texts_stay_single_but_the_onnx_check_gets_pairs(tmp_path):
     assert not varied[0]["token_type_ids"].any() and varied[-1]["token_type_ids"].any()
 
 
+def test_the_user_is_shown_both_texts_of_a_pair_and_both_ends_of_a_long_one(tmp_path):
+    _, inputs = build(CLASSIFIER)
+    table = {"query": ["ba de"], "passage": [f"fi {'go ' * 40}ku"]}
+    shown = inputs.describe(inputs.read(write_table(tmp_path, table))[0].sample)
+    assert shown.startswith("'ba de' with 'fi go") and shown.endswith("go ku'") and len(shown) < 99
+
+
 def test_pairs_are_tokenised_as_pairs_and_answered_with_a_class(tmp_path):
     model, inputs = build(CLASSIFIER, id2label={0: "entailment", 1: "neutral", 2: "contradiction"})
     table = PAIRS | {"y": ["neutral", "entailment"] * 10}

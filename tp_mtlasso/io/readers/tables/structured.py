@@ -86,6 +86,8 @@ def _to_rows(item: Any) -> Iterator[Row]:
     A bare value gets the column "text".
     """
     match item:
+        case {"paragraphs": [], **others} if others.keys() <= {"title"}:
+            return  # Filtering may leave an article without paragraphs.
         case {"paragraphs": [{"qas": list()}, *_] as paragraphs}:
             try:
                 for paragraph in paragraphs:

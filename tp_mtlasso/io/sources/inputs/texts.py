@@ -4,6 +4,7 @@ import inspect
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import groupby, islice
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ from tp_mtlasso.io.sources.inputs.base import (
 from tp_mtlasso.io.sources.tuning import TUNING
 
 _PER_TOKEN = ("input_ids", "token_type_ids", "attention_mask")
+_SHOWN = 35  # how many characters at each end of a long text the user is shown
 
 
 class TokenArrayInputs(ArrayInputs):
@@ -131,10 +133,13 @@ class TextInputs(TokenArrayInputs):
         return {name: (defaults | sample)[name] for name in self._names} | sample
 
     def describe(self, sample: Any) -> str:
-        """Return the start of a sample's text, or its shapes if it has no token ids."""
+        """Return the text or pair of a sample in short, or its shapes if it has no token ids."""
         if not has_input(sample, "input_ids"):
             return super().describe(sample)
-        return ascii(self._decode(sample)[:70])
+        ids, separator = sample["input_ids"][0].tolist(), self._tokenizer.sep_token_id
+        runs = (list(run) for _, run in groupby(ids, lambda token: token == separator))
+        texts = (self._tokenizer.decode(run, skip_special_tokens=True).strip() for run in runs)
+        return " with ".join(ascii(_shorten(text)) for text in islice(filter(None, texts), 2))
 
     def _decode(self, sample: NamedTensors) -> str:
         """Return the text of a sample, without special tokens."""
@@ -203,6 +208,11 @@ def _can_pad(sample: Any) -> bool:
     is_per_token = all(name.removeprefix("decoder_") in _PER_TOKEN for name in sample)
     has_masks = all(name.replace("input_ids", "attention_mask") in sample for name in sample)
     return is_per_token and has_masks and all(x.dim() == 2 for x in sample.values())
+
+
+def _shorten(text: str) -> str:
+    """Return both ends of a long text. Its start may be only a prompt that all samples share."""
+    return text if len(text) <= 2 * _SHOWN + 5 else f"{text[:_SHOWN]} ... {text[-_SHOWN:]}"
 
 
 def _split_at(separator: str, text: str) -> tuple[str, ...]:

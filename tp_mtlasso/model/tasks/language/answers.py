@@ -108,6 +108,17 @@ class _AnswerTally(Tally[tuple[Tokens, Tokens]]):
         return [measure_token_f1("answers", records), measure_identical("exact", records)]
 
 
+def find_best_spans(start: Tensor, end: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the score, the first position and the length of each sample's best span.
+
+    `start` and `end` are logits of shape (samples, positions), with −∞ where no answer may lie.
+    """
+    width = TUNING.max_answer_tokens
+    ends = F.pad(end, (0, width - 1), value=-math.inf).unfold(1, width, 1)
+    scores, spans = (start[..., None] + ends).flatten(1).max(1)
+    return scores, spans // width, spans % width + 1
+
+
 def _find_answers(logits: Tensor, texts: Texts) -> list[Tokens]:
     """Return the tokens of each sample's best span inside its context, which is its second text.
 
@@ -118,12 +129,10 @@ def _find_answers(logits: Tensor, texts: Texts) -> list[Tokens]:
     start, end = logits.chunk(2, 1)
     is_pair = texts.second.any(1, keepdim=True)
     context = texts.second.where(is_pair, texts.real)
-    width = TUNING.max_answer_tokens
-    ends = F.pad(end.where(context, -math.inf), (0, width - 1), value=-math.inf).unfold(1, width, 1)
-    scores, spans = (start.where(context, -math.inf)[..., None] + ends).flatten(1).max(1)
+    scores, starts, lengths = find_best_spans(*(y.where(context, -math.inf) for y in (start, end)))
     first_token = texts.real.int().argmax(1, keepdim=True)
     abstains = (is_pair & ((start + end).gather(1, first_token) > scores[:, None])).flatten()
-    starts, lengths = spans // width, (spans % width + 1) * ~abstains
+    lengths = lengths * ~abstains
     return [ids[i : i + n].tolist() for ids, i, n in zip(texts.ids, starts, lengths, strict=True)]
 
 

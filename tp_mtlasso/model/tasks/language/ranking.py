@@ -135,9 +135,8 @@ class _OrderTally(Tally[_Candidate]):
         return [] if texts is None else texts.first_texts()
 
 
-_Columns = tuple[
-    Tensor, Tensor, Tensor
-]  # the slim scores, the dense scores, and which are held out
+# The slim scores, the dense scores, and which of them are held out.
+_Columns = tuple[Tensor, Tensor, Tensor]
 
 
 def _to_columns(candidates: Sequence[_Candidate]) -> _Columns:

@@ -1,12 +1,9 @@
 """Inputs of a model that finds the answer to a question in a context."""
 
-import math
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
-
-import torch
 
 from tp_mtlasso.errors import DataError
 from tp_mtlasso.io.readers.records import DataRequest
@@ -17,6 +14,7 @@ from tp_mtlasso.io.sources.tuning import TUNING
 from tp_mtlasso.model.calling import Runner, inference_state
 from tp_mtlasso.model.checks import run_and_check
 from tp_mtlasso.model.outputs.description import TaskName
+from tp_mtlasso.model.tasks.language.answers import find_best_spans
 from tp_mtlasso.utils.trees import tensors
 
 
@@ -39,14 +37,10 @@ class Window:
     def find_best_span(self, output: Any) -> tuple[float, str]:
         """Return the score and the text of the span of the context that the model rates highest."""
         inside = slice(self.first, self.first + len(self.offsets))
-        starts, ends = (logits[0, inside].detach().float() for logits in tensors(output)[:2])
-        scores = starts[:, None] + ends
-        allowed = (
-            torch.ones_like(scores, dtype=torch.bool).triu().tril(TUNING.max_answer_tokens - 1)
-        )
-        start, end = divmod(int(scores.masked_fill(~allowed, -math.inf).argmax()), len(ends))
-        text = self.context[self.offsets[start][0] : self.offsets[end][1]]
-        return float(scores[start, end]), text.strip()
+        logits = (y[:, inside].detach().float() for y in tensors(output)[:2])
+        score, start, length = find_best_spans(*logits)
+        tokens = self.offsets[int(start) : int(start + length)]
+        return float(score), self.context[tokens[0][0] : tokens[-1][1]].strip()
 
 
 class QuestionInputs(TextInputs):
