@@ -2,6 +2,7 @@
 
 import copy
 import re
+from dataclasses import replace
 
 import onnx
 import pytest
@@ -13,6 +14,8 @@ import tp_mtlasso as mtl
 from tests.io.onnx.int8.oracles import check_portable, relative_error, run_file
 from tests.stock import joined, mlp, noise, seeded
 from tests.trust.witness import are_equal
+from tp_mtlasso.compression.int8 import quantizer
+from tp_mtlasso.compression.int8.tuning import TUNING
 from tp_mtlasso.compression.timing import clocks
 from tp_mtlasso.io.onnx.export import write_graph
 
@@ -202,7 +205,9 @@ def test_a_memory_limit_that_is_too_low_names_one_that_is_enough(tmp_path):
     check_file(pruner, mlp(512), tmp_path)
 
 
-def test_an_encoder_decoder_is_judged_along_the_decoders_given_inputs(tmp_path):
+def test_an_encoder_decoder_is_judged_along_the_decoders_given_inputs(tmp_path, monkeypatch):
+    # With no price on error, every layer is rounded, whatever its measured time.
+    monkeypatch.setattr(quantizer, "TUNING", replace(TUNING, prices={}, default_price=0.0))
     sizes = {"d_model": 16, "d_ff": 16, "d_kv": 8, "num_layers": 1, "num_heads": 2}
     config = T5Config(vocab_size=20, decoder_start_token_id=0, use_cache=False, **sizes)
     model = T5ForConditionalGeneration(config).eval()
