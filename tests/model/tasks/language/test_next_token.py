@@ -35,6 +35,23 @@ def test_the_perplexity_before_and_after_leaves_out_the_padding(padding):
     assert batch["input_ids"].equal(original)
 
 
+@pytest.mark.parametrize("prompts", [1, 2])
+def test_a_shared_system_prompt_does_not_dilute_the_verdict(prompts):
+    torch.manual_seed(0)
+    model = hf.LlamaForCausalLM(hf.LlamaConfig(**SIZES, use_cache=False)).eval()
+    ids = torch.randint(3, 99, (6, 30))
+    ids[:, :24], ids[:, 24] = ids[:prompts, :24].repeat(6 // prompts, 1), torch.arange(3, 9)
+    batch = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    dense, slim = model(**batch), model(**batch)
+    slim.logits.data[:, 24:] += torch.randn(6, 6, 99)
+    _, found = judge(describe(model, batch), slim, dense, batch)
+    p, q = (torch.distributions.Categorical(logits=y.logits.data[:, 24:]) for y in (dense, slim))
+    expected = float(torch.distributions.kl_divergence(p, q).mean())
+    assert found["kl"].value == pytest.approx(expected, rel=1e-4)
+    same = p.probs.argmax(-1) == q.probs.argmax(-1)
+    assert found["agreement"].value == pytest.approx(float(same.double().mean()))
+
+
 @pytest.mark.parametrize("scale", [0.02, 0.3])
 def test_a_masked_language_model_has_no_perplexity(scale):
     torch.manual_seed(0)

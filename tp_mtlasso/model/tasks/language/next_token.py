@@ -4,6 +4,8 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise, takewhile
+from operator import eq
 from typing import Any
 
 import torch
@@ -15,6 +17,7 @@ from tp_mtlasso.model.metrics.criterion import Criterion
 from tp_mtlasso.model.metrics.intervals import Measure, estimate_mean
 from tp_mtlasso.model.metrics.tally import (
     OutputPair,
+    RowFn,
     RowTally,
     Tally,
     kl_divergences,
@@ -23,7 +26,7 @@ from tp_mtlasso.model.metrics.tally import (
 )
 from tp_mtlasso.model.outputs.description import OutputInfo
 from tp_mtlasso.model.outputs.tensors import cache_sized, main_outputs, zero_masked_entries
-from tp_mtlasso.model.outputs.texts import TextFormat
+from tp_mtlasso.model.outputs.texts import TextFormat, Texts
 from tp_mtlasso.model.tasks.base import BaseTask, Clues
 from tp_mtlasso.model.tasks.classes import TOP_CLASS
 from tp_mtlasso.model.tasks.language.tuning import TUNING
@@ -33,7 +36,8 @@ from tp_mtlasso.utils.trees import map_tensors
 class NextToken(BaseTask):
     """A language model, which is judged and distilled by the KL divergence at each token.
 
-    If it reads from left to right, its perplexity on the samples is reported too.
+    If it reads from left to right, its perplexity on the samples is reported too, and a prompt
+    that samples share is left out of the KL divergence and the agreement.
     """
 
     name = "tokens"
@@ -61,15 +65,50 @@ class NextToken(BaseTask):
     def make_tallies(self) -> list[Tally[Any]]:
         """Return accumulators for the KL divergence, the top-1 agreement and any perplexity."""
         probabilities, text_format = self.info.probabilities, self.info.text_format
-        rows = RowTally(same_top_class, partial(kl_divergences, probabilities=probabilities))
+        divergence = partial(kl_divergences, probabilities=probabilities)
         if text_format is None:
-            return [rows]
-        return [rows, _PerplexityTally(text_format, probabilities=probabilities)]
+            return [RowTally(same_top_class, divergence)]
+        return [
+            _OwnTokensTally(text_format, divergence),
+            _PerplexityTally(text_format, probabilities=probabilities),
+        ]
 
     def sum_divergence(self, slim: Tensor, dense: Tensor, temperature: float) -> Tensor:
         """Return the KL divergence between the distributions over words, summed over tokens."""
         softened = slim / temperature, dense / temperature
         return kl_divergences(*softened, probabilities=self.info.probabilities).sum()
+
+
+class _OwnTokensTally(RowTally):
+    """Measures the agreement and the KL divergence after any prompt that samples share.
+
+    A causal model computes the same on a system prompt in every chat, so the fit is exact there.
+    Counting those tokens would make the model look closer the longer the prompt is.
+    """
+
+    def __init__(self, text_format: TextFormat, divergence: RowFn) -> None:
+        super().__init__(same_top_class, divergence)
+        self._text_format = text_format
+
+    def add(self, pair: OutputPair) -> None:
+        """Record a table for each held-out sample, with each row's token and its comparison."""
+        if pair.fitted:
+            return
+        parts = zip(cache_sized(pair.slim.values), cache_sized(pair.dense.values), strict=True)
+        compared = torch.cat([self._compare_rows(*part) for part in parts]).cpu().double()
+        texts = self._text_format.read(pair.batch, pair.padding)
+        if texts is None or (has_row := _find_rows(texts, len(compared))) is None:
+            ids = compared.new_zeros(len(compared))
+        else:
+            ids = texts.ids[has_row]
+        table = torch.column_stack([ids, compared])
+        self.records += filter(len, table.split(pair.dense.samples.bincount().tolist()))
+
+    def measure(self, records: list[Tensor]) -> list[Measure]:
+        """Return the measures over the rows that follow each sample's shared prompt."""
+        lengths = _measure_prompts([tuple(table[:, 0].tolist()) for table in records])
+        own = (table[length:, 1:] for table, length in zip(records, lengths, strict=True))
+        return super().measure([rows.sum(0, keepdim=True) for rows in own])
 
 
 class _PerplexityTally(Tally[Tensor]):
@@ -84,9 +123,7 @@ class _PerplexityTally(Tally[Tensor]):
         if pair.fitted or (texts := self._text_format.read(pair.batch, pair.padding)) is None:
             return
         rows, words = pair.dense.values.shape
-        # The rows leave out the padding only if a mask marks it.
-        has_row = texts.real if rows < texts.ids.numel() else torch.ones_like(texts.real)
-        if int(has_row.sum()) != rows:
+        if (has_row := _find_rows(texts, rows)) is None:
             return
         targets = texts.ids.roll(-1, 1).long()
         counted = texts.real & F.pad(texts.real[:, 1:], (0, 1)) & (targets < words)
@@ -110,6 +147,24 @@ class _PerplexityTally(Tally[Tensor]):
         logs = (log_probabilities(part, probabilities=self._probabilities) for part in parts)
         pairs = zip(logs, targets.split([len(part) for part in parts]), strict=True)
         return torch.cat([F.nll_loss(*pair, reduction="none") for pair in pairs])
+
+
+def _find_rows(texts: Texts, rows: int) -> Tensor | None:
+    """Return which positions an output's `rows` belong to, or None if their number fits none."""
+    # The rows leave out the padding only if a mask marks it.
+    has_row = texts.real if rows < texts.ids.numel() else torch.ones_like(texts.real)
+    return has_row if int(has_row.sum()) == rows else None
+
+
+def _measure_prompts(texts: list[tuple[float, ...]]) -> list[int]:
+    """Return the length of the prompt that each text shares with a different one, or 0 if none."""
+    lengths = dict.fromkeys(texts, 0)
+    # In sorted order, the text that begins most like a given one is next to it.
+    for first, second in pairwise(sorted(lengths)):
+        shared = sum(takewhile(bool, map(eq, first, second)))
+        if TUNING.min_prompt_tokens <= shared < len(first):
+            lengths[first], lengths[second] = max(lengths[first], shared), shared
+    return [lengths[text] for text in texts]
 
 
 def _reads_left_to_right(clues: Clues, name: str, axis: int) -> bool:
