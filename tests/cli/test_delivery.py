@@ -58,13 +58,21 @@ def signal_at(monkeypatch, owner, name, number, call=1):
     monkeypatch.setattr(owner, name, signalling)
 
 
-@pytest.mark.parametrize("stage", ["reopen", "quantize_and_compare", "check_approximation"])
+@pytest.mark.parametrize("stage", ["reopen", "check_approximation"])
 def test_a_late_failure_keeps_the_model(stage, command, digit_net, tmp_path, monkeypatch):
     monkeypatch.setattr(delivery, stage, fail)
     output = command("prune", *digit_net, *QUICK, "--int8", "-o", tmp_path, code=1)
-    assert "out of luck" in output and "model.int8.onnx" not in names(tmp_path)
-    assert ("is verified" in output) == (stage != "reopen")
+    assert "out of luck" in output
+    assert ("model.int8.onnx" in names(tmp_path)) == (stage == "reopen")
+    assert ("model.onnx is verified" in output) == (stage != "reopen")
     assert "out of luck" in json.loads((tmp_path / "report.json").read_text())["failures"][0]
+    assert_holds_the_pruned_model(tmp_path)
+
+
+def test_a_failure_in_int8_keeps_the_model(command, digit_net, tmp_path, monkeypatch):
+    monkeypatch.setattr("tp_mtlasso.compression.int8.quantizer.Quantizer.quantize", fail)
+    output = command("prune", *digit_net, *QUICK, "--int8", "-o", tmp_path, code=1)
+    assert "out of luck" in output and "model.int8.onnx" not in names(tmp_path)
     assert_holds_the_pruned_model(tmp_path)
 
 

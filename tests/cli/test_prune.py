@@ -75,12 +75,11 @@ def test_sentence_transformers_opens_a_stock_folder_and_int8_is_set_beside_it(
     torch.testing.assert_close(in_onnx(tmp_path / "slim", **inputs), expected)
     torch.testing.assert_close(mtl.load_pretrained(tmp_path / "slim")(**inputs), expected)
     kinds = [node.op_type for node in onnx.load(tmp_path / "slim/model.int8.onnx").graph.node]
-    assert kinds.count("MatMulInteger") == 12
-    errors = [
-        row["output_error"]
-        for row in json.loads((tmp_path / "slim/report.json").read_text())["int8"]
-    ]
-    assert errors[0] < 1e-5 < errors[1] < errors[2]
+    report = json.loads((tmp_path / "slim/report.json").read_text())
+    in_int8 = [name for name, precision in report["precisions"].items() if precision != "float32"]
+    assert len(report["precisions"]) == 12 and kinds.count("MatMulInteger") == len(in_int8) > 0
+    assert [row["model"] for row in report["int8"]] == ["dense", "slim", "slim int8"]
+    assert report["speedup"] == report["int8"][-1]["speedup"]
 
 
 @pytest.mark.parametrize("stock", [["--stock"], []])

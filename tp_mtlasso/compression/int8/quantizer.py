@@ -26,6 +26,8 @@ from tp_mtlasso.io.onnx.int8.file import Int8File
 from tp_mtlasso.model.replacement.names import dense_name
 from tp_mtlasso.model.state import tentatively
 from tp_mtlasso.numerics.quantization.trade_off import Preference
+from tp_mtlasso.structure.graph.adapters import find_adapter
+from tp_mtlasso.structure.graph.sites import Site
 
 # Converting holds the dense graph, the slim one in both precisions, and a session of each.
 _WEIGHT_COPIES = 4
@@ -121,7 +123,8 @@ class Quantizer:
         """The memory that a conversion needs if it gathers one covariance at a time."""
         with tentatively(self.student.model):
             self.student.original.restore()
-            sites = self.calibration.schedule.sites(self.calibration.schedule.stops)
+            modules = self.student.model.named_modules()
+            sites = [Site(name, module) for name, module in modules if find_adapter(module)]
             weights = sum(4 * parameter.numel() for parameter in self.student.model.parameters())
             largest = max(map(covariance_bytes, sites), default=0)
         return _WEIGHT_COPIES * weights + _COVARIANCE_COPIES * largest

@@ -48,6 +48,5 @@ def _find_doubts_about_copies(samples: Samples, count: int) -> Iterator[str]:
     elif count < _MIN_INDEPENDENT_SAMPLES and samples.dropped_copies >= count:
         yield (
             f"Only {count} held-out sample(s) are independent, since {samples.dropped_copies:,} "
-            "more are copies or near-copies of those or of fitted ones. Pass more varied data, "
-            "such as frames from many recordings."
+            "more are copies or near-copies of those or of fitted ones. Pass more varied data."
         )

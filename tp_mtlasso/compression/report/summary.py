@@ -67,6 +67,8 @@ def summarise(best: Candidate, context: Context) -> PruningReport:
         * (bool(best.losses) and not student.factorable and not student.intact_reasons)
         + ["recover"] * (best.recovery is None and bool(best.sweep.choices)),
     )
+    if best.is_dense and best.file is not None:
+        verdict = replace(verdict, remedies="Nothing was cut, so to do better, leave `int8` out.")
     is_timed_in_onnx = best.speedup is not None and context.shipper.options.latency_fn is None
     report = PruningReport(
         layers=tuple(

@@ -19,6 +19,7 @@ _OVERFIT_RATIO = 1.5
 # Refitted input weights fit their own samples more closely, yet still do better on others.
 _OVERFIT_RATIO_WITH_IN_WEIGHTS = 4.0
 _NOTICEABLE_ERROR = 1e-3  # A smaller error is not worth a warning.
+_COSTLY_ERROR = 0.02  # A smaller error is not worth collecting more data for.
 _MIN_HELD_OUT_ROWS = 16  # A layer needs this many held-out rows for a reliable error.
 
 
@@ -88,7 +89,7 @@ def _find_data_warnings(
             f"`exact=True` holds on the fitted samples only: on the others the output error is "
             f"{error:.3g}. Use more calibration data, or `tolerance`."
         )
-    elif error > max(_NOTICEABLE_ERROR, overfit_ratio * report.fit_error) and not best.recovery:
+    elif error > max(_COSTLY_ERROR, overfit_ratio * report.fit_error) and not best.recovery:
         yield (
             f"The output error is {error:.3g} on the validation samples but {report.fit_error:.3g} "
             "on the fitted ones. More calibration data would give a better model."
