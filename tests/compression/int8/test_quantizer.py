@@ -16,6 +16,7 @@ from tests.stock import joined, mlp, noise, seeded
 from tests.trust.witness import are_equal
 from tp_mtlasso.compression.int8 import quantizer
 from tp_mtlasso.compression.int8.tuning import TUNING
+from tp_mtlasso.compression.int8.units import Precision
 from tp_mtlasso.compression.timing import clocks
 from tp_mtlasso.io.onnx.export import write_graph
 
@@ -226,3 +227,12 @@ def test_an_encoder_decoder_is_judged_along_the_decoders_given_inputs(tmp_path, 
     measures = {measure.name: measure.value for measure in report.verdict.measures}
     assert 0 < measures["texts"] == pytest.approx(float(same.all(1).float().mean()))
     assert measures["texts"] < 1
+
+
+def test_a_layer_left_in_float32_has_the_weights_that_the_others_were_rounded_for(monkeypatch):
+    precisions = {"0": Precision.INT8, "2": Precision.INT8, "4": Precision.FLOAT32}
+    monkeypatch.setattr(quantizer.Conversion, "choose_precisions", lambda *_: precisions)
+    model = mlp(64)
+    model[4].weight.data *= 100  # Rebalancing then moves the torch model far from the dense one.
+    model[4].bias.data.zero_()
+    assert make_pruner(model, pruning_ratio=0).step().output_error < 0.03

@@ -25,7 +25,8 @@ class Int8Tuning:
 
     # --- Equalising ---
     # The share of the channels' inequality that moves into a convolution's weights.
-    convolution_exponent: float = 0.7
+    # More leaves rarely active channels too little room for new inputs, which are then clipped.
+    convolution_exponent: float = 0.5
     # A linear layer's input is divided by its range to the first power, and multiplied by its
     # weights' range to the second, as in SmoothQuant. The pair with the least error is taken.
     product_exponents: tuple[tuple[float, float], ...] = ((0.25, 0.25), (0.5, 0.0), (0.7, 0.4))
@@ -43,7 +44,7 @@ class Int8Tuning:
         }
     )
     default_price: float = 21.0
-    negligible_error: float = 0.03  # Below this signal error, no task has measurably lost anything.
+    negligible_error: float = 0.015  # No time is spent to get below this signal error.
     # Float32 is priced at least this many times as high as int8. A file may be served on a
     # processor with faster integer products than this one.
     min_float_price: float = 1.5

@@ -160,10 +160,19 @@ def _grow_singleton_axes(signature: Signature, example: Any, axes: Axes) -> Any:
 
 
 def trace_with_axes(signature: Signature, example: Any, axes: Axes) -> ir.Model:
-    """Return the graph that `export_onnx` would write, in memory and without testing it."""
+    """Return the graph that `export_onnx` would write, in memory and without testing it.
+
+    The graph keeps the model's current weights, whatever the parameters are later pointed at.
+    """
+    import onnx_ir as ir
+
     example = map_tensors(lambda t: t.detach().to(device_of(signature.model)), example)
     example = _grow_singleton_axes(signature, example, axes)
-    return trace(signature, example, _run_example(signature, example), axes)
+    graph = trace(signature, example, _run_example(signature, example), axes)
+    for value in graph.graph.initializers.values():
+        if value.const_value is not None:  # The exporter refers to the parameter, not its memory.
+            value.const_value = ir.tensor(value.const_value.numpy(), name=value.name)
+    return graph
 
 
 def write_graph(graph: ir.Model, path: PathLike) -> Path:
