@@ -48,6 +48,7 @@ class Settings:
     The plain fields say how to read the data and call the model, and have their keywords' names.
 
     Attributes:
+        chooses_by_verdict: Whether the target is a grade, for which more samples are held out.
         fit: How neurons are chosen and layers refitted.
         recovery: Whether and how the slim model is distilled afterwards.
         scoring: The user's functions for scoring and timing a model.
@@ -63,6 +64,7 @@ class Settings:
     memory_limit: float | str | None = None
     distributed: bool = True
     progress: bool = True
+    chooses_by_verdict: bool = False
     fit: FitOptions = field(default_factory=FitOptions)
     recovery: RecoveryOptions = field(default_factory=RecoveryOptions)
     scoring: ScoringOptions = field(default_factory=ScoringOptions)

@@ -13,6 +13,7 @@ from tp_mtlasso.calibration.validation import Validation
 from tp_mtlasso.compression.context import Context
 from tp_mtlasso.compression.exporting import Exporter
 from tp_mtlasso.compression.finishing import finish
+from tp_mtlasso.compression.judging import Judge
 from tp_mtlasso.compression.reconstruction.candidates import Candidate, Reconstructor
 from tp_mtlasso.compression.reconstruction.preparation import (
     MemoryPlanner,
@@ -92,7 +93,7 @@ def prune(
         settings: The user's remaining keywords.
     """
     with atomically(model):
-        needs_float32 = settings.recovery.recover or settings.scoring.int8
+        needs_float32 = bool(settings.recovery.recover or settings.scoring.int8)
         needs_float32 = needs_float32 or scope.factorize or scope.homogeneous_only
         in_half = target.allows_half_precision and not needs_float32
         with _open_step(model, data, scope, settings, in_half=in_half) as context:
@@ -172,7 +173,7 @@ def prepare(
             student, teacher, calibration, validation, settings.recovery, reconstructor.cost_limit
         )
     scoring = settings.scoring
-    exporter, quantizer = Exporter(student, calibration.samples, scoring.int8), None
+    exporter, quantizer = Exporter(student, calibration.samples, bool(scoring.int8)), None
     if scoring.int8:
         from tp_mtlasso.compression.int8.quantizer import Quantizer  # It loads ONNX's libraries.
 
@@ -187,6 +188,7 @@ def prepare(
         reconstructor=reconstructor,
         recoverer=recoverer,
         scorer=Scorer(student, calibration.processes, scoring),
+        judge=Judge(student, validation),
         shipper=Shipper(exporter, quantizer, reconstructor, calibration.processes, scoring),
         stated_task=settings.task,
     )
@@ -209,7 +211,14 @@ def analyse(
     run = replace(teacher.run, model=active_transaction.model)
     processes = join_processes(active_transaction.model, settings.distributed, settings.seed)
     planner = MemoryPlanner(active_transaction, data, settings.memory_limit, processes)
-    samples, schema = split_samples(teacher.run, data, settings.seed, settings.task, processes)
+    samples, schema = split_samples(
+        teacher.run,
+        data,
+        settings.seed,
+        settings.task,
+        processes,
+        chooses_by_verdict=settings.chooses_by_verdict,
+    )
 
     probe = run_probe(run, teacher.run, samples)
     unmeasured = find_unmeasured_outputs(probe.output, settings.error_fn)

@@ -142,8 +142,7 @@ class Delivery:
             self._attempt(f"The check of {ONNX_FILE}", self._check_export)
         if report.int8:
             self._attempt(f"Writing {INT8_FILE}", lambda: self._write_int8(pruner))
-        if report.layers:
-            self._attempt(f"Drawing {_PICTURE}", lambda: report.plot(self.output.draft / _PICTURE))
+        self._attempt(f"Drawing {_PICTURE}", lambda: report.plot(self.output.draft / _PICTURE))
 
     def _attempt(self, stage: str, work: Callable[[], object]) -> bool:
         """Call `work`, and return whether it finished. If it raises, remove its new files.

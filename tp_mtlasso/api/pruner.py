@@ -44,11 +44,13 @@ from tp_mtlasso.compression.report.warnings import issue_warnings
 from tp_mtlasso.compression.search.targets import GivenNeurons, Target, choose_target
 from tp_mtlasso.compression.search.widths import Limits
 from tp_mtlasso.config import SETTINGS, Keywords, Settings
+from tp_mtlasso.data.tuning import TUNING as DATA_TUNING
 from tp_mtlasso.errors import ArgumentError, DataError, MTLassoWarning
 from tp_mtlasso.io.onnx.axes import DynamicShapes
 from tp_mtlasso.model.calling import Runner
 from tp_mtlasso.model.checks import check_model
 from tp_mtlasso.model.libraries.torchvision import before_postprocessing, is_detector
+from tp_mtlasso.model.metrics.criterion import Quality
 from tp_mtlasso.model.packing import finalise_modules, unpack
 from tp_mtlasso.model.state import Snapshot, atomically, tentatively
 from tp_mtlasso.model.teacher import Teacher
@@ -80,8 +82,9 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
     anything goes wrong, the model stays as it was. The layers that produce the model's outputs
     are never narrowed.
 
-    Pass at most one target: `tolerance`, `pruning_ratio`, `target_macs`, `target_params`,
-    `speedup`, `max_drop`, `lam_ratio` or `exact`. With none, the target is `tolerance=0.01`.
+    Pass at most one target: `quality`, `tolerance`, `pruning_ratio`, `target_macs`,
+    `target_params`, `speedup`, `max_drop`, `lam_ratio` or `exact`. With none, the target is
+    `tolerance=0.01`.
 
     The arguments from `global_pruning` to `output_transform` are Torch-Pruning's. They keep their
     meanings, except for two that are marked as not supported. Those from `validation` on are the
@@ -99,6 +102,9 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
         calibration: Required. Inputs like those that the model will see, as a tensor, an array, a
             `Dataset` or an iterable of batches. It is read once, by the constructor, into main
             memory. Labels in it are ignored.
+        quality: Find the fastest model, as measured on `example_inputs`, whose verdict is at least
+            "close" (it loses about a point at most) or "changed". Half of `calibration` is then
+            held out by default. The model stays as it is if nothing is both faster and that good.
         tolerance: Find the narrowest model whose output error, ‖slim − dense‖ / ‖dense‖ on the
             held-out samples, is at most this. Without an `error_fn`, the signal error (which
             divides by the dense outputs' variation instead) must also be within three times this.
@@ -126,7 +132,8 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
             and update the configuration, so that `from_pretrained` can open the result.
         int8: Ship an int8 ONNX file, which `export_onnx` writes. Every error, time, score and
             verdict is then that file's, and `evaluate` and `latency_fn` get a module that runs it.
-            The torch model stays in floating point. With `pruning_ratio=0` nothing is cut.
+            The torch model stays in floating point. With `pruning_ratio=0` nothing is cut. Under
+            `quality`, "auto" uses int8 only if it is faster and good enough.
         recover: The number of steps for which to distil the dense model into the slim one after
             pruning. True chooses the number from the sizes of the model and the data.
         augment: A function that augments a batch during recovery. None uses the built-in
@@ -218,6 +225,7 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
         example_inputs: Any,
         *,
         calibration: Any = None,
+        quality: Quality | None = None,
         tolerance: float | None = None,
         pruning_ratio: float | None = None,
         target_macs: float | None = None,
@@ -231,7 +239,7 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
         prune_blocks: bool = False,
         prune_hidden_size: bool = False,
         stock: bool = False,
-        int8: bool = False,
+        int8: bool | Literal["auto"] = False,
         recover: bool | int = False,
         augment: Augment = None,
         evaluate: Evaluate | None = None,
@@ -269,6 +277,10 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
         check_stock(model, stock, factorize)
         if is_detector(model) and keywords.get("forward_fn") is None:
             keywords["forward_fn"] = before_postprocessing
+        if quality is not None:
+            keywords.setdefault("validation", DATA_TUNING.verdict_search_share)
+        elif int8 == "auto":
+            raise ArgumentError("`int8` can be 'auto' only with `quality`. Pass True or False.")
         check_number("reg", reg, "[0, inf)")
         self.reg = reg
         self._settings = settings = Settings.from_keywords(
@@ -280,9 +292,11 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
             latency_fn=latency_fn,
             int8=int8,
             threads=threads,
+            chooses_by_verdict=quality is not None,
         )
         self._target = choose_target(
             exact,
+            quality=quality,
             tolerance=tolerance,
             pruning_ratio=pruning_ratio,
             target_macs=target_macs,
@@ -429,7 +443,7 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
             raise ArgumentError("There is no slim model to export yet. Call `step` first.")
         if self._int8 is not None:
             return self._int8.write(path, dynamic_shapes)
-        if self._settings.scoring.int8:
+        if self._settings.scoring.int8 is True:
             raise ArgumentError(
                 "The latest step made no int8 file. Call `tp_mtlasso.export_onnx` for float32."
             )

@@ -37,6 +37,13 @@ def reporting_progress(write_line: Callable[[str], None]) -> Iterator[None]:
         _REPORTER.reset(token)
 
 
+def report_line(line: str) -> None:
+    """Report a finding at once, if that is inside `reporting_progress`."""
+    if (reporter := _REPORTER.get()) is not None:
+        reporter.last_line_time = monotonic()
+        reporter.write_line(line)
+
+
 def report_progress(items: Collection[T], stage: str) -> Iterator[T]:
     """Yield `items`, and inside `reporting_progress` report the share done and the time left."""
     reporter, start = _REPORTER.get(), monotonic()

@@ -26,6 +26,7 @@ from tp_mtlasso.utils.trees import tensors
 # The signal error forgives this multiple of the dtype's epsilon, which is about one rounding. Any
 # more would hide damage on top of a large offset.
 _LAST_DIGITS = 0.3
+_MAX_FITTED_SAMPLES = 256  # This many show well enough whether the refit has overfitted.
 
 
 @dataclass(frozen=True)
@@ -36,12 +37,14 @@ class Assessment:
         task_name: The task by which the student was judged, or None if it is unknown.
         measures: That task's measures, the deciding one first.
         doubts: The reasons why generated texts cannot show that the student is close.
+        distance: The student's errors on the samples that were assessed.
         fitted: The student's errors on some fitted samples.
     """
 
     task_name: TaskName | None
     measures: tuple[Measure, ...]
     doubts: tuple[str, ...]
+    distance: Distance
     fitted: Distance
 
 
@@ -79,37 +82,39 @@ class Validation:
 
     def measure_distance(self, batches: Iterable[Any], pick: Pick = main_outputs) -> Distance:
         """Return the student's errors on `batches`, in the outputs that `pick` selects."""
-        error = OutputError(self._schema, self._error_fn, pick, last_digits=_LAST_DIGITS)
+        error = self._start_error(pick)
         for slim, dense, batch in self._run_both(batches):
             error.add(slim, dense, batch, by_slices=self.needs_variance)
         return error.distance(self._processes.gather)
 
-    def assess(self, distance: Distance) -> Assessment:
-        """Measure the student in the terms of its task.
+    def assess(self, distance: Distance, batches: list[Any]) -> Assessment:
+        """Measure the student on held-out `batches`, in the terms of its task.
 
-        `distance` is the student's on the measured samples, and names the output to judge. For an
+        `distance` is the student's on the validation samples, and names the output to judge. For an
         encoder-decoder, the measures of its generated texts come first.
         """
-        measures, fitted = self._measure_agreement(distance)
-        gather = self._processes.gather
-        # A file cannot generate, so its texts are its best tokens along the decoder's inputs.
-        forced = None if self._file is None else self._iterate_best_tokens
-        texts = compare_texts(self._run, self._teacher, self.samples.measured, gather, forced)
-        task_name = texts.task_name or self._schema.describe(distance.worst_output).task_name
-        return Assessment(task_name, texts.measures + measures, texts.doubts, fitted)
-
-    def _measure_agreement(self, distance: Distance) -> tuple[tuple[Measure, ...], Distance]:
-        """Return the measures of the worst output, and the distance on some fitted samples.
-
-        If no samples are held out, the second is `distance` itself.
-        """
-        samples, agreement = self.samples, Agreement(self._schema, distance.worst_output)
-        for outputs in self._run_both(samples.measured):
+        gather, name = self._processes.gather, distance.worst_output
+        agreement, error = Agreement(self._schema, name), self._start_error()
+        for outputs in self._run_both(batches):
+            error.add(*outputs)
             agreement.add(*outputs)
-        if not samples.validated:
-            return agreement.measures(distance, self._processes.gather), distance
-        error = OutputError(self._schema, self._error_fn, last_digits=_LAST_DIGITS)
-        count = sum(map(count_samples, samples.validation))
+        distance = error.distance(gather)
+        fitted = self._measure_fitted(agreement) if self.samples.validated else distance
+        # A file cannot generate, so its texts are its best tokens along the decoder's inputs.
+        forced = None if self._file is None else partial(self._iterate_best_tokens, batches)
+        texts = compare_texts(self._run, self._teacher, batches, gather, forced)
+        task_name = texts.task_name or self._schema.describe(name).task_name
+        measures = texts.measures + agreement.measures(distance, gather)
+        return Assessment(task_name, measures, texts.doubts, distance, fitted)
+
+    def _start_error(self, pick: Pick = main_outputs) -> OutputError:
+        """Return an empty accumulator of the errors in the outputs that `pick` selects."""
+        return OutputError(self._schema, self._error_fn, pick, last_digits=_LAST_DIGITS)
+
+    def _measure_fitted(self, agreement: Agreement) -> Distance:
+        """Return the distance on some fitted samples, and give `agreement` those that it needs."""
+        samples, error = self.samples, self._start_error()
+        count = min(sum(map(count_samples, samples.validation)), _MAX_FITTED_SAMPLES)
         if self._schema.scores_tokens:  # Every token counts, and a rough comparison is enough.
             count = math.ceil(count / 2)
         first = take_first_batches(samples.fit, count)
@@ -118,13 +123,12 @@ class Validation:
             agreement.add(*outputs, fitted=True)
         for outputs in self._run_both(filter(agreement.needs, samples.fit[len(first) :])):
             agreement.add(*outputs, fitted=True)
-        gather = self._processes.gather
-        return agreement.measures(distance, gather), error.distance(gather)
+        return error.distance(self._processes.gather)
 
-    def _iterate_best_tokens(self) -> Iterator[tuple[Tokens, Tokens]]:
+    def _iterate_best_tokens(self, batches: list[Any]) -> Iterator[tuple[Tokens, Tokens]]:
         """Yield the slim and the dense model's likeliest token at each position of each sample."""
         name = next(iter(self._schema.outputs))
-        for *outputs, batch in self._run_both(self.samples.measured):
+        for *outputs, batch in self._run_both(batches):
             slim, dense = (
                 self._schema.to_rows(name, main_outputs(y)[name], batch) for y in outputs
             )

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from tp_mtlasso.calibration.calibration import Calibration
 from tp_mtlasso.calibration.validation import Validation
+from tp_mtlasso.compression.judging import Judge
 from tp_mtlasso.compression.reconstruction.candidates import Reconstructor
 from tp_mtlasso.compression.reconstruction.scoring import Scorer
 from tp_mtlasso.compression.reconstruction.student import Student
@@ -30,6 +31,7 @@ class Context:
         reconstructor: Makes a candidate (a finished slim model) from a plan of widths.
         recoverer: Improves a candidate by distillation. None if recovery is off.
         scorer: Scores a candidate with the user's `evaluate`.
+        judge: Measures a candidate in its task's terms, on the validation samples.
         shipper: Quantises a candidate if int8 is wanted, and times it.
         stated_task: The task that the user named, or None if it was inferred.
     """
@@ -42,5 +44,6 @@ class Context:
     reconstructor: Reconstructor
     recoverer: Recoverer | None
     scorer: Scorer
+    judge: Judge
     shipper: Shipper
     stated_task: TaskName | None

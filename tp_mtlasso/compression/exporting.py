@@ -79,7 +79,7 @@ class Exporter:
         signature, example = self.signature, self.student.example
         with tentatively(signature.model):
             self.student.original.restore()
-            batches = self.samples.fit + self.samples.validation
+            batches = self.samples.everything
             choices = [
                 dynamic_axes(signature, example, shapes)
                 for shapes in propose_dynamic_shapes(signature, example, batches)

@@ -15,15 +15,15 @@ def finish(best: Candidate, context: Context, effort: float = 1.0) -> Candidate:
     recovery steps to take.
     """
     shipper = context.shipper
-    if best.score is None and best.recovery is None and context.recoverer is not None:
-        best = _recover(best, context, effort)
+    if context.recoverer is not None and not best.is_final:
+        best = recover(best, context, effort)
     best = _quantize_if_possible(best, context)
     if best.file is not None or shipper.options.latency_fn is not None:
         best = shipper.time(best)
     return best if best.score is not None else context.scorer.score(best)
 
 
-def _recover(best: Candidate, context: Context, effort: float) -> Candidate:
+def recover(best: Candidate, context: Context, effort: float = 1.0) -> Candidate:
     """Return `best` after distillation. If it has an int8 file, the result has one as good."""
     assert context.recoverer is not None
     if best.file is None:

@@ -11,6 +11,7 @@ from tp_mtlasso.compression.exporting import Exporter
 from tp_mtlasso.compression.reconstruction.candidates import Candidate, Reconstructor
 from tp_mtlasso.compression.reconstruction.scoring import ScoringOptions
 from tp_mtlasso.compression.timing.clocks import Clock, make_clock
+from tp_mtlasso.data.pieces import count_samples
 from tp_mtlasso.data.processes import Processes
 from tp_mtlasso.io.onnx.export import count_weight_bytes
 from tp_mtlasso.io.onnx.int8.file import Int8File
@@ -18,7 +19,7 @@ from tp_mtlasso.io.onnx.int8.file import Int8File
 if TYPE_CHECKING:
     from tp_mtlasso.compression.int8.quantizer import Quantizer
 
-MIN_INT8_GAIN = 1.05  # A smaller gain over float32 is within the noise of timing.
+MIN_GAIN = 1.05  # A smaller gain in speed is within the noise of timing.
 
 
 @dataclass(frozen=True)
@@ -38,12 +39,13 @@ class FileMeasurement:
     megabytes: float
 
 
-@dataclass(frozen=True)
+@dataclass
 class Shipper:
     """What a search uses to quantise and to time candidates. Nothing is exported until it must be.
 
     Attributes:
         quantizer: Makes int8 files. It is None if what ships is the float32 model.
+        max_int8_error: The most signal error that int8 may be predicted to add to any candidate.
     """
 
     exporter: Exporter
@@ -51,6 +53,7 @@ class Shipper:
     reconstructor: Reconstructor
     processes: Processes
     options: ScoringOptions
+    max_int8_error: float = math.inf
 
     @cached_property
     def clock(self) -> Clock:
@@ -80,7 +83,12 @@ class Shipper:
         """
         if self.quantizer is None or candidate.file is not None:
             return candidate
+        max_error = min(max_error, self.max_int8_error)
         return self.quantizer.quantize(candidate, max_error=max_error, like=like)
+
+    def give_up_int8(self) -> None:
+        """Ship the float32 model from now on, because int8 does not pay."""
+        self.quantizer, self.clock.make_graph = None, self.exporter.trace
 
     def time(self, candidate: Candidate) -> Candidate:
         """Return `candidate` with the measured speed-up of its int8 file, or else of its widths."""
@@ -93,6 +101,17 @@ class Shipper:
             return replace(candidate, speedup=1.0)
         widths = candidate.widths(self.exporter.student)
         return replace(candidate, speedup=1 / self.clock.time_share(widths))
+
+    def describe_timing(self) -> str:
+        """Return how the times are measured, as a phrase such as "by `latency_fn`"."""
+        if self.options.latency_fn is not None:
+            return "by `latency_fn`"
+        import onnxruntime
+
+        return (
+            f"in ONNX Runtime {onnxruntime.__version__}, on {self.options.threads} CPU thread(s), "
+            f"at a batch size of {count_samples(self.exporter.student.example)}"
+        )
 
     def compare_files(self, candidate: Candidate) -> tuple[FileMeasurement, ...]:
         """Measure the dense file and the candidate's two files, if it has an int8 one."""

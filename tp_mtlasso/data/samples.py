@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from operator import itemgetter
 from typing import Any
 
 from tp_mtlasso.data.batching import Batching, find_batching
+from tp_mtlasso.data.division import divide_fitted, divide_held_out, limit_held_out_share
 from tp_mtlasso.data.holdout import drop_copies, hold_out
 from tp_mtlasso.data.pieces import (
     Piece,
@@ -36,7 +37,7 @@ class Samples:
 
     Attributes:
         fit: The batches that the slim model is fitted on.
-        validation: The held-out batches. The list is empty if nothing was held out.
+        validation: The held-out batches that guide the search. The list is empty if none were.
         first: One full batch of fitted samples, drawn from all processes, from which the meaning of
             the outputs is inferred.
         probe: A batch of a few real samples for experiments, the same in all processes.
@@ -51,6 +52,9 @@ class Samples:
             processes.
         all_copies: Whether the held-out samples are copies or near-copies of fitted ones, and so
             are no independent test.
+        test: The held-out batches that only the final verdict sees. There may be none.
+        has_test: Whether any process has such batches.
+        spare: More batches than the refits need. Only recovery uses them.
     """
 
     fit: list[Any]
@@ -64,6 +68,9 @@ class Samples:
     fewest: int = 2
     dropped_copies: int = 0
     all_copies: bool = False
+    test: list[Any] = field(default_factory=list)
+    has_test: bool = False
+    spare: list[Any] = field(default_factory=list)
 
     def __getitem__(self, number: int) -> Any:
         """Return a batch by its number, counting the fitted batches first and then the held-out."""
@@ -79,6 +86,16 @@ class Samples:
     def measured(self) -> list[Any]:
         """The batches for measuring the output error: the held-out ones, or else the fitted."""
         return self.validation if self.validated else self.fit
+
+    @property
+    def judged(self) -> list[Any]:
+        """The batches for the final verdict: those that chose nothing, if there are any."""
+        return self.test if self.has_test else self.measured
+
+    @property
+    def everything(self) -> list[Any]:
+        """All the batches of this process, whatever they are for."""
+        return self.fit + self.validation + self.test + self.spare
 
     @cached_property
     def volumes(self) -> tuple[int, int]:
@@ -128,7 +145,13 @@ def take_first_batches(
 
 
 def arrange_samples(
-    run: Runner, batches: list[Any], validation: float | list[Any], seed: int, processes: Processes
+    run: Runner,
+    batches: list[Any],
+    validation: float | list[Any],
+    seed: int,
+    processes: Processes,
+    *,
+    chooses_by_verdict: bool = False,
 ) -> Samples:
     """Split the calibration data into fitted and held-out samples, and batch both for the model.
 
@@ -136,6 +159,7 @@ def arrange_samples(
         run: Calls the dense model, to find its padding masks and a good batch size.
         validation: The share of the samples to hold out, or separate validation batches.
         seed: Determines the order of the samples, and so the split.
+        chooses_by_verdict: Whether the search goes by the verdict, which takes many samples.
 
     Raises:
         DataError: The model fails on some samples, or there are too few to hold any out.
@@ -162,14 +186,23 @@ def arrange_samples(
         )
         held_out_pieces = held_out_pieces if all_copies else independent
     elif validation > 0:
+        if chooses_by_verdict:
+            validation = limit_held_out_share(validation, processes.sum(total))
         pieces, held_out_pieces, all_copies = hold_out(pieces, validation, padding, processes)
+    dropped_copies = processes.sum(total - len(pieces) - len(held_out_pieces))
+    all_pieces = pieces + held_out_pieces
+    held_out_pieces, test = divide_held_out(
+        held_out_pieces,
+        processes.sum(len(pieces)),
+        processes,
+        chooses_by_verdict=chooses_by_verdict,
+    )
+    pieces, spare = divide_fitted(pieces, processes) if chooses_by_verdict else (pieces, [])
     probe_pieces = pick_distinct(pieces, min(batching.probe_samples, TUNING.max_probe_samples))
     _, probe = min(
         processes.gather((probe_pieces[0].digest, join_pieces(probe_pieces))), key=itemgetter(0)
     )
-    largest_kind = max(
-        group_by_kind(pieces + held_out_pieces), key=lambda kind: volume_of(kind[0].batch)
-    )
+    largest_kind = max(group_by_kind(all_pieces), key=lambda kind: volume_of(kind[0].batch))
     is_larger = _sample_volume(largest_kind[0].batch) > _sample_volume(probe)
     fit, held_out = batching.make_batches(pieces), batching.make_batches(held_out_pieces)
     return Samples(
@@ -185,8 +218,11 @@ def arrange_samples(
         shared=shared,
         padding=padding,
         fewest=min(batching.probe_samples, 2),
-        dropped_copies=processes.sum(total - len(pieces) - len(held_out_pieces)),
+        dropped_copies=dropped_copies,
         all_copies=all_copies,
+        test=batching.make_batches(test),
+        has_test=any(processes.gather(bool(test))),
+        spare=batching.make_batches(spare),
     )
 
 

@@ -29,6 +29,19 @@ class DataTuning:
     large_group_size: int = 8
     # This many independent held-out samples are enough for a verdict.
     enough_held_out: int = 30
+    # Held-out samples are divided into those that guide the search and those that judge its result.
+    # The former are this many for each fitted one and at least enough, and so must the latter be.
+    choosing_per_fitted: float = 1 / 7
+    enough_choosing_samples: int = 128
+    # A search by the verdict holds out this share by default, and divides it evenly, within bounds.
+    verdict_search_share: float = 1 / 2
+    min_part_samples: int = 8
+    max_choosing_samples: int = 800
+    max_judging_samples: int = 1600
+    # It also refits many times, so it does that on no more than this. Recovery gets the rest too.
+    enough_fitted_images: int = 512
+    enough_fitted_tokens: int = 20_000
+    min_fitted_samples: int = 32
     # A table's column is rare if its variance comes from fewer effective samples than this.
     rare_column_samples: int = 4
 

@@ -65,7 +65,7 @@ class Overhead:
         )
         widened -= transaction.half.nbytes
         graph = 0 if transaction.half else activations.graph * volume_of(example)
-        data = sum(tensor.nbytes for tensor in tensors(samples.fit + samples.validation))
+        data = sum(tensor.nbytes for tensor in tensors(samples.everything))
         if device_of(transaction.model).type != "cpu":
             data = 0  # The batches are stored on the CPU, so they take none of the device's memory.
         weights = _TRIAL_COPIES * sum(sizes.values())

@@ -21,6 +21,7 @@ from tp_mtlasso.io.onnx.int8.file import Int8File
 from tp_mtlasso.model.calling import Runner
 from tp_mtlasso.model.comparison.distance import Distance
 from tp_mtlasso.model.cost import decayed_set, sum_of_squares
+from tp_mtlasso.model.metrics.intervals import Measure
 from tp_mtlasso.model.replacement.stand_ins import bypassing
 from tp_mtlasso.model.state import Snapshot, tentatively
 from tp_mtlasso.model.teacher import Teacher
@@ -76,6 +77,23 @@ class Recovery:
 
 
 @dataclass(frozen=True)
+class Trial:
+    """One model that a search by the verdict tried, as it measured on the validation samples.
+
+    Attributes:
+        kind: "int8 alone", "cut", or "recovered" for a cut that was then distilled.
+        macs: Its share of the dense model's MACs.
+        speedup: Its measured speed-up.
+        measure: The measure that decides its grade.
+    """
+
+    kind: str
+    macs: float
+    speedup: float
+    measure: Measure
+
+
+@dataclass(frozen=True)
 class Candidate:
     """One possible slim model, stored as a snapshot, with what is known about it.
 
@@ -96,6 +114,8 @@ class Candidate:
             score are those of the file.
         speedup: The dense model's latency over this one's, or None if it was not timed.
         score: The result of the user's `evaluate`, or None if it was not called.
+        trials: All the models that the search tried, if it went by the verdict.
+        is_final: Whether the search has judged these very weights, so no recovery may follow.
     """
 
     state: Snapshot
@@ -113,6 +133,8 @@ class Candidate:
     file: Int8File | None = None
     speedup: float | None = None
     score: float | None = None
+    trials: tuple[Trial, ...] = ()
+    is_final: bool = False
 
     def widths(self, student: Student) -> Widths:
         """Return the candidate's shape as one vector, in the order of `student.choosable`.

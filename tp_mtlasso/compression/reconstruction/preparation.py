@@ -55,10 +55,18 @@ def join_processes(model: nn.Module, distributed: bool, seed: int) -> Processes:
 
 
 def split_samples(
-    dense: Runner, data: Data, seed: int, stated_task: TaskName | None, processes: Processes
+    dense: Runner,
+    data: Data,
+    seed: int,
+    stated_task: TaskName | None,
+    processes: Processes,
+    *,
+    chooses_by_verdict: bool,
 ) -> tuple[Samples, OutputSchema]:
     """Split the data into fitted and held-out samples, and infer the model's task from them."""
-    samples = arrange_samples(dense, data.batches, data.validation, seed, processes)
+    samples = arrange_samples(
+        dense, data.batches, data.validation, seed, processes, chooses_by_verdict=chooses_by_verdict
+    )
     schema = OutputSchema.of(dense, samples.first, samples.padding, stated_task)
     return samples, replace(schema, outputs=processes.gather(schema.outputs)[0])
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 from torch import nn
 
@@ -23,20 +23,21 @@ class ScoringOptions:
 
     Attributes:
         int8: Whether what ships is an int8 ONNX file, and not the model in floating point.
+            "auto" leaves that to a search by the verdict.
         threads: The number of threads on which ONNX Runtime is timed.
         evaluate: Returns a model's score, such as its accuracy. None means that nothing is scored.
         higher_is_better: Whether a higher score is a better one.
         latency_fn: Returns a model's time in seconds. None leaves any timing to ONNX Runtime.
     """
 
-    int8: bool = False
+    int8: bool | Literal["auto"] = False
     threads: int = 1
     evaluate: Evaluate | None = None
     higher_is_better: bool = True
     latency_fn: LatencyFn | None = None
 
     def __post_init__(self) -> None:
-        check_choice("int8", self.int8, (True, False))
+        check_choice("int8", self.int8, (True, False, "auto"))
         check_integer("threads", self.threads, 1)
         check_functions(evaluate=self.evaluate, latency_fn=self.latency_fn)
         check_choice("higher_is_better", self.higher_is_better, (True, False))

@@ -158,13 +158,17 @@ class Recoverer:
         macs, processes = self.student.sizes.macs, self.calibration.processes
         # The student's forward and backward passes together take three times its MACs.
         sample_macs = macs.total + 3 * macs(start.widths(self.student))
-        epoch_macs = sample_macs * processes.sum(
-            sum(map(count_samples, self.calibration.samples.fit))
+        samples = self.calibration.samples
+        fitted, spare = (
+            processes.sum(sum(map(count_samples, x))) for x in (samples.fit, samples.spare)
         )
+        epoch_macs = sample_macs * (fitted + spare)
+        # Fresh samples teach more than repeated ones, so spare data replaces further epochs.
+        least = max(TUNING.min_epochs * fitted / (fitted + spare), 1)
         budget = TUNING.cpu_macs
         if device_of(self.student.model).type != "cpu":
             budget *= TUNING.accelerator_factor
-        epochs = min(max(budget / max(epoch_macs, 1), TUNING.min_epochs), TUNING.max_epochs)
+        epochs = min(max(budget / max(epoch_macs, 1), least), TUNING.max_epochs)
         return min(math.ceil(epochs * max(processes.gather(batches_per_epoch))), TUNING.max_steps)
 
     def _blend_under_cap(self, start: Candidate, trained: Weights) -> Candidate:

@@ -21,7 +21,7 @@ class Minibatches:
     def __init__(self, samples: Samples, seed: int) -> None:
         self._generator = torch.Generator().manual_seed(seed)
         self._groups = group_by_kind(
-            split_into_pieces(samples.fit, samples.padding, samples.shared, seed)
+            split_into_pieces(samples.fit + samples.spare, samples.padding, samples.shared, seed)
         )
         self._separable = samples.shared is not None
         self._reference = tensors(samples.fit[0])[0]

@@ -1,11 +1,10 @@
-"""Plots of reports, comparisons and frontiers. Matplotlib is imported on first use."""
+"""Plots of comparisons and frontiers. Matplotlib is imported on first use."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from tp_mtlasso.compression.report.layers import LayerReport
 from tp_mtlasso.errors import ArgumentError
 from tp_mtlasso.utils.files import PathLike, as_path, writing_atomically
 
@@ -19,24 +18,6 @@ _STYLES: dict[str, dict[str, Any]] = {
     "magnitude + refit": {"color": "#e69f00", "marker": "^", "linestyle": "--"},
     "lasso": {"color": "#0072b2", "marker": "o"},
 }
-_MAX_LABELS = 32  # The axis is labelled with at most this many layer names.
-
-
-def plot_layers(layers: Sequence[LayerReport], path: PathLike | None) -> Figure:
-    """Plot each layer's width before and after pruning, and its error against its width.
-
-    The figure is returned, and also saved if `path` is given.
-    """
-    if not layers:
-        raise ArgumentError("This report has no hidden layers to plot. `.skipped` says why.")
-    figure, widths, errors = _make_two_panels(max(3.8, 1.2 + 0.2 * min(len(layers), _MAX_LABELS)))
-    from matplotlib import colormaps
-
-    # A layer has one colour in both panels, so that the bars serve as the legend.
-    colours = [colormaps["viridis"](0.85 * i / max(len(layers) - 1, 1)) for i in range(len(layers))]
-    _draw_widths(widths, layers, colours)
-    _draw_errors(errors, layers, colours)
-    return _save_if_asked(figure, path)
 
 
 def plot_comparison(
@@ -55,7 +36,7 @@ def plot_comparison(
         metric_label: The name of the metric on the axis.
         path: Where to save the figure, or None to only return it.
     """
-    figure, metric, error = _make_two_panels(3.8)
+    figure, metric, error = make_two_panels(3.8)
     dense = rows[0]
     metric.axhline(dense["metric"], color="black", linewidth=0.8, label="dense")
     for method, style in _STYLES.items():
@@ -71,7 +52,7 @@ def plot_comparison(
         axes.grid(alpha=0.25)
     _set_log_scale(error, [row["output_error"] for row in rows])
     figure.legend(loc="outside upper center", ncols=4, frameon=False)
-    return _save_if_asked(figure, path)
+    return save_if_asked(figure, path)
 
 
 def plot_frontier(
@@ -82,7 +63,7 @@ def plot_frontier(
     Quality is the user's score, or the signal error if `dense_score` is None. The figure is
     returned, and also saved if `path` is given.
     """
-    figure, left, right = _make_two_panels(3.8)
+    figure, left, right = make_two_panels(3.8)
     measure, dense = ("signal_error", 0.0) if dense_score is None else ("score", dense_score)
     panels = (left, "speedup", "measured speed-up"), (right, "macs", "share of the MACs")
     for axes, size, label in panels:
@@ -93,36 +74,7 @@ def plot_frontier(
         axes.set(xlabel=label, ylabel=measure.replace("_", " "))
         axes.margins(0.1)
         axes.grid(alpha=0.25)
-    return _save_if_asked(figure, path)
-
-
-def _draw_widths(axes: Axes, layers: Sequence[LayerReport], colours: list[Any]) -> None:
-    """Draw a bar for each layer: its width after pruning, over its width before in grey."""
-    places = range(len(layers))
-    axes.barh(places, [layer.width_before for layer in layers], color="#dddddd")
-    axes.barh(places, [layer.width_after for layer in layers], color=colours)
-    step = -(-len(layers) // _MAX_LABELS)
-    names = [layer.name + " (heads)" * layer.heads for layer in layers]
-    axes.set_yticks(places[::step], names[::step], fontsize="small", parse_math=False)
-    axes.set(xlabel="width", ylim=(len(layers) - 0.4, -0.6))
-    axes.set_title("Before (grey) and after", fontsize="medium")
-
-
-def _draw_errors(axes: Axes, layers: Sequence[LayerReport], colours: list[Any]) -> None:
-    """Draw each layer's expected error against width as a line, and its measured one as a dot."""
-    shown = []
-    for layer, colour in zip(layers, colours, strict=True):
-        curve = sorted((100 * w / layer.width_before, e) for w, e in layer.curve if e > 0)
-        if curve:
-            axes.plot(*zip(*curve, strict=True), color=colour, linewidth=1.2)
-        if layer.error:
-            share = 100 * layer.width_after / layer.width_before
-            axes.plot(share, layer.error, "o", color=colour, markeredgecolor="white", zorder=3)
-        shown += [layer.error or 0.0, *(error for _, error in curve)]
-    axes.set(xlabel="width, % of before", ylabel="relative error of the layer", xlim=(0, 102))
-    axes.set_title("Expected (lines), and measured after all cuts (dots)", fontsize="medium")
-    axes.grid(alpha=0.25)
-    _set_log_scale(axes, shown)
+    return save_if_asked(figure, path)
 
 
 def _set_log_scale(axes: Axes, values: list[float]) -> None:
@@ -138,7 +90,7 @@ def _set_log_scale(axes: Axes, values: list[float]) -> None:
         axes.yaxis.set_minor_formatter(NullFormatter())
 
 
-def _make_two_panels(height: float) -> tuple[Figure, Axes, Axes]:
+def make_two_panels(height: float) -> tuple[Figure, Axes, Axes]:
     """Return a new figure, `height` inches tall, with its left and right axes."""
     import matplotlib.pyplot as plt
 
@@ -148,7 +100,7 @@ def _make_two_panels(height: float) -> tuple[Figure, Axes, Axes]:
     return figure, left, right
 
 
-def _save_if_asked(figure: Figure, path: PathLike | None) -> Figure:
+def save_if_asked(figure: Figure, path: PathLike | None) -> Figure:
     """Return `figure`, after closing it in pyplot and saving it if `path` is given."""
     if path is not None:
         import matplotlib.pyplot as plt

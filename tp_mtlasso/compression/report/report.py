@@ -9,11 +9,12 @@ from dataclasses import asdict, dataclass, field
 from html import escape
 from typing import TYPE_CHECKING, Any
 
-from tp_mtlasso.compression.reconstruction.candidates import Recovery
+from tp_mtlasso.compression.reconstruction.candidates import Recovery, Trial
 from tp_mtlasso.compression.report.layers import LayerReport
-from tp_mtlasso.compression.report.plots import plot_layers
+from tp_mtlasso.compression.report.parts import Part
+from tp_mtlasso.compression.report.picture import plot_step
 from tp_mtlasso.compression.report.verdict import Verdict
-from tp_mtlasso.compression.shipping import MIN_INT8_GAIN, FileMeasurement
+from tp_mtlasso.compression.shipping import MIN_GAIN, FileMeasurement
 from tp_mtlasso.utils.tables import Table
 
 if TYPE_CHECKING:
@@ -62,6 +63,11 @@ class PruningReport:
             whose `model` is "dense", "slim" and "slim int8". The errors, the verdict, `speedup` and
             `score_after` are then those of the last.
         precisions: How the int8 file computes each linear and convolutional layer, by its name.
+        timing: How `speedup` was measured: the runtime, its threads and the batch size.
+        trials: Under `quality`, each model that was tried, with its `kind`, its share of the
+            `macs`, its `speedup` and its deciding `measure` on the validation samples.
+        parts: Everything that could be cut, with its `name`, its `kind` ("width", "heads", "rank"
+            or "block") and the share of it that is `kept`.
     """
 
     layers: tuple[LayerReport, ...]
@@ -89,6 +95,9 @@ class PruningReport:
     notes: tuple[str, ...] = ()
     int8: tuple[FileMeasurement, ...] = ()
     precisions: dict[str, str] = field(default_factory=dict)
+    timing: str = ""
+    trials: tuple[Trial, ...] = ()
+    parts: tuple[Part, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
         """Return the report as plain numbers, strings, lists and dicts, ready for JSON.
@@ -105,7 +114,7 @@ class PruningReport:
             "warnings": list(self.warnings),
             "blocks": list(self.blocks),
             "notes": list(self.notes),
-            "int8": list(result["int8"]),
+            **{key: list(result[key]) for key in ("int8", "trials", "parts")},
         }
         if self.verdict is not None:
             result["verdict"]["measures"] = list(result["verdict"]["measures"])
@@ -113,7 +122,7 @@ class PruningReport:
         return result
 
     def plot(self, path: str | PathLike[str] | None = None) -> Figure:
-        """Plot each layer's width before and after pruning, and its error against its width.
+        """Plot the loss against the speed-up of the models tried, and what is kept of each layer.
 
         Args:
             path: A file to save the figure to, in the format that its suffix names. With None, the
@@ -123,9 +132,16 @@ class PruningReport:
             The Matplotlib figure.
 
         Raises:
-            ArgumentError: The report has no hidden layers, or the suffix is not an image format.
+            ArgumentError: The suffix is not an image format.
         """
-        return plot_layers(self.layers, path)
+        return plot_step(
+            self.verdict,
+            self.trials,
+            self.parts,
+            self.speedup,
+            self.macs_after / max(self.macs_before, 1),
+            path,
+        )
 
     def table(self, details: bool = False) -> str:
         """Return a text table of each layer's width before and after pruning.
@@ -170,7 +186,7 @@ class PruningReport:
 
         lines = []
         if self.speedup is not None:
-            lines.append(f"Speed: measured to be {self.speedup:.2f} times as fast.")
+            lines.append(f"Speed: measured to be {self.speedup:.2f} times as fast, {self.timing}.")
         if self.int8:
             lines.append(self._describe_int8())
         if self.score_after is not None:
@@ -196,7 +212,7 @@ class PruningReport:
             f"and {kept} in float32."
         )
         gain = rounded.speedup / exact.speedup
-        if gain < MIN_INT8_GAIN:
+        if gain < MIN_GAIN:
             return (
                 f"These figures are the int8 file's, but int8 is no faster here: it runs at "
                 f"{gain:.2f} times the speed of float32. {layers}"

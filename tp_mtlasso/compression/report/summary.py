@@ -6,8 +6,10 @@ from dataclasses import replace
 from tp_mtlasso.compression.context import Context
 from tp_mtlasso.compression.reconstruction.candidates import Candidate
 from tp_mtlasso.compression.reconstruction.ranks import Ranks
+from tp_mtlasso.compression.report.advice import add_advice_on_speed
 from tp_mtlasso.compression.report.doubts import find_doubts
 from tp_mtlasso.compression.report.layers import LayerReport
+from tp_mtlasso.compression.report.parts import list_parts
 from tp_mtlasso.compression.report.reach import find_unprunable_macs, find_untouched_modules
 from tp_mtlasso.compression.report.report import PruningReport
 from tp_mtlasso.compression.report.verdict import Verdict
@@ -22,7 +24,7 @@ from tp_mtlasso.structure.graph.layer import HiddenLayer
 
 _CURVE_POINTS = 32  # A layer's error curve is thinned to about this many points.
 _TIMED_ON_THE_CPU = (
-    "The speed-up was measured in ONNX Runtime on one CPU thread, and not on the device that the "
+    "The speed-up was measured in ONNX Runtime on the CPU, and not on the device that the "
     "model was pruned on. To time it there, pass `latency_fn` to the pruner in Python."
 )
 
@@ -45,19 +47,20 @@ def summarise(best: Candidate, context: Context) -> PruningReport:
     if best.file is not None:
         validation = validation.of_file(best.file.open())
     samples, distance = calibration.samples, best.distance
-    assessment = validation.assess(distance)
+    assessment = validation.assess(distance, samples.judged)
     side_distance = (
         validation.measure_distance(samples.measured, side_outputs)
         if validation.unmeasured_outputs
-        else distance
+        else assessment.distance
     )
-    count = calibration.processes.sum(sum(map(count_samples, samples.measured)))
+    count = calibration.processes.sum(sum(map(count_samples, samples.judged)))
     verdict = Verdict.of(
         assessment.task_name,
         assessment.measures,
-        max(distance.graded_signal_error, side_distance.graded_signal_error),
+        max(assessment.distance.graded_signal_error, side_distance.graded_signal_error),
         count,
         held_out=samples.validated and not samples.all_copies,
+        unseen=samples.has_test and not samples.all_copies,
         doubts=[
             *find_doubts(teacher, calibration, student.example, context.stated_task, count),
             *find_task_doubts(assessment.measures),
@@ -69,6 +72,7 @@ def summarise(best: Candidate, context: Context) -> PruningReport:
     )
     if best.is_dense and best.file is not None:
         verdict = replace(verdict, remedies="Nothing was cut, so to do better, leave `int8` out.")
+    verdict = add_advice_on_speed(verdict, best, student, assessment.distance)
     is_timed_in_onnx = best.speedup is not None and context.shipper.options.latency_fn is None
     report = PruningReport(
         layers=tuple(
@@ -86,6 +90,9 @@ def summarise(best: Candidate, context: Context) -> PruningReport:
         recovery=best.recovery,
         blocks=tuple(block.name for block in best.blocks),
         speedup=best.speedup,
+        timing=context.shipper.describe_timing() if best.speedup is not None else "",
+        trials=best.trials,
+        parts=tuple(list_parts(best, student)),
         int8=context.shipper.compare_files(best),
         precisions=dict(best.file.precisions) if best.file else {},
         score_before=context.scorer.dense_score,

@@ -38,7 +38,7 @@ def find_cheapest_within(context: Context, search: Search, drop: float) -> Candi
             f"Nothing can go within `max_drop`={drop:g}, so the model is unchanged. Allow a larger "
             "drop, or pass more calibration data."
         )
-    return replace(best, warnings=(*best.warnings, *warnings))
+    return replace(best, warnings=(*best.warnings, *warnings), is_final=True)
 
 
 def _keep_dense(context: Context, drop: float) -> Candidate:

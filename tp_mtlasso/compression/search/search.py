@@ -150,6 +150,22 @@ class Search:
             raise faults[0]
         return best[0]
 
+    def list_promising_paths(
+        self, options: list[Widths], size: Size, fits: Callable[[Widths], bool]
+    ) -> list[Path]:
+        """Return the cheapest path with every kind of cut, and the channel-only one if it may win.
+
+        The two are compared at the widest widths that `fits`.
+        """
+        paths = [
+            self.cheapest_path(x, size) for x in (options, self._restrict_to_channels(options))
+        ]
+        favourite, rival = (path.widest_that_fits(fits) for path in paths)
+        if np.array_equal(favourite, rival) or not fits(rival):
+            return paths[:1]
+        is_clear = self._is_predictable(favourite) and not self._may_win(rival, favourite)
+        return paths[:1] if is_clear else paths
+
     def _may_win(self, widths: Widths, favourite: Widths) -> bool:
         """Return whether the predicted error of `widths` is near or below that of `favourite`."""
         ports = [port for layer in self.student.layers for port in layer.consumers]

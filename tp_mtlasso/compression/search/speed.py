@@ -30,8 +30,14 @@ class SpeedSearch:
         allowed: The widths that each layer may have, in steps that suit the timed kernels.
     """
 
-    def __init__(self, context: Context, limits: Limits) -> None:
-        """Time the dense model, and find the step in which widths save time if none is given."""
+    def __init__(
+        self, context: Context, limits: Limits, uncut_speedup: float | None = None
+    ) -> None:
+        """Time the dense model, and find the step in which widths save time if none is given.
+
+        `uncut_speedup` is the speed-up of int8 alone, if the caller has measured that.
+        """
+        self._known_uncut_speedup = uncut_speedup
         self._context = context
         self._student, self._calibration = context.student, context.calibration
         self._shipper = context.shipper
@@ -87,7 +93,9 @@ class SpeedSearch:
     @property
     def _uncut_speedup(self) -> float:
         """The speed-up with nothing cut, which is 1 except with int8."""
-        return 1.0 if self._shipper.quantizer is None else self._shipper.uncut.speedup or 1.0
+        if self._shipper.quantizer is None:
+            return 1.0
+        return self._known_uncut_speedup or self._shipper.uncut.speedup or 1.0
 
     def build_timed_candidate(self, search: Search, widths: Widths) -> Candidate:
         """Return the refitted candidate at `widths`, with its measured speed-up."""

@@ -2,9 +2,9 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, get_args
 
 import numpy as np
 from torch import Tensor
@@ -21,12 +21,14 @@ from tp_mtlasso.compression.reconstruction.student import Student
 from tp_mtlasso.compression.reconstruction.sweep import Plan
 from tp_mtlasso.compression.recovery.distillation import RecoveryOptions
 from tp_mtlasso.compression.search.max_drop import find_cheapest_within
+from tp_mtlasso.compression.search.quality import QualitySearch
 from tp_mtlasso.compression.search.search import Search
 from tp_mtlasso.compression.search.speed import SpeedSearch
 from tp_mtlasso.compression.search.tolerance import find_narrowest_within
 from tp_mtlasso.compression.search.widths import Limits, find_allowed_widths
 from tp_mtlasso.compression.timing.clocks import INT8_WIDTH_STEP
 from tp_mtlasso.errors import ArgumentError, InfeasibleError
+from tp_mtlasso.model.metrics.criterion import Quality
 from tp_mtlasso.numerics.regression.selection import Choice
 from tp_mtlasso.structure.counts import Sizes
 from tp_mtlasso.structure.size import Size, Widths
@@ -177,6 +179,22 @@ class Speedup(NumericTarget):
         return SpeedSearch(context, limits).find_best(self.value)
 
 
+@dataclass(frozen=True)
+class Grade(Target):
+    """The target of the fastest model whose verdict is at least `value`."""
+
+    keyword, chooses_where_to_cut, allows_half_precision = "quality", True, False
+    value: Quality
+
+    def __post_init__(self) -> None:
+        """Raise `ArgumentError` unless `value` is a grade that can be asked for."""
+        check_choice(self.keyword, self.value, get_args(Quality))
+
+    def search(self, context: Context, limits: Limits) -> Candidate:
+        """Return the fastest candidate found that is measured to be good enough."""
+        return QualitySearch(context, limits, self.value).find_fastest()
+
+
 class MaxDrop(NumericTarget):
     """The target of the fewest MACs with a drop of at most `value` in the user's score."""
 
@@ -289,9 +307,9 @@ def _follow_kernels(limits: Limits, context: Context) -> Limits:
     return replace(limits, round_to=limits.round_to or step)
 
 
-TARGETS = {
+TARGETS: dict[str, Callable[[Any], Target]] = {
     kind.keyword: kind
-    for kind in (Tolerance, Ratio, Macs, Parameters, Speedup, MaxDrop, Lasso, Exact)
+    for kind in (Grade, Tolerance, Ratio, Macs, Parameters, Speedup, MaxDrop, Lasso, Exact)
 }
 
 

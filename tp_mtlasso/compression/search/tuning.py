@@ -70,6 +70,17 @@ class SearchTuning:
     # If the uncut int8 file misses a target, it is made again within these signal errors in turn.
     int8_error_limits: tuple[float, ...] = (math.inf, 0.03, 0.01)
 
+    # --- `quality`. A candidate's strain is the share of the grade's allowance that it uses. ---
+    max_uncut_strain: float = 0.75  # If int8 alone uses more, no cut is tried.
+    # A cut's depth is the logarithm of its predicted speed-up. The first has this one, unless the
+    # error of int8 alone suggests another within the bounds.
+    first_depth: float = 0.5
+    first_depth_bounds: tuple[float, float] = (0.2, 0.9)
+    quality_refinements: int = 3  # At most this many more cuts close in on the limit.
+    aimed_strain: float = 0.9  # Each aims for this share of the limit.
+    strain_exponent: float = 2.0  # The strain that a cut adds grows with this power of its depth.
+    recoverable_strain: float = 1.5  # A cut with up to this strain is worth recovering.
+
     # --- `speedup` ---
     speed_near_enough: float = 0.965  # A time of this share of the allowed one ends the search.
     # The latency model is fitted this often. A later fit would only chase its own next error.

@@ -1,8 +1,12 @@
 """How a measure is graded, and how it is put into words."""
 
+import math
 from dataclasses import dataclass
+from typing import Literal
 
 from tp_mtlasso.model.metrics.intervals import Measure
+
+Quality = Literal["close", "changed"]  # The grades that a user can ask for.
 
 
 @dataclass(frozen=True)
@@ -20,6 +24,9 @@ class Criterion:
             that a share leaves out.
         style: The format of the value and of its interval.
         needs_certainty: Whether damage needs the whole confidence interval to be past the limit.
+        close_bound: The worst that the far end of the interval may be for a close model, or None.
+        power: The power of the outputs' error to which the measure's shortfall is proportional. It
+            is 1 for a share of changed answers, and 2 for a divergence or a squared error.
     """
 
     name: str
@@ -28,12 +35,31 @@ class Criterion:
     phrase: str
     style: str = ".3f"
     needs_certainty: bool = False
+    close_bound: float | None = None
+    power: int = 1
 
     def severity(self, measure: Measure) -> int:
         """Return 0 if `measure` is close, 1 if it shows a change, and 2 if it shows damage."""
         sign, best = (1, measure.high) if self.close > self.damaged else (-1, measure.low)
         evidence = best if self.needs_certainty else measure.value
-        return (sign * measure.value < sign * self.close) + (sign * evidence < sign * self.damaged)
+        has_changed = sign * measure.value < sign * self.close or self.is_undecided(measure)
+        return has_changed + (sign * evidence < sign * self.damaged)
+
+    def is_undecided(self, measure: Measure) -> bool:
+        """Return whether `measure` would be close, if its interval did not reach so far."""
+        bound = math.inf if self.close_bound is None else self.close_bound
+        return measure.value <= self.close and measure.high > bound
+
+    def measure_strain(self, measure: Measure, quality: Quality) -> float:
+        """Return how much of the allowance for the grade `quality` is used up, where 1 is all.
+
+        The measure is taken one standard error worse than it is, since a search stops where its
+        samples were lucky. The result grows with the square of the outputs' error.
+        """
+        ideal, worst = (1, measure.low) if self.close > self.damaged else (0, measure.high)
+        limit = self.close if quality == "close" else self.damaged
+        share = ((measure.value + worst) / 2 - ideal) / (limit - ideal)
+        return math.inf if math.isnan(share) else float(max(share, 0) ** (2 / self.power))
 
     def describe(self, measure: Measure, samples: int) -> str:
         """Return the phrase that reports a measure over `samples` samples, with its interval."""

@@ -18,7 +18,9 @@ from tp_mtlasso.model.outputs.texts import TextFormat
 from tp_mtlasso.model.padding import Padding
 
 # Every output has an R², so any task can fall back on it.
-R2 = Criterion("r2", 0.99, 0.9, "follows the dense outputs with an R² of {value}")
+R2 = Criterion("r2", 0.99, 0.9, "follows the dense outputs with an R² of {value}", power=2)
+# A limit on the error itself catches a model whose answers or neighbours are easy to keep.
+SIGNAL_ERROR = Criterion("signal error", 0.2, 0.4, "has a signal error of {value}")
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,7 @@ class BaseTask:
     criteria: ClassVar[tuple[Criterion, ...]] = (R2,)
     scores_tokens: ClassVar[bool] = False
     judges_each_column: ClassVar[bool] = False
-    graded_by_signal: ClassVar[bool] = True
+    graded_by_signal: bool = True
     squared_error_weight: ClassVar[float] = 1.0
 
     def __init__(self, info: OutputInfo) -> None:

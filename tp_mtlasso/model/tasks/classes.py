@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tp_mtlasso.model.metrics.criterion import Criterion
+from tp_mtlasso.model.metrics.expected_loss import EXPECTED_LOSS, LossTally
 from tp_mtlasso.model.metrics.intervals import Measure, estimate_share
 from tp_mtlasso.model.metrics.tally import (
     OutputPair,
@@ -15,7 +16,7 @@ from tp_mtlasso.model.metrics.tally import (
     kl_divergences,
     same_top_class,
 )
-from tp_mtlasso.model.outputs.description import TaskName
+from tp_mtlasso.model.outputs.description import OutputInfo, TaskName
 from tp_mtlasso.model.outputs.rare import count_rare, count_usual, tabulate_classes, tabulate_labels
 from tp_mtlasso.model.outputs.tensors import centre_rows, zero_masked_entries
 from tp_mtlasso.model.outputs.tuning import TUNING
@@ -39,22 +40,28 @@ _FEW_RARE_ANSWERS = (
 class Classifier(BaseTask):
     """What single-label and multi-label classification share.
 
-    Both are judged by how often the models' answers agree. Where one answer dominates, they are
-    also judged by the F1 on the others, and the worse grade counts.
+    Both are judged by the accuracy that they are expected to lose. Where one answer dominates, they
+    are also judged by the F1 on the others, and the worse grade counts.
     """
 
-    criteria: ClassVar[tuple[Criterion, ...]] = (TOP_CLASS, RARE_ANSWERS)
+    criteria: ClassVar[tuple[Criterion, ...]] = (EXPECTED_LOSS, TOP_CLASS, RARE_ANSWERS)
 
     def choose_measures(
         self, available: Mapping[str, Measure], earlier: tuple[Measure, ...]
     ) -> tuple[Measure, ...]:
-        """Return the agreement and any F1 on rare answers, the one with the worse grade first."""
-        criterion = self.criteria[0] if "agreement" in available else R2
-        overall, rare = available[criterion.name], available.get("rare")
-        if rare is None:
-            return (overall,)
-        rare_is_worse = RARE_ANSWERS.severity(rare) > criterion.severity(overall)
-        return (rare, overall) if rare_is_worse else (overall, rare)
+        """Return the expected loss, the agreement and any F1 on rare answers, the worst first."""
+        overall = available.get("agreement", available["r2"])
+        loss = self._find_loss(available)
+        measures = (overall,) if loss is None else (loss, overall)
+        if (rare := available.get("rare")) is None:
+            return measures
+        criterion = next(c for c in (*self.criteria, R2) if c.name == measures[0].name)
+        is_rare_worse = RARE_ANSWERS.severity(rare) > criterion.severity(measures[0])
+        return (rare, *measures) if is_rare_worse else (*measures, rare)
+
+    def _find_loss(self, available: Mapping[str, Measure]) -> Measure | None:
+        """Return the expected loss in points, or None if the task cannot estimate one."""
+        return available.get(EXPECTED_LOSS.name)
 
     @classmethod
     def find_doubts(cls, measures: Sequence[Measure]) -> list[str]:
@@ -80,11 +87,17 @@ class Classes(Classifier):
 
     name: ClassVar[TaskName | None] = "classes"
 
+    def __init__(self, info: OutputInfo) -> None:
+        super().__init__(info)
+        # The expected loss already weighs each error against the margins that it could overturn.
+        self.graded_by_signal = info.tagging is not None
+
     def make_tallies(self) -> list[Tally[Any]]:
-        """Return accumulators for the top-1 agreement and for the rare answers."""
+        """Return accumulators for the expected loss, the top-1 agreement and the rare answers."""
         if self.info.tagging is not None:  # A tagger's rare answers are its entities.
             return [RowTally(same_top_class)]
-        return [RowTally(same_top_class), RareAnswerTally(self.tabulate_answers)]
+        loss = LossTally(probabilities=self.info.probabilities)
+        return [loss, RowTally(same_top_class), RareAnswerTally(self.tabulate_answers)]
 
     def tabulate_answers(self, pair: OutputPair) -> Tensor:
         """Return the table of both models' top classes, or of yes and no for a single score."""

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from tp_mtlasso.model.metrics.criterion import Criterion
+from tp_mtlasso.model.metrics.criterion import Criterion, Quality
 from tp_mtlasso.model.metrics.intervals import Measure
 from tp_mtlasso.model.outputs.description import OutputInfo, TaskName
-from tp_mtlasso.model.tasks.base import BaseTask, Clues
+from tp_mtlasso.model.tasks.base import SIGNAL_ERROR, BaseTask, Clues
 from tp_mtlasso.model.tasks.classes import Classes
 from tp_mtlasso.model.tasks.embeddings import Embeddings
 from tp_mtlasso.model.tasks.language.answers import Answers
@@ -53,6 +53,15 @@ def find_criterion(task_name: TaskName | None, measure: Measure) -> Criterion:
     """Return the limits and wording for `measure`: the named task's own, or else another task's."""
     tasks = sorted(TASKS, key=lambda task: task.name != task_name)
     return next(c for task in tasks for c in task.criteria if c.name == measure.name)
+
+
+def measure_strain(
+    task_name: TaskName | None, measure: Measure, signal_error: float, quality: Quality
+) -> float:
+    """Return the share of a grade's allowance that a deciding measure or a signal error uses."""
+    signal = Measure(SIGNAL_ERROR.name, signal_error, signal_error, signal_error)
+    by_measure = find_criterion(task_name, measure).measure_strain(measure, quality)
+    return max(by_measure, SIGNAL_ERROR.measure_strain(signal, quality))
 
 
 def find_task_doubts(measures: Sequence[Measure]) -> list[str]:

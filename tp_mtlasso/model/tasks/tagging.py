@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from tp_mtlasso.model.metrics.criterion import Criterion
+from tp_mtlasso.model.metrics.expected_loss import convert_to_loss
 from tp_mtlasso.model.metrics.intervals import Measure, estimate_share
 from tp_mtlasso.model.metrics.tally import OutputPair, Tally
+from tp_mtlasso.model.metrics.tuning import TUNING
 from tp_mtlasso.model.outputs.description import OutputInfo
 from tp_mtlasso.model.outputs.entities import TagScheme
 from tp_mtlasso.model.tasks.base import BaseTask
@@ -54,9 +56,10 @@ class Tagging(BaseTask):
             return (*earlier, Measure("entities", available["no entities"].value, 0.0, 1.0))
         if (entities := available.get("entities")) is None:
             return earlier
+        if self._scheme.certain:
+            return (convert_to_loss(entities, TUNING.entities_share_lost), entities, *earlier)
         # An output that may hold quantities after all is judged by the lower of its F1 and its R².
-        decides = self._scheme.certain or entities.value <= earlier[0].value
-        return (entities, *earlier) if decides else (*earlier, entities)
+        return (entities, *earlier) if entities.value <= earlier[0].value else (*earlier, entities)
 
     @classmethod
     def find_doubts(cls, measures: Sequence[Measure]) -> list[str]:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tp_mtlasso.errors import ArgumentError
 from tp_mtlasso.model.metrics.criterion import Criterion
+from tp_mtlasso.model.metrics.expected_loss import EXPECTED_LOSS, LossTally
 from tp_mtlasso.model.metrics.intervals import Measure
 from tp_mtlasso.model.metrics.sequences import Tokens, measure_identical, measure_token_f1
 from tp_mtlasso.model.metrics.tally import OutputPair, Tally, kl_divergences
@@ -34,6 +35,7 @@ class Answers(BaseTask):
 
     name = "answers"
     criteria = (
+        EXPECTED_LOSS,
         Criterion("answers", 0.96, 0.85, "keeps the dense model's answers with an F1 of {value}"),
         Criterion("exact", 0.94, 0.75, "gives exactly the same answer for {value}", ".1%"),
     )
@@ -74,8 +76,8 @@ class Answers(BaseTask):
         return OutputRows(centred.where(real, -math.inf), rows.samples, 1)
 
     def make_tallies(self) -> list[Tally[Any]]:
-        """Return an accumulator for both models' answers."""
-        return [_AnswerTally(self.info.text_format)]
+        """Return accumulators for the expected loss, and for both models' answers."""
+        return [LossTally(choices=2), _AnswerTally(self.info.text_format)]
 
     @classmethod
     def find_doubts(cls, measures: Sequence[Measure]) -> list[str]:

@@ -42,7 +42,7 @@ class NextToken(BaseTask):
 
     name = "tokens"
     criteria = (
-        Criterion("kl", 0.05, 0.25, "has a KL divergence of {value} nats a token"),
+        Criterion("kl", 0.05, 0.25, "has a KL divergence of {value} nats a token", power=2),
         replace(TOP_CLASS, phrase="agrees on the top-1 token for {value}"),
         # What perplexity is good depends on the data, so it has no limits.
         Criterion(

@@ -18,7 +18,9 @@ from tp_mtlasso.model.padding import Padding
 from tp_mtlasso.model.tasks.base import BaseTask, Clues
 from tp_mtlasso.model.tasks.language.tuning import TUNING
 
-_ORDER = Criterion("order", 0.99, 0.95, "keeps {value} of the order of a query's candidates", ".1%")
+_ORDER = Criterion(
+    "order", 0.99, 0.95, "keeps {value} of the order of a query's candidates", ".1%", power=2
+)
 _BEST = Criterion(
     "mrr",
     0.98,
@@ -27,7 +29,7 @@ _BEST = Criterion(
     needs_certainty=True,  # Among a few queries, two near ties must not count as damage.
 )
 _SPEARMAN = Criterion(
-    "spearman", 0.99, 0.9, "follows the dense scores with a rank correlation of {value}"
+    "spearman", 0.99, 0.9, "follows the dense scores with a rank correlation of {value}", power=2
 )
 
 _Query = tuple[int, ...] | None  # the tokens of a pair's first text, if they can be told apart

@@ -1,0 +1,43 @@
+"""Judging a candidate in its task's terms during a search, on the validation samples."""
+
+from dataclasses import dataclass
+
+from tp_mtlasso.calibration.progress import report_line
+from tp_mtlasso.calibration.validation import Validation
+from tp_mtlasso.compression.reconstruction.candidates import Candidate, Trial
+from tp_mtlasso.compression.reconstruction.student import Student
+from tp_mtlasso.data.pieces import count_samples
+from tp_mtlasso.model.metrics.criterion import Quality
+from tp_mtlasso.model.state import tentatively
+from tp_mtlasso.model.tasks.registry import find_criterion, measure_strain
+
+
+@dataclass(frozen=True)
+class Judge:
+    """A measurer of candidates. It never sees the samples that the final verdict is on."""
+
+    student: Student
+    validation: Validation
+
+    def try_out(self, candidate: Candidate, kind: str, quality: Quality) -> tuple[Trial, float]:
+        """Return a record of a timed candidate, and the share of `quality`'s allowance it uses."""
+        student, validation = self.student, self.validation
+        with tentatively(student.model):
+            candidate.commit()
+            if candidate.file is not None:
+                validation = validation.of_file(candidate.file.open())
+            found = validation.assess(candidate.distance, validation.samples.measured)
+        measure, macs = found.measures[0], student.sizes.macs
+        trial = Trial(
+            kind,
+            macs(candidate.widths(student)) / max(macs.total, 1),
+            candidate.speedup or 1.0,
+            measure,
+        )
+        samples = sum(map(count_samples, validation.samples.measured))
+        report_line(
+            f"Tried {trial.macs:.0%} of the MACs ({kind}): {trial.speedup:.2f} times as fast. It "
+            f"{find_criterion(found.task_name, measure).describe(measure, samples)}"
+        )
+        signal_error = found.distance.graded_signal_error
+        return trial, measure_strain(found.task_name, measure, signal_error, quality)

@@ -1,0 +1,145 @@
+"""The search for the fastest model whose verdict is at least as good as a given grade."""
+
+import math
+from dataclasses import replace
+
+from tp_mtlasso.compression.context import Context
+from tp_mtlasso.compression.finishing import recover
+from tp_mtlasso.compression.reconstruction.candidates import Candidate, Trial
+from tp_mtlasso.compression.search.allocation import Path
+from tp_mtlasso.compression.search.depth import DepthGuide, Outcome
+from tp_mtlasso.compression.search.search import Search
+from tp_mtlasso.compression.search.speed import SpeedSearch
+from tp_mtlasso.compression.search.tuning import TUNING
+from tp_mtlasso.compression.search.widths import Limits
+from tp_mtlasso.compression.shipping import MIN_GAIN
+from tp_mtlasso.errors import InfeasibleError
+from tp_mtlasso.model.metrics.criterion import Quality
+from tp_mtlasso.utils.safeguard import SAFEGUARD
+
+
+class QualitySearch:
+    """A search that tries int8 alone, and then cuts as deep as the grade allows.
+
+    Each candidate is made as it would ship, and then timed and judged. Its *strain* is the share of
+    the grade's allowance that it uses, so it passes with a strain of at most 1.
+    """
+
+    def __init__(self, context: Context, limits: Limits, quality: Quality) -> None:
+        self._context, self._shipper = context, context.shipper
+        self._limits, self._quality = limits, quality
+        self._trials: list[Trial] = []
+        # The fastest candidate that passed, and a faster one that recovery might make pass.
+        self._best: Candidate | None = None
+        self._hopeful: Candidate | None = None
+
+    def find_fastest(self) -> Candidate:
+        """Return the fastest candidate that passes, with a record of all that were tried.
+
+        Raises:
+            InfeasibleError: Fixed ratios, or int8 where it is required, already miss the grade.
+        """
+        uncut, strain = self._try_uncut()
+        self._best = None if self._limits.ratios else uncut
+        if strain < TUNING.max_uncut_strain or self._limits.ratios:
+            self._try_cuts(uncut, strain)
+        if self._best is not None:
+            SAFEGUARD.protect()  # From here on, the command has a model to save.
+        if self._hopeful is not None and self._has_hope:
+            self._judge(recover(self._hopeful, self._context), "recovered")
+        if (best := self._best) is None:
+            raise InfeasibleError(
+                f"The layers that have ratios of their own keep the model from being "
+                f"{self._quality}. Lower those ratios."
+            )
+        if (best.speedup or 1) < MIN_GAIN and best.is_dense:
+            best = replace(best, warnings=(*best.warnings, self._explain_no_gain()))
+        return replace(best, trials=tuple(self._trials), is_final=True)
+
+    def _try_uncut(self) -> tuple[Candidate, float]:
+        """Return the dense model as it would best ship, in int8 if that pays, and its strain."""
+        shipper, dense = self._shipper, self._context.reconstructor.dense_candidate()
+        for max_error in TUNING.int8_error_limits if shipper.quantizer else ():
+            uncut = shipper.time(shipper.quantize(dense, max_error=max_error))
+            strain = self._record(uncut, "int8 alone")
+            if shipper.options.int8 == "auto" and (uncut.speedup or 0) < MIN_GAIN:
+                break
+            if strain <= 1:
+                shipper.max_int8_error = max_error
+                return uncut, strain
+        if shipper.options.int8 is True:
+            raise InfeasibleError(
+                f"No int8 file of this model is {self._quality}, even with nothing cut. Leave "
+                "`int8` out, or pass more calibration data."
+            )
+        shipper.give_up_int8()
+        return replace(dense, speedup=1.0), 0.0
+
+    def _try_cuts(self, uncut: Candidate, floor: float) -> None:
+        """Close in on the deepest cut that passes. `floor` is the strain with nothing cut."""
+        speed = SpeedSearch(self._context, self._limits, uncut.speedup)
+        search = Search.start(self._context, speed.allowed)
+        # No shapes are timed in advance, so this model has the typical cost of each kind of work.
+        latency, options = speed.fit_latency_model(), search.options_after_global_ratios()
+        guide = DepthGuide(latency, floor)
+
+        def try_at(path: Path, depth: float) -> Outcome:
+            widths = guide.find_widths(path, depth)
+            try:
+                strain, speedup = self._judge(search.build_candidate(widths), "cut")
+            except InfeasibleError:  # Factors may cost more than the cap allows.
+                strain, speedup = math.inf, 1.0
+            return Outcome(path, guide.depth_of(widths), strain, speedup / (uncut.speedup or 1))
+
+        paths = search.list_promising_paths(
+            options, latency, lambda widths: guide.depth_of(widths) >= TUNING.first_depth
+        )
+        depth = guide.guess_first_depth(paths[0], search.predict_error, uncut.distance.error)
+        seen = [min((try_at(path, depth) for path in paths), key=guide.rate)]
+        for _ in range(TUNING.quality_refinements):
+            if (proposal := guide.propose_depth(seen, 1.0)) is None:
+                break
+            seen.append(try_at(seen[0].path, proposal))
+        # Recovery brings a model back some way, so one cut may go beyond the limit.
+        if self._context.recoverer is not None and not self._has_hope:
+            proposal = guide.propose_depth(seen, TUNING.recoverable_strain)
+            if proposal is not None:
+                try_at(seen[0].path, proposal)
+
+    def _judge(self, candidate: Candidate, kind: str) -> tuple[float, float]:
+        """Keep `candidate` if it is the best so far, and return its strain and its speed-up."""
+        candidate = self._shipper.time(self._shipper.quantize(candidate))
+        strain, speedup = self._record(candidate, kind), candidate.speedup or 1.0
+        is_recoverable = self._context.recoverer and strain <= TUNING.recoverable_strain
+        if strain <= 1 and self._is_worth_more(candidate):
+            self._best = candidate
+        elif is_recoverable and (self._hopeful is None or speedup > (self._hopeful.speedup or 1)):
+            self._hopeful = candidate
+        return strain, speedup
+
+    @property
+    def _has_hope(self) -> bool:
+        """Whether a candidate that narrowly fails is enough faster to be worth recovering."""
+        if self._hopeful is None or self._best is None:
+            return self._hopeful is not None
+        return (self._hopeful.speedup or 1) > MIN_GAIN * (self._best.speedup or 1)
+
+    def _is_worth_more(self, candidate: Candidate) -> bool:
+        """Return whether `candidate` is measurably faster than the best that has passed."""
+        if self._best is None:
+            return True
+        margin = MIN_GAIN if self._best.is_dense else 1.0
+        return (candidate.speedup or 0) > margin * (self._best.speedup or 1)
+
+    def _record(self, candidate: Candidate, kind: str) -> float:
+        """Judge a timed candidate on the validation samples, note that, and return its strain."""
+        trial, strain = self._context.judge.try_out(candidate, kind, self._quality)
+        self._trials.append(trial)
+        return strain
+
+    def _explain_no_gain(self) -> str:
+        """Return the warning for a search in which nothing helped."""
+        return (
+            f"Nothing that was tried is both faster and {self._quality}, so the model is unchanged. "
+            "Pass more calibration data, or allow more loss with `quality`='changed' or `speedup`."
+        )

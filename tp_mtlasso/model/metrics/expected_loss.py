@@ -1,0 +1,114 @@
+"""Estimating, without labels, how many points of accuracy a slim classifier loses.
+
+If the dense model's probabilities are right, a changed answer loses the probability of the dense
+answer less that of the slim one. A near tie that flips thus costs almost nothing.
+
+Two corrections make that usable. A model that is sure of everything, as most are on their own
+training data, has its probabilities softened. And few samples flip at all, so their count is noisy:
+each sample is judged many times, with the same random offsets added to both models' logits.
+"""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from scipy.optimize import brentq
+from torch import Tensor
+
+from tp_mtlasso.model.metrics.criterion import Criterion
+from tp_mtlasso.model.metrics.intervals import Measure, estimate_mean
+from tp_mtlasso.model.metrics.tally import OutputPair, Tally
+from tp_mtlasso.model.metrics.tuning import TUNING
+
+EXPECTED_LOSS = Criterion(
+    "loss",
+    close=1.0,
+    damaged=5.0,
+    phrase="is expected to lose {value} points",
+    style=".1f",
+    close_bound=2.0,
+    power=2,
+)
+_ABSENT = -1e4  # The logit of a class that cannot be the answer. It is finite, to keep sums so.
+_ROWS_AT_ONCE = 256
+
+
+class LossTally(Tally[tuple[Tensor, Tensor]]):
+    """Measures the expected loss in points, from the leading logits of both models.
+
+    Args:
+        probabilities: Whether the outputs are probabilities rather than logits.
+        choices: The number of separate choices that stand side by side in a row, such as the start
+            and the end of an answer. Each counts for an equal part of its sample.
+    """
+
+    def __init__(self, *, probabilities: bool = False, choices: int = 1) -> None:
+        super().__init__()
+        self._probabilities, self._choices = probabilities, choices
+
+    def add(self, pair: OutputPair) -> None:
+        """Record each held-out choice's leading logits, and the sample that it belongs to."""
+        if not pair.fitted:
+            slim, dense = (self._to_logits(rows.values) for rows in (pair.slim, pair.dense))
+            samples = pair.dense.samples.repeat_interleave(self._choices)
+            self.records.append((_keep_leading_classes(slim, dense).cpu(), samples.cpu()))
+
+    def measure(self, records: list[tuple[Tensor, Tensor]]) -> list[Measure]:
+        """Return the mean expected loss over the samples, in points."""
+        if not records:
+            return []
+        logits = torch.cat([leading for leading, _ in records])
+        logits = logits / _find_temperature(logits[:, 1])
+        losses = torch.cat([_expect_losses(part) for part in logits.split(_ROWS_AT_ONCE)])
+        parts = zip(losses.split([len(samples) for _, samples in records]), records, strict=True)
+        sums = torch.cat([samples.bincount(part.double()) for part, (_, samples) in parts])
+        counts = torch.cat([samples.bincount() for _, samples in records])
+        return [estimate_mean(EXPECTED_LOSS.name, 100 * sums, counts.double())]
+
+    def _to_logits(self, values: Tensor) -> Tensor:
+        """Return a row of logits for each choice, whose largest is zero."""
+        values = values.float().reshape(len(values) * self._choices, -1)
+        if values.shape[1] == 1:  # A single score says yes or no.
+            values = torch.cat([values, 1 - values if self._probabilities else 0 * values], 1)
+        logits = values.log() if self._probabilities else values
+        return (logits - logits.amax(1, keepdim=True)).nan_to_num(_ABSENT).clamp(min=_ABSENT)
+
+
+def convert_to_loss(kept: Measure, share_lost: float) -> Measure:
+    """Return the expected loss in points, if `share_lost` of the changed answers were right ones.
+
+    `kept` is the share of the dense model's answers that the slim model keeps.
+    """
+    value, low, high = (100 * share_lost * (1 - x) for x in (kept.value, kept.high, kept.low))
+    return Measure(EXPECTED_LOSS.name, value, low, high)
+
+
+def _keep_leading_classes(slim: Tensor, dense: Tensor) -> Tensor:
+    """Return both models' logits for the classes that lead in either, as rows × 2 × classes."""
+    count = TUNING.leading_classes
+    leading = torch.maximum(slim, dense).topk(min(count, dense.shape[1])).indices
+    both = torch.stack([slim.gather(1, leading), dense.gather(1, leading)], 1)
+    return F.pad(both, (0, count - both.shape[2]), value=_ABSENT)
+
+
+def _find_temperature(dense: Tensor) -> float:
+    """Return the least temperature, from 1 up, at which the dense model is not overconfident."""
+
+    def excess(log_temperature: float) -> float:
+        confidence = (dense / math.exp(log_temperature)).softmax(1).amax(1).mean()
+        return float(confidence) - TUNING.max_confidence
+
+    highest = math.log(TUNING.max_temperature)
+    if excess(0) <= 0 or excess(highest) >= 0:
+        return 1.0 if excess(0) <= 0 else TUNING.max_temperature
+    return math.exp(brentq(excess, 0, highest, xtol=1e-3))
+
+
+def _expect_losses(logits: Tensor) -> Tensor:
+    """Return each row's mean loss over random offsets, from `logits` of rows × 2 × classes."""
+    generator = torch.Generator().manual_seed(0)
+    offsets = torch.randn(TUNING.offset_draws, logits.shape[2], generator=generator, device="cpu")
+    slim, dense = (logits[:, :, None] + TUNING.offset_scale * offsets).unbind(1)
+    probabilities = dense.softmax(2)
+    answered = probabilities.gather(2, slim.argmax(2, keepdim=True))[..., 0]
+    return (probabilities.amax(2) - answered).mean(1)

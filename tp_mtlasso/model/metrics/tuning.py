@@ -1,0 +1,25 @@
+"""The tuned constants of the expected loss. docs/benchmarks.md compares it with true losses."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class MetricTuning:
+    """Numbers that decide how the expected loss of a classifier is estimated."""
+
+    leading_classes: int = 10  # The other classes hardly ever become the answer.
+    # The dense model's probabilities are softened until its mean confidence is at most this.
+    max_confidence: float = 0.92
+    max_temperature: float = 100.0
+    # Each sample is judged with this many random offsets of this standard deviation, in logits.
+    offset_draws: int = 256
+    offset_scale: float = 0.5
+    # Where there are no probabilities to go by, this share of the changed answers counts as lost.
+    # For classes it measures between a fifth and two fifths.
+    labels_share_lost: float = 1 / 3
+    entities_share_lost: float = 1 / 2
+    # With fewer samples, a fault that affects one input in a hundred may well not show at all.
+    samples_for_a_point: int = 300
+
+
+TUNING = MetricTuning()
