@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -53,6 +53,10 @@ class ComparisonRow:
         output_error: The error of the outputs relative to the dense model's.
         metric: What `evaluate` returned.
         seconds: The time taken to trace, prune and measure the output error.
+        grade: The verdict's grade. It is None for the dense model, as are the next two.
+        measure: The name of the measure that decides the grade, such as "loss".
+        value: That measure's value.
+        speedup: The measured speed-up, or None if the model was not timed.
     """
 
     ratio: float
@@ -63,6 +67,10 @@ class ComparisonRow:
     output_error: float
     metric: float
     seconds: float
+    grade: str | None = None
+    measure: str | None = None
+    value: float | None = None
+    speedup: float | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -81,7 +89,8 @@ class Comparison:
 
         Returns:
             Dicts with the keys "ratio", "method", "params", "macs", "cost" (the weight-decay
-            cost), "output_error", "metric" (from `evaluate`) and "seconds" (spent pruning).
+            cost), "output_error", "metric" (from `evaluate`), "seconds" (spent pruning), "grade",
+            "measure" and "value" (of the verdict), and "speedup".
         """
         return [asdict(result) for result in self.results]
 
@@ -114,7 +123,17 @@ class Comparison:
 
     def _build_table(self) -> Table:
         """Return the results as a table of formatted cells, one row for each method and ratio."""
-        header = ("method", "ratio", "parameters", "MACs", "cost", "output error", "metric")
+        header = (
+            "method",
+            "ratio",
+            "parameters",
+            "MACs",
+            "cost",
+            "output error",
+            "metric",
+            "verdict",
+            "speed-up",
+        )
         rows = [
             (
                 r.method,
@@ -124,6 +143,8 @@ class Comparison:
                 f"{r.cost:.5g}",
                 f"{r.output_error:.3g}",
                 f"{r.metric:.5g}",
+                f"{r.grade} ({r.measure} {r.value:.3g})" if r.grade else "-",
+                "-" if r.speedup is None else f"{r.speedup:.2f}",
                 f"{r.seconds:.1f}",
             )
             for r in self.results
@@ -137,6 +158,8 @@ def compare(
     calibration: Any,
     evaluate: Callable[[nn.Module], Any],
     ratios: Iterable[float] = (0.25, 0.5, 0.75),
+    *,
+    timed: bool = False,
     **keywords: Any,
 ) -> Comparison:
     """Prune copies of `model` by magnitude, by magnitude with a refit, and by the lasso.
@@ -157,6 +180,7 @@ def compare(
         evaluate: A function that takes a model in eval mode and returns one number, such as its
             test accuracy.
         ratios: The values of `pruning_ratio` to try, each in [0, 1).
+        timed: Whether to measure each ratio's speed-up in ONNX Runtime, which takes an export.
         **keywords: Keywords of `MultiTaskLassoPruner`, except for the targets and
             `iterative_steps`. With `global_pruning`, all methods get the lasso's widths.
 
@@ -178,10 +202,16 @@ def compare(
     metric = _evaluate_model(evaluate, copy.deepcopy(model))
     results: list[ComparisonRow] = []
     for ratio in ratios:
-        lasso, report = experiment.run("lasso", ratio, MultiTaskLassoPruner)
-        results += [*experiment.run_baselines(ratio, report), lasso]
+        lasso, report = experiment.run("lasso", ratio, partial(MultiTaskLassoPruner, timed=timed))
+        rows = [*experiment.run_baselines(ratio, report), lasso]
+        results += [replace(row, speedup=lasso.speedup) for row in rows]  # Their shapes are equal.
     before = report.params_before, report.macs_before, report.cost_before
-    return Comparison((ComparisonRow(0.0, "dense", *before, 0.0, metric, 0.0), *results))
+    return Comparison(
+        (
+            ComparisonRow(0.0, "dense", *before, 0.0, metric, 0.0, speedup=lasso.speedup and 1.0),
+            *results,
+        )
+    )
 
 
 class _Experiment:
@@ -241,7 +271,11 @@ class _Experiment:
         seconds = time.perf_counter() - start
         sizes = report.params_after, report.macs_after, report.cost_after
         metric = _evaluate_model(self._evaluate, model)
-        return ComparisonRow(ratio, method, *sizes, report.output_error, metric, seconds), report
+        assert report.verdict is not None
+        deciding = report.verdict.measures[0]
+        verdict = report.verdict.grade, deciding.name, deciding.value
+        figures = report.output_error, metric, seconds
+        return ComparisonRow(ratio, method, *sizes, *figures, *verdict, report.speedup), report
 
 
 def _evaluate_model(evaluate: Callable[[nn.Module], Any], model: nn.Module) -> float:

@@ -52,16 +52,16 @@ def check_approximation(
     """
     synthetic = [batch for batch in varied if not any(batch is given for given in batches)]
     try:
-        verdict = _judge_file(path, model, batches, task)
+        verdict = judge_file(path, model, batches, task)
         if synthetic and verdict.grade != "damaged":
-            varied_verdict = _judge_file(path, model, varied, task)
+            varied_verdict = judge_file(path, model, varied, task)
             verdict = varied_verdict if varied_verdict.grade == "damaged" else verdict
     except (FileError, DataError) as error:
         return ApproximateCheck(False, str(error))
     return ApproximateCheck(verdict.grade != "damaged", verdict.finding(which=""))
 
 
-def _judge_file(path: Path, model: nn.Module, batches: list[Any], task: TaskName | None) -> Verdict:
+def judge_file(path: Path, model: nn.Module, batches: list[Any], task: TaskName | None) -> Verdict:
     """Run an ONNX file and `model` on `batches`, and return the verdict on their agreement."""
     runtime, signature = Runtime(path), Signature(model)
     with inference_state(model):
@@ -84,6 +84,7 @@ def _judge_file(path: Path, model: nn.Module, batches: list[Any], task: TaskName
         sum(map(count_samples, batches)),
         held_out=True,
         untried=(),
+        unseen=True,
     )
 
 

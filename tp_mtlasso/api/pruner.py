@@ -143,6 +143,7 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
         higher_is_better: Whether a higher `evaluate` score is better. Pass False for a loss.
         latency_fn: A function that takes a model, whose weights may be arbitrary, and returns
             its latency in seconds. Under any target, the report then includes the speed-up.
+        timed: Measure the speed-up in ONNX Runtime, even under a target that does not need it.
         threads: The number of threads on which ONNX Runtime is timed.
         reg: The default strength of `regularize` and `proximal_step`, which are used in
             training. It has no effect on `step`.
@@ -245,6 +246,7 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
         evaluate: Evaluate | None = None,
         higher_is_better: bool = True,
         latency_fn: LatencyFn | None = None,
+        timed: bool = False,
         threads: int = 1,
         reg: float = 1e-4,
         global_pruning: bool = False,
@@ -291,6 +293,7 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
             higher_is_better=higher_is_better,
             latency_fn=latency_fn,
             int8=int8,
+            timed=timed,
             threads=threads,
             chooses_by_verdict=quality is not None,
         )

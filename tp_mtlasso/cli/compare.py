@@ -21,6 +21,7 @@ from tp_mtlasso.cli.options import CompareOptions
 from tp_mtlasso.io.sources.inputs.samples import repeat_median_sample, split_examples
 
 _TABLE, _PICTURE = "comparison.json", "comparison.png"
+_VERDICT = "The verdict is that of `prune`, with its deciding measure. A loss is in points."
 
 
 def run_compare(options: CompareOptions) -> None:
@@ -39,11 +40,12 @@ def run_compare(options: CompareOptions) -> None:
                 fitted,
                 lambda model: measure_explained_variance(model, dense, held_out),
                 options.ratios,
+                timed=True,
                 seed=options.seed,
                 task=source.inputs.task,
             )
         # The table is printed first, so that it is not lost if the files cannot be written.
-        click.echo(f"{comparison}\n\nThe metric is the R² against the dense model.")
+        click.echo(f"{comparison}\n\nThe metric is the R² against the dense model. {_VERDICT}")
         click.echo(f"{OUTPUT_ERROR}\n{COST}")
         comparison.plot(output.draft / _PICTURE, metric="R² against the dense model")
         (output.draft / _TABLE).write_text(json.dumps(comparison.to_rows(), indent=2), "utf-8")

@@ -8,10 +8,13 @@ from tp_mtlasso.api.labels.splitting import divide_examples
 from tp_mtlasso.api.labels.tuning import TUNING
 from tp_mtlasso.cli.common import make_request, print_status, read_examples
 from tp_mtlasso.cli.options import PruneOptions
+from tp_mtlasso.data.division import limit_held_out_share
+from tp_mtlasso.data.tuning import TUNING as DATA_TUNING
 from tp_mtlasso.errors import ArgumentError, DataError, MTLassoWarning
 from tp_mtlasso.io.readers.records import DataRequest
 from tp_mtlasso.io.sources.inputs.base import Example, Inputs, peek
 from tp_mtlasso.io.sources.source import Source
+from tp_mtlasso.io.sources.tuning import TUNING as SOURCE_TUNING
 from tp_mtlasso.model.outputs.description import TaskName
 
 
@@ -26,6 +29,7 @@ class PruningData:
         search: The labelled samples that guide the search under `--max-drop`, or else None.
         notes: Remarks for the report on which samples were scored.
         warnings: Doubts for the report about the labels.
+        extra: How many of the examples were read only to make the verdict surer.
     """
 
     examples: list[Example]
@@ -34,6 +38,14 @@ class PruningData:
     search: Benchmark | None = None
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+    extra: int = 0
+
+    def choose_held_out_share(self, chooses_by_verdict: bool) -> float:
+        """Return the share of the examples to hold out from the fit."""
+        count = len(self.examples)
+        if chooses_by_verdict:
+            return limit_held_out_share(DATA_TUNING.verdict_search_share, count)
+        return 1 - (1 - SOURCE_TUNING.held_out_share) * (count - self.extra) / count
 
 
 def read_data(source: Source, options: PruneOptions) -> PruningData:
@@ -46,7 +58,7 @@ def read_data(source: Source, options: PruneOptions) -> PruningData:
     inputs, request = source.inputs, make_request(options)
     with_search = options.max_drop is not None
     if options.eval_data is None and options.label_column is None and not with_search:
-        return PruningData(read_examples(inputs, request), inputs.task)
+        return _read_without_labels(inputs, request)
 
     _check_can_score(inputs)
     labelled = replace(request, path=options.eval_data or options.data, needs_labels=True)
@@ -69,6 +81,21 @@ def read_data(source: Source, options: PruneOptions) -> PruningData:
     shares += f", and {scoring.samples:,} others give the score."
     print_status(f"Its {scoring.metric.name} is {scoring.dense_score:.4g}. {shares}")
     return PruningData(division.pruning, task, scoring, search, division.notes, doubts)
+
+
+def _read_without_labels(inputs: Inputs, request: DataRequest) -> PruningData:
+    """Read the examples to prune on and, by default, enough others to resolve a point.
+
+    Only a model that gives answers needs those, since one wrong answer in a hundred is a point.
+    """
+    if request.samples is not None or inputs.answer_kind is None:
+        return PruningData(read_examples(inputs, request), inputs.task)
+    usual = inputs.default_count(request)
+    wanted = usual + min(
+        SOURCE_TUNING.judged_per_usual_sample * usual, DATA_TUNING.max_judging_samples
+    )
+    examples = read_examples(inputs, replace(request, samples=wanted))
+    return PruningData(examples, inputs.task, extra=max(len(examples) - usual, 0))
 
 
 def _read_for_pruning(inputs: Inputs, request: DataRequest, labelled: DataRequest) -> list[Example]:

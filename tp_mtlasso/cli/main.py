@@ -29,7 +29,7 @@ _SHARE = click.FloatRange(0, 1, min_open=True)
 _STOCK_HELP = "Allow only shapes that transformers' from_pretrained can open."
 _EXAMPLES = """\b
 Examples:
-  tp-mtlasso prune timm:resnet50.a1_in1k --data photos/ --speedup 1.5 -o slim/
+  tp-mtlasso prune timm:resnet50.a1_in1k --data photos/ -o slim/
   tp-mtlasso prune sentence-transformers/all-MiniLM-L6-v2 --data sentences.txt \\
       --ratio 0.25 --stock --int8 -o slim/
   tp-mtlasso prune my-reranker/ --data pairs.csv --column query --column passage \\
@@ -159,10 +159,15 @@ def main() -> None:
 @main.command(epilog=_EXAMPLES, short_help="Prune a model, and write it with an ONNX file.")
 @_combine(_model, _data, _output)
 @click.option(
+    "--quality",
+    type=click.Choice(["close", "changed"]),
+    help="Target: the fastest model whose verdict is at least this. A close model loses about a "
+    "point at most.  [default: close, if no other target is given]",
+)
+@click.option(
     "--speedup",
     type=click.FloatRange(1, min_open=True),
-    help="Target: run this many times as fast in ONNX Runtime, on one CPU thread.  "
-    "[default: 1.5, if no other target is given]",
+    help="Target: run this many times as fast in ONNX Runtime on the CPU.",
 )
 @click.option("--macs", type=_SHARE, help="Target: keep this share of the multiply-accumulates.")
 @click.option("--params", type=_SHARE, help="Target: keep this share of the parameters.")
@@ -203,9 +208,10 @@ def main() -> None:
     help="The number of training steps in recovery.  [default: chosen by the model's size]",
 )
 @click.option(
-    "--int8",
-    is_flag=True,
-    help="Ship an int8 file. The target, the verdict and the score are then that file's.",
+    "--int8/--no-int8",
+    default=None,
+    help="Whether to ship an int8 file. The target, the verdict and the score are then that "
+    "file's.  [default: wherever it pays under --quality, and otherwise no]",
 )
 @click.option(
     "--ignore", multiple=True, help="A layer to leave unpruned, by name or glob. Can be repeated."
@@ -215,6 +221,12 @@ def main() -> None:
     type=click.IntRange(1),
     default=1,
     help="The batch size at which speed is measured.",
+)
+@click.option(
+    "--threads",
+    type=click.IntRange(1),
+    default=1,
+    help="The number of CPU threads on which speed is measured.",
 )
 @click.option("--device", default="cpu", help="The device to prune on, such as cuda.")
 @click.option(
@@ -283,7 +295,7 @@ def compare(options: CompareOptions) -> bool:
     "--tolerance",
     type=click.FloatRange(0),
     help="The change in the outputs to allow, as a share of their size.  "
-    "[default: 0.001, or 0.1 against a dense model]",
+    "[default: 0.001, or the verdict against a dense model]",
 )
 @_subcommand(VerifyOptions)
 def verify(options: VerifyOptions) -> bool:

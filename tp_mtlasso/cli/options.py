@@ -42,6 +42,7 @@ class WritingOptions(ModelOptions, DataOptions):
 class PruneOptions(WritingOptions):
     """The options of `prune`. Its first six fields are targets, which are None unless given."""
 
+    quality: Literal["close", "changed"] | None
     speedup: float | None
     macs: float | None
     params: float | None
@@ -52,9 +53,10 @@ class PruneOptions(WritingOptions):
     stock: bool
     recover: bool
     steps: int | None
-    int8: bool
+    int8: bool | None
     ignore: tuple[str, ...]
     batch_size: int
+    threads: int
     device: str
     fail_on: Literal["damaged", "changed", "never"]
 

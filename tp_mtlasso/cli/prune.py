@@ -10,6 +10,7 @@ from torch import nn
 
 import tp_mtlasso as mtl
 from tp_mtlasso.api.delivery import check_output
+from tp_mtlasso.api.file_checks import INT8_FILE, ONNX_FILE
 from tp_mtlasso.api.labels.fingerprints import FITTED_FILE, FittedSamples
 from tp_mtlasso.cli.advice import rephrase
 from tp_mtlasso.cli.common import (
@@ -25,12 +26,13 @@ from tp_mtlasso.cli.delivery import CommandDelivery
 from tp_mtlasso.cli.labels import read_data
 from tp_mtlasso.cli.options import PruneOptions
 from tp_mtlasso.compression.shipping import FileMeasurement
+from tp_mtlasso.data.samples import spread_batches
 from tp_mtlasso.errors import first_line
 from tp_mtlasso.io.sources.inputs.base import Example
 from tp_mtlasso.io.sources.inputs.samples import repeat_median_sample, split_examples
 from tp_mtlasso.utils.tables import Table
 
-_DEFAULT_SPEEDUP = 1.5  # the target if the user gives none
+_CHECKED_SAMPLES = 128  # The files are compared with the slim model on about this many samples.
 _FAILING_GRADES = {"never": (), "damaged": ("damaged",), "changed": ("changed", "damaged")}
 
 
@@ -48,7 +50,9 @@ def run_prune(options: PruneOptions) -> bool:
         output.check_names([FITTED_FILE])
         _move_to_device(source.model, options.device)
         data = read_data(source, options)
-        parts = split_examples(data.examples, options.seed)
+        parts = split_examples(
+            data.examples, options.seed, data.choose_held_out_share("quality" in keywords)
+        )
         fitted, held_out = (source.inputs.batch(samples_of(part)) for part in parts)
         record = _record_fitted(parts[0], options)
         example = repeat_median_sample(samples_of(data.examples), options.batch_size)
@@ -61,10 +65,8 @@ def run_prune(options: PruneOptions) -> bool:
             evaluate=data.search.score_cautiously if data.search else None,
             **keywords,
         )
-        if "speedup" in keywords and options.device != "cpu":
-            print_status(
-                f"The speed-up is measured on one CPU thread. Only pruning uses {options.device}."
-            )
+        if keywords.keys() & {"speedup", "quality"} and options.device != "cpu":
+            print_status(f"Speed is measured on the CPU. Only pruning uses {options.device}.")
         print_status("Pruning")
         # The report repeats the step's warnings, so they are not shown as they occur.
         with (
@@ -81,16 +83,31 @@ def run_prune(options: PruneOptions) -> bool:
         # A factory has been run already, so the user has named or trusted it.
         trusted = options.trust_remote_code or source.kind == "factory"
         delivery = CommandDelivery(
-            *(output, source, example, held_out, trusted, print_status),
+            *(
+                output,
+                source,
+                example,
+                spread_batches(held_out, _CHECKED_SAMPLES),
+                trusted,
+                print_status,
+            ),
             options=options,
             record=record,
             benchmark=data.scoring,
         )
         assert report.verdict is not None
         delivery.passed = report.verdict.grade not in _FAILING_GRADES[options.fail_on]
-        warn_if_diverted(delivery.run(pruner, report), options.output)
+        warn_if_diverted(publication := delivery.run(pruner, report), options.output)
     _print_results(report, delivery)
+    if delivery.passed and report.verdict.grade != "damaged":
+        click.echo(f"The file to ship is {publication.folder / _choose_file(report)}.")
     return delivery.passed
+
+
+def _choose_file(report: mtl.PruningReport) -> str:
+    """Return the name of the ONNX file to ship: the int8 one, if there is one that is faster."""
+    speedups = [file.speedup for file in report.int8]
+    return INT8_FILE if speedups and speedups[-1] > speedups[-2] else ONNX_FILE
 
 
 def _record_fitted(examples: list[Example], options: PruneOptions) -> FittedSamples:
@@ -108,6 +125,7 @@ def _make_pruner_keywords(options: PruneOptions) -> dict[str, Any]:
         ArgumentError: There are several targets, or `--steps` comes with `--no-recover`.
     """
     targets = {
+        "--quality": ("quality", options.quality),
         "--speedup": ("speedup", options.speedup),
         "--macs": ("target_macs", options.macs),
         "--params": ("target_params", options.params),
@@ -122,12 +140,13 @@ def _make_pruner_keywords(options: PruneOptions) -> dict[str, Any]:
         raise mtl.ArgumentError(
             "--steps sets the length of recovery, which --no-recover turns off. Pass only one."
         )
-    keyword, value = targets[flags[0]] if flags else ("speedup", _DEFAULT_SPEEDUP)
+    keyword, value = targets[flags[0]] if flags else ("quality", "close")
     return {
         keyword: value,
         **(choose_cuts(options.stock) if options.ratio is None else {}),
         "stock": options.stock,
-        "int8": options.int8,
+        "int8": (keyword == "quality" and "auto") if options.int8 is None else options.int8,
+        "threads": options.threads,
         "recover": options.steps or options.recover,
         "ignored_layers": options.ignore,
         "seed": options.seed,

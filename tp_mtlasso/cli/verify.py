@@ -1,5 +1,6 @@
 """The subcommand `tp-mtlasso verify`."""
 
+import math
 import warnings
 from functools import partial
 from itertools import islice
@@ -16,6 +17,7 @@ from tp_mtlasso.api.file_checks import (
     OUTPUT_ROUNDING,
     check_approximation,
     find_onnx_files,
+    judge_file,
 )
 from tp_mtlasso.api.labels.fingerprints import FITTED_FILE, FittedSamples
 from tp_mtlasso.cli.advice import rephrase
@@ -34,8 +36,7 @@ from tp_mtlasso.io.sources.folder import open_source, reopen
 from tp_mtlasso.io.sources.inputs.base import Inputs
 from tp_mtlasso.io.sources.inputs.text_tasks.language import LanguageInputs
 from tp_mtlasso.model.calling import ForwardFn
-
-_DEFAULT_DENSE_TOLERANCE = 0.1  # the output error that is allowed against a dense model
+from tp_mtlasso.model.outputs.description import TaskName
 
 
 def run_verify(options: VerifyOptions) -> bool:
@@ -71,12 +72,27 @@ def run_verify(options: VerifyOptions) -> bool:
             passed.append(check.passed)
     if dense is not None:
         click.echo(f"\nAgainst {options.against}:")
-        allowed = _DEFAULT_DENSE_TOLERANCE if tolerance is None else tolerance
         for path in files:
             is_exact = path == options.folder / ONNX_FILE
-            passed.append(_verify_file(path, dense, batches, allowed, is_exact=is_exact))
+            if tolerance is not None or is_exact:  # Without a tolerance, this checks the cost.
+                allowed = math.inf if tolerance is None else tolerance
+                passed.append(_verify_file(path, dense, batches, allowed, is_exact=is_exact))
+            is_usable = _print_verdict(path, dense, batches, source.inputs.task)
+            passed.append(is_usable or tolerance is not None)
     click.echo(f"\n{OUTPUT_ERROR}\n{SIGNAL_ERROR}\n{COST}")
     return all(passed)
+
+
+def _print_verdict(path: Path, dense: nn.Module, batches: list[Any], task: TaskName | None) -> bool:
+    """Print the verdict on an ONNX file, and return whether it runs and is not badly damaged."""
+    try:
+        verdict = judge_file(path, dense, batches, task)
+    except mtl.FileError as error:  # The other files must still be checked.
+        click.echo(f"{path}: FAILED\n  - {rephrase(str(error))}")
+        return False
+    outcome = "FAILED" if verdict.grade == "damaged" else verdict.grade
+    click.echo(rephrase("\n  ".join([f"{path}: {outcome}", *verdict.lines()])))
+    return verdict.grade != "damaged"
 
 
 def _read_unfitted_samples(inputs: Inputs, options: VerifyOptions) -> list[Any]:

@@ -18,7 +18,7 @@ def finish(best: Candidate, context: Context, effort: float = 1.0) -> Candidate:
     if context.recoverer is not None and not best.is_final:
         best = recover(best, context, effort)
     best = _quantize_if_possible(best, context)
-    if best.file is not None or shipper.options.latency_fn is not None:
+    if best.file is not None or shipper.options.timed or shipper.options.latency_fn is not None:
         best = shipper.time(best)
     return best if best.score is not None else context.scorer.score(best)
 

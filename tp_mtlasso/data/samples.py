@@ -1,7 +1,7 @@
 """Holding samples out for validation, and forming new batches that suit the model."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from operator import itemgetter
@@ -142,6 +142,17 @@ def take_first_batches(
             taken.append(batch)
         count -= size(batch)
     return taken
+
+
+def spread_batches(
+    batches: Sequence[Any], amount: float, size: Callable[[Any], int] = count_samples
+) -> list[Any]:
+    """Return evenly spaced batches whose sizes add up to about `amount`, or all of them.
+
+    Batches of texts are sorted by length, so the first ones alone would not be typical.
+    """
+    count = min(math.ceil(len(batches) * amount / sum(map(size, batches))), len(batches))
+    return [batches[(2 * i + 1) * len(batches) // (2 * count)] for i in range(count)]
 
 
 def arrange_samples(

@@ -14,11 +14,11 @@ from tp_mtlasso.compression.int8.statistics import (
     iterate_input_moments,
     measure_inputs,
     measure_output_weights,
-    spread_batches,
 )
 from tp_mtlasso.compression.int8.tuning import TUNING
 from tp_mtlasso.compression.int8.units import ConvolutionUnit, Precision, ProductUnit, Unit
 from tp_mtlasso.data.pieces import count_samples, volume_of
+from tp_mtlasso.data.samples import spread_batches
 from tp_mtlasso.data.signature import Signature
 from tp_mtlasso.io.onnx.int8.channels import equalise_channels, follow_channels, measure_ranges
 from tp_mtlasso.io.onnx.int8.convolutions import plan_activations, write_int8_activations

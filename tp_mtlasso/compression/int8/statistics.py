@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from tp_mtlasso.calibration.calibration import Calibration
 from tp_mtlasso.calibration.influence import measure_influence, measure_output_variation
 from tp_mtlasso.compression.int8.tuning import TUNING
-from tp_mtlasso.data.pieces import count_samples, volume_of
+from tp_mtlasso.data.pieces import volume_of
 from tp_mtlasso.data.processes import Processes
+from tp_mtlasso.data.samples import spread_batches
 from tp_mtlasso.model.calling import only_input
 from tp_mtlasso.model.state import tentatively
 from tp_mtlasso.numerics.quantization.ranges import Ranges
@@ -47,17 +48,6 @@ class InputMoments:
     mean: Tensor
     covariance: Tensor
     rows: int
-
-
-def spread_batches(
-    batches: Sequence[Any], amount: float, size: Callable[[Any], int] = count_samples
-) -> list[Any]:
-    """Return evenly spaced batches whose sizes add up to about `amount`, or all of them.
-
-    Batches of texts are sorted by length, so the first ones alone would not be typical.
-    """
-    count = min(math.ceil(len(batches) * amount / sum(map(size, batches))), len(batches))
-    return [batches[(2 * i + 1) * len(batches) // (2 * count)] for i in range(count)]
 
 
 def measure_inputs(

@@ -24,6 +24,7 @@ class ScoringOptions:
     Attributes:
         int8: Whether what ships is an int8 ONNX file, and not the model in floating point.
             "auto" leaves that to a search by the verdict.
+        timed: Whether the result is timed even if the target does not need that.
         threads: The number of threads on which ONNX Runtime is timed.
         evaluate: Returns a model's score, such as its accuracy. None means that nothing is scored.
         higher_is_better: Whether a higher score is a better one.
@@ -31,6 +32,7 @@ class ScoringOptions:
     """
 
     int8: bool | Literal["auto"] = False
+    timed: bool = False
     threads: int = 1
     evaluate: Evaluate | None = None
     higher_is_better: bool = True
@@ -38,6 +40,7 @@ class ScoringOptions:
 
     def __post_init__(self) -> None:
         check_choice("int8", self.int8, (True, False, "auto"))
+        check_choice("timed", self.timed, (True, False))
         check_integer("threads", self.threads, 1)
         check_functions(evaluate=self.evaluate, latency_fn=self.latency_fn)
         check_choice("higher_is_better", self.higher_is_better, (True, False))

@@ -140,6 +140,6 @@ class QualitySearch:
     def _explain_no_gain(self) -> str:
         """Return the warning for a search in which nothing helped."""
         return (
-            f"Nothing that was tried is both faster and {self._quality}, so the model is unchanged. "
-            "Pass more calibration data, or allow more loss with `quality`='changed' or `speedup`."
+            f"Nothing that was tried is both faster and {self._quality}, so the model is "
+            "unchanged. Pass more calibration data, or allow more loss with `quality='changed'`."
         )

@@ -17,6 +17,8 @@ class SourceTuning:
     min_samples: int = 8
     # The share of the samples that is held out from fitting, to judge the slim model on.
     held_out_share: float = 1 / 8
+    # A model that gives answers is judged on up to this many more samples for each default one.
+    judged_per_usual_sample: int = 2
     # An array is a table if its samples are flat and at most this wide. Wider ones are signals,
     # such as recordings, of which thousands would take too much memory.
     max_table_columns: int = 4096

@@ -26,21 +26,23 @@ def read_enough_examples(inputs: Inputs, request: DataRequest) -> list[Example]:
     return examples
 
 
-def split_examples(examples: list[Example], seed: int) -> tuple[list[Example], list[Example]]:
+def split_examples(
+    examples: list[Example], seed: int, share: float = TUNING.held_out_share
+) -> tuple[list[Example], list[Example]]:
     """Return the examples to fit on, and held-out ones that share no group or sample with them.
 
-    Both lists keep the examples' order.
+    About `share` of them are held out. Both lists keep the examples' order.
 
     Raises:
         DataError: All examples are copies of one, or belong to one group.
     """
     keys = [number if e.group is None else e.group for number, e in enumerate(examples)]
     if len(set(keys)) == len(examples):
-        _, samples = split_samples([e.sample for e in examples], TUNING.held_out_share, seed)
+        _, samples = split_samples([e.sample for e in examples], share, seed)
         ids = set(map(id, samples))
         fitted = [example for example in examples if id(example.sample) not in ids]
         return fitted, [example for example in examples if id(example.sample) in ids]
-    chosen = _choose_held_out_groups(Counter(keys), seed)
+    chosen = _choose_held_out_groups(Counter(keys), share, seed)
     fitted = [example for example, key in zip(examples, keys, strict=True) if key not in chosen]
     held_out = [example for example, key in zip(examples, keys, strict=True) if key in chosen]
     if not (fitted := _drop_copies(fitted, held_out, seed)):
@@ -51,9 +53,9 @@ def split_examples(examples: list[Example], seed: int) -> tuple[list[Example], l
     return fitted, held_out
 
 
-def _choose_held_out_groups(sizes: Counter[str | int], seed: int) -> set[str | int]:
-    """Return random groups that together make up the held-out share of the examples."""
-    wanted = TUNING.held_out_share * sizes.total()
+def _choose_held_out_groups(sizes: Counter[str | int], share: float, seed: int) -> set[str | int]:
+    """Return random groups that together make up `share` of the examples."""
+    wanted = share * sizes.total()
     order = random.Random(seed).sample(list(sizes), len(sizes))
     order.sort(key=lambda group: sizes[group] > wanted)  # Large groups are the last resort.
     chosen: set[str | int] = set()
