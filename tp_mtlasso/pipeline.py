@@ -53,6 +53,7 @@ from tp_mtlasso.structure.counts import Sizes
 from tp_mtlasso.structure.graph.layer import HiddenLayer, Supports
 from tp_mtlasso.structure.graph.structure import Scope
 from tp_mtlasso.structure.stock import update_stock_config
+from tp_mtlasso.utils.dispatch.kernels import fastest_products
 from tp_mtlasso.utils.safeguard import SAFEGUARD
 
 
@@ -254,7 +255,8 @@ def _open_step(
     With `in_half`, a large model's matrices may stay in half precision.
     """
     run = Runner(model, settings.forward_fn)
-    with transaction(model, partial(run, data.example) if in_half else None) as active_transaction:
+    trial = partial(run, data.example) if in_half else None
+    with transaction(model, trial) as active_transaction, fastest_products(model):
         unpack(run, data.example, scope.unpacking, [*scope.ignored, *active_transaction.frozen])
         teacher = Teacher.of(run, settings.decayed)
         yield prepare(active_transaction, teacher, data, scope, settings, rebalance=True)

@@ -40,6 +40,7 @@ Key = TypeVar("Key")
 _ENOUGH_SAMPLES = 2048
 _ENOUGH_IMAGES = 64  # Each image has many positions, and those of other images are similar.
 _ENOUGH_TOKENS = 1024  # This is for a model that scores each token, so that each has a gradient.
+_ENOUGH_TEXT_TOKENS = 6144  # This is for a model that scores each text as a whole.
 # This share of the mean is added at each position, since one direction gives a rough estimate.
 _POSITION_FLOOR = 0.1
 # The same is done for each channel, since one that is idle on these samples may not be on others.
@@ -302,7 +303,10 @@ def _backpropagate(
     if any(x.dim() > 3 for x in tensors(batch)[:1]):
         return samples / _ENOUGH_IMAGES
     scored = len(next(iter(outputs.values())))
-    return scored / (_ENOUGH_TOKENS if scored > samples else _ENOUGH_SAMPLES)
+    if scored > samples:
+        return scored / _ENOUGH_TOKENS
+    ids = [x for x in tensors(batch)[:1] if x.dim() == 2 and not x.is_floating_point()]
+    return max([samples / _ENOUGH_SAMPLES, *(x.numel() / _ENOUGH_TEXT_TOKENS for x in ids)])
 
 
 def _scalar_with_gradient(score: Tensor, direction: Tensor) -> Tensor:

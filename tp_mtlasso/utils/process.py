@@ -55,15 +55,22 @@ def full_precision(device: torch.device) -> Iterator[None]:
         yield
 
 
+def is_only_thread() -> bool:
+    """Return whether no other thread is running that could see a change to a global setting.
+
+    Daemon threads do not count, because notebooks and progress bars always have some.
+    """
+    return all(t.daemon or t is threading.current_thread() for t in threading.enumerate())
+
+
 @contextmanager
 def seeding_python(seed: int) -> Iterator[None]:
     """Seed Python's and NumPy's global generators inside the block, and restore them afterwards.
 
-    Nothing is done if other threads are running, since they may be using the generators. Daemon
-    threads do not count, because notebooks and progress bars always have some.
+    Nothing is done if other threads are running, since they may be using the generators.
     """
     with ExitStack() as undo:
-        if all(t.daemon or t is threading.current_thread() for t in threading.enumerate()):
+        if is_only_thread():
             undo.callback(random.setstate, random.getstate())
             undo.callback(np.random.set_state, np.random.get_state())
             random.seed(seed)
