@@ -128,3 +128,18 @@ def untrained_digit_mlp():
 def tiny_mlp():
     """The factory that the fixture of the command's folder names."""
     return mlp(4, 12, 2)
+
+
+def wide_digit_mlp():
+    """A factory for the command: `trained_mlp`, with eight copies of each hidden neuron."""
+    first, _, second, _, last = trained_mlp()
+    wide = mlp(64, 8 * 96, 8 * 64, 10)
+    weights = (
+        first.weight.repeat(8, 1),
+        second.weight.repeat(8, 8) / 8,
+        last.weight.repeat(1, 8) / 8,
+    )
+    biases = first.bias.repeat(8), second.bias.repeat(8), last.bias
+    for layer, weight, bias in zip(wide[::2], weights, biases, strict=True):
+        layer.load_state_dict({"weight": weight, "bias": bias})
+    return wide

@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 
+import numpy as np
 import onnx
 import onnxruntime
 import pytest
@@ -15,7 +16,7 @@ from safetensors.torch import save_model
 from sentence_transformers import SentenceTransformer
 
 import tp_mtlasso as mtl
-from tests.networks import digits, error, parameters, trained_mlp
+from tests.networks import digits, error, parameters, trained_mlp, wide_digit_mlp
 from tp_mtlasso.calibration import progress
 
 FACTORY = "tests.networks:untrained_digit_mlp"
@@ -191,3 +192,19 @@ def test_code_and_pickles_in_a_models_folder_are_not_run(command, files, tmp_pat
     (model := hf.AutoModel.from_pretrained(files / "sentences")).config.save_pretrained(tmp_path)
     torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
     assert "safetensors" in command("inspect", tmp_path, code=2) and not (tmp_path / "ran").exists()
+
+
+def test_with_no_target_it_ships_the_fastest_close_model(command, tmp_path):
+    torch.manual_seed(0)
+    save_model(wide_digit_mlp(), weights := tmp_path / "wide.safetensors")
+    np.save(data := tmp_path / "digits.npy", digits()[0].numpy())
+    model = "tests.networks:wide_digit_mlp", "--weights", weights
+    options = "--batch-size", 64, "--steps", 5, "-o", tmp_path / "slim"
+    output = command("prune", *model, "--data", data, *options)
+    report = json.loads((tmp_path / "slim/report.json").read_text())
+    assert report["verdict"]["grade"] == "close" and report["verdict"]["unseen"]
+    assert report["trials"][0]["kind"] == "int8 alone" and report["speedup"] > 2
+    assert "on 1 CPU thread(s), at a batch size of 64" in output and "Tried" in output
+    session = onnxruntime.InferenceSession(re.search(r"The file to ship is (.*)\.", output)[1])
+    [logits] = session.run(None, {"input": (unseen := digits()[1]).numpy()})
+    assert (logits.argmax(1) == trained_mlp()(unseen).argmax(1).numpy()).mean() > 0.96

@@ -12,8 +12,6 @@ from tests.io.onnx.int8.oracles import check_portable, relative_error, run_file
 from tests.trust.architectures import Architecture, Block, architectures
 from tests.trust.test_properties import examples
 
-pytestmark = pytest.mark.filterwarnings("ignore::tp_mtlasso.MTLassoWarning")
-
 ARCHITECTURES = architectures().map(lambda architecture: replace(architecture, double=False))
 TARGETS = st.sampled_from(
     [

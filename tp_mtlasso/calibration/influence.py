@@ -72,8 +72,8 @@ class Influence:
     def of_batch(self, number: int, samples: int, count: int) -> Tensor | None:
         """Return the flat weights of one batch's positions, which are one on average.
 
-        A batch that was not measured gets the mean of those that were, position by position, or
-        None if none of them had its shape.
+        A batch that was not measured gets the mean of those that were, position by position. If
+        none had its shape, the most similar is stretched, so a text's first token stays the first.
 
         Args:
             number: The batch's index.
@@ -83,7 +83,14 @@ class Influence:
         if number in self.positions:
             return self.positions[number].flatten()
         matching = next((w for w in self.typical.values() if w.numel() * samples == count), None)
-        return None if matching is None else matching.repeat(1, samples, 1).flatten()
+        if matching is None:
+            length, similar = count // samples, (w for w in self.typical.values() if len(w) == 1)
+            nearest = min(similar, key=lambda w: abs(w.numel() - length), default=None)
+            if nearest is None or length * samples != count:
+                return None
+            places = torch.linspace(0, nearest.numel() - 1, length, device="cpu").round().long()
+            matching = nearest[..., places] * (nearest.mean() / nearest[..., places].mean())
+        return matching.repeat(1, samples, 1).flatten()
 
 
 def _average_by_key(mappings: list[dict[Key, Tensor]]) -> dict[Key, Tensor]:

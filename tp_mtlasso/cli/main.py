@@ -283,7 +283,7 @@ def compare(options: CompareOptions) -> bool:
 @click.option(
     "--against",
     metavar="MODEL",
-    help="Also compare the files with this dense model, besides the folder's slim model. "
+    help="Also give each file a verdict against this dense model, and fail a badly damaged one. "
     "Samples that the slim model was fitted on are left out.",
 )
 @click.option(

@@ -11,8 +11,6 @@ from tp_mtlasso.compression.int8.conversion import Conversion
 from tp_mtlasso.compression.int8.units import Precision
 from tp_mtlasso.io.onnx.export import write_graph
 
-pytestmark = pytest.mark.filterwarnings("ignore::tp_mtlasso.MTLassoWarning")
-
 
 def prepare_converter(model, x, folder):
     """Take one step, and return a function that writes its graph in a given precision."""

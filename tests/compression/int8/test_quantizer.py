@@ -20,8 +20,6 @@ from tp_mtlasso.compression.int8.units import Precision
 from tp_mtlasso.compression.timing import clocks
 from tp_mtlasso.io.onnx.export import write_graph
 
-pytestmark = pytest.mark.filterwarnings("ignore::tp_mtlasso.MTLassoWarning")
-
 X, ASIDE = noise(256, 6), noise(128, 6, seed=1)
 IMAGES, OTHER_IMAGES = noise(128, 2, 6, 6), noise(64, 2, 6, 6, seed=1)
 
