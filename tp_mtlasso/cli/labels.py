@@ -8,7 +8,7 @@ from tp_mtlasso.api.labels.splitting import divide_examples
 from tp_mtlasso.api.labels.tuning import TUNING
 from tp_mtlasso.cli.common import make_request, print_status, read_examples
 from tp_mtlasso.cli.options import PruneOptions
-from tp_mtlasso.data.division import limit_held_out_share
+from tp_mtlasso.data.splitting.division import limit_held_out_share
 from tp_mtlasso.data.tuning import TUNING as DATA_TUNING
 from tp_mtlasso.errors import ArgumentError, DataError, MTLassoWarning
 from tp_mtlasso.io.readers.records import DataRequest

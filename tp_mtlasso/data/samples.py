@@ -8,8 +8,6 @@ from operator import itemgetter
 from typing import Any
 
 from tp_mtlasso.data.batching import Batching, find_batching
-from tp_mtlasso.data.division import divide_fitted, divide_held_out, limit_held_out_share
-from tp_mtlasso.data.holdout import drop_copies, hold_out
 from tp_mtlasso.data.pieces import (
     Piece,
     count_samples,
@@ -22,6 +20,8 @@ from tp_mtlasso.data.pieces import (
     volume_of,
 )
 from tp_mtlasso.data.processes import Processes
+from tp_mtlasso.data.splitting.division import divide_fitted, divide_held_out, limit_held_out_share
+from tp_mtlasso.data.splitting.holdout import drop_copies, hold_out
 from tp_mtlasso.data.tuning import TUNING
 from tp_mtlasso.model.calling import Runner
 from tp_mtlasso.model.checks import run_and_check

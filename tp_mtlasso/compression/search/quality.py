@@ -96,8 +96,9 @@ class QualitySearch:
         )
         depth = guide.guess_first_depth(paths[0], search.predict_error, uncut.distance.error)
         seen = [min((try_at(path, depth) for path in paths), key=guide.rate)]
-        for _ in range(TUNING.quality_refinements):
-            if (proposal := guide.propose_depth(seen, 1.0)) is None:
+        while (proposal := guide.propose_depth(seen, 1.0)) is not None:
+            is_bracketed = min(x.strain for x in seen) <= 1 < max(x.strain for x in seen)
+            if len(seen) >= (TUNING.quality_cuts if is_bracketed else TUNING.max_quality_cuts):
                 break
             seen.append(try_at(seen[0].path, proposal))
         # Recovery brings a model back some way, so one cut may go beyond the limit.

@@ -76,7 +76,10 @@ class SearchTuning:
     # error of int8 alone suggests another within the bounds.
     first_depth: float = 0.5
     first_depth_bounds: tuple[float, float] = (0.2, 0.9)
-    quality_refinements: int = 3  # At most this many more cuts close in on the limit.
+    # The search ends after this many cuts if they lie on both sides of the limit, or else after the
+    # second number.
+    quality_cuts: int = 4
+    max_quality_cuts: int = 7
     aimed_strain: float = 0.9  # Each aims for this share of the limit.
     strain_exponent: float = 2.0  # The strain that a cut adds grows with this power of its depth.
     recoverable_strain: float = 1.5  # A cut with up to this strain is worth recovering.

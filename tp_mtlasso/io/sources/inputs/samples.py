@@ -7,9 +7,9 @@ from typing import Any
 from torch import nn
 
 from tp_mtlasso.data.copies.groups import Copies
-from tp_mtlasso.data.holdout import split_samples
 from tp_mtlasso.data.pieces import find_shared_positions, split_into_pieces, volume_of
 from tp_mtlasso.data.processes import Processes
+from tp_mtlasso.data.splitting.holdout import split_samples
 from tp_mtlasso.errors import DataError
 from tp_mtlasso.io.readers.records import DataRequest
 from tp_mtlasso.io.sources.inputs.base import Example, Inputs

@@ -12,7 +12,7 @@ from torch import nn
 import tp_mtlasso as mtl
 from tests.networks import digits, prune, trained_mlp
 from tests.stock import noise
-from tp_mtlasso.data.holdout import hold_out, split_samples
+from tp_mtlasso.data.splitting.holdout import hold_out, split_samples
 from tp_mtlasso.data.pieces import split_into_pieces
 from tp_mtlasso.data.processes import Processes
 from tp_mtlasso.data.samples import arrange_samples

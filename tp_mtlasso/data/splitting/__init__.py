@@ -1,0 +1,1 @@
+"""Dividing the samples among fitting, the search and the verdict."""
