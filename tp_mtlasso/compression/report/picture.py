@@ -86,6 +86,11 @@ def _draw_trade_off(axes: Axes, verdict: Verdict, trials: Sequence[Trial], gain:
             draw(kind, points, **style)
     draw("chosen" + ", on unseen samples" * verdict.unseen, [(gain, deciding)], **_CHOSEN_STYLE)
     axes.set_ylabel(_AXIS_LABELS.get(deciding.name, f"% short of a perfect “{deciding.name}”"))
+    if axes.get_ylim()[1] > 2 * shortfall(
+        criterion.damaged
+    ):  # A ruined trial must not hide the rest.
+        axes.set_yscale("symlog", linthresh=2 * shortfall(criterion.close))
+        axes.yaxis.set_major_formatter("{x:g}")
     axes.set_ylim(bottom=0)
     axes.grid(alpha=0.25)
     axes.legend(frameon=False, fontsize="small", loc="upper left")

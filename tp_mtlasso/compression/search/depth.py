@@ -27,6 +27,12 @@ class Outcome:
     gain: float
 
 
+def find_bracket(seen: Sequence[Outcome], limit: float) -> tuple[float, float]:
+    """Return the depth of the deepest cut within `limit`, and of the next one beyond that."""
+    passing = max((x.depth for x in seen if x.strain <= limit), default=0.0)
+    return passing, min((x.depth for x in seen if x.depth > passing), default=math.inf)
+
+
 @dataclass(frozen=True)
 class DepthGuide:
     """A proposer of depths.
@@ -71,8 +77,7 @@ class DepthGuide:
 
         The result is None if that would not be measurably deeper than a cut already within it.
         """
-        passing = max((x.depth for x in seen if x.strain <= limit), default=0.0)
-        failing = min((x.depth for x in seen if x.depth > passing), default=math.inf)
+        passing, failing = find_bracket(seen, limit)
         wanted = self._log_added_strain(TUNING.aimed_strain * limit)
         points = [(math.log(max(x.depth, _TINY)), self._log_added_strain(x.strain)) for x in seen]
         nearest, *others = sorted(points, key=lambda point: abs(point[1] - wanted))

@@ -7,7 +7,7 @@ from tp_mtlasso.compression.context import Context
 from tp_mtlasso.compression.finishing import recover
 from tp_mtlasso.compression.reconstruction.candidates import Candidate, Trial
 from tp_mtlasso.compression.search.allocation import Path
-from tp_mtlasso.compression.search.depth import DepthGuide, Outcome
+from tp_mtlasso.compression.search.depth import DepthGuide, Outcome, find_bracket
 from tp_mtlasso.compression.search.search import Search
 from tp_mtlasso.compression.search.speed import SpeedSearch
 from tp_mtlasso.compression.search.tuning import TUNING
@@ -97,8 +97,9 @@ class QualitySearch:
         depth = guide.guess_first_depth(paths[0], search.predict_error, uncut.distance.error)
         seen = [min((try_at(path, depth) for path in paths), key=guide.rate)]
         while (proposal := guide.propose_depth(seen, 1.0)) is not None:
-            is_bracketed = min(x.strain for x in seen) <= 1 < max(x.strain for x in seen)
-            if len(seen) >= (TUNING.quality_cuts if is_bracketed else TUNING.max_quality_cuts):
+            passing, failing = find_bracket(seen, 1.0)
+            is_narrow = failing - passing < TUNING.narrow_bracket
+            if len(seen) >= (TUNING.quality_cuts if is_narrow else TUNING.max_quality_cuts):
                 break
             seen.append(try_at(seen[0].path, proposal))
         # Recovery brings a model back some way, so one cut may go beyond the limit.

@@ -76,9 +76,10 @@ class SearchTuning:
     # error of int8 alone suggests another within the bounds.
     first_depth: float = 0.5
     first_depth_bounds: tuple[float, float] = (0.2, 0.9)
-    # The search ends after this many cuts if they lie on both sides of the limit, or else after the
-    # second number.
-    quality_cuts: int = 4
+    # The search ends after this many cuts if two within the given depth of each other lie on both
+    # sides of the limit, and after the last number in any case.
+    quality_cuts: int = 3
+    narrow_bracket: float = 0.25
     max_quality_cuts: int = 7
     aimed_strain: float = 0.9  # Each aims for this share of the limit.
     strain_exponent: float = 2.0  # The strain that a cut adds grows with this power of its depth.
