@@ -110,5 +110,7 @@ def _expect_losses(logits: Tensor) -> Tensor:
     offsets = torch.randn(TUNING.offset_draws, logits.shape[2], generator=generator, device="cpu")
     slim, dense = (logits[:, :, None] + TUNING.offset_scale * offsets).unbind(1)
     probabilities = dense.softmax(2)
-    answered = probabilities.gather(2, slim.argmax(2, keepdim=True))[..., 0]
-    return (probabilities.amax(2) - answered).mean(1)
+    best, answer = probabilities.amax(2), slim.argmax(2)
+    answered = probabilities.gather(2, answer[..., None])[..., 0]
+    costs = best - answered + TUNING.min_flip_cost * (best + answered)
+    return (costs * (answer != dense.argmax(2))).mean(1)

@@ -13,7 +13,10 @@ class MetricTuning:
     max_temperature: float = 100.0
     # Each sample is judged with this many random offsets of this standard deviation, in logits.
     offset_draws: int = 256
-    offset_scale: float = 0.5
+    offset_scale: float = 1.0
+    # Even an exact tie that flips loses this share of the two classes' probability. Near ties lose
+    # more on new data than the dense model's probabilities say.
+    min_flip_cost: float = 0.1
     # Where there are no probabilities to go by, this share of the changed answers counts as lost.
     # For classes it measures between a fifth and two fifths.
     labels_share_lost: float = 1 / 3
