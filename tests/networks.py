@@ -143,3 +143,8 @@ def wide_digit_mlp():
     for layer, weight, bias in zip(wide[::2], weights, biases, strict=True):
         layer.load_state_dict({"weight": weight, "bias": bias})
     return wide
+
+
+def measure_of(verdict, name):
+    [measure] = [measure for measure in verdict.measures if measure.name == name]
+    return measure

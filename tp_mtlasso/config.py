@@ -25,6 +25,7 @@ class Keywords(TypedDict, total=False):
     """The keywords that the pruner, the criterion, `refit` and `recover` all take."""
 
     validation: Any
+    test: Any
     seed: int
     batch_fn: BatchFn | None
     forward_fn: ForwardFn | None
@@ -55,6 +56,7 @@ class Settings:
     """
 
     validation: Any = 0.125
+    test: Any = None
     seed: int = 0
     batch_fn: BatchFn | None = None
     forward_fn: ForwardFn | None = None

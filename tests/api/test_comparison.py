@@ -76,7 +76,7 @@ def test_it_prints_exports_and_plots(tmp_path):
     comparison, _ = compared(stock.mlp(), noise(128, 6), [0.25, 0.5])
     rows = json.loads(json.dumps(comparison.to_rows()))
     frame = pd.DataFrame(rows)
-    assert frame.shape == (7, 8) and len(str(comparison).splitlines()) == 2 + 7
+    assert frame.shape == (7, 12) and len(str(comparison).splitlines()) == 2 + 7
     figure = comparison.plot(tmp_path / "plot.png", size="params", metric="accuracy")
     lines = {line.get_label(): line for line in figure.axes[0].lines}
     lasso = frame[frame.method == "lasso"].sort_values("params")

@@ -41,7 +41,7 @@ def test_a_factory_is_pruned_reopened_and_verified(command, digit_net, files, tm
     output = command(
         "prune", *digit_net, "--macs", 0.3, "--steps", 5, "-o", out := tmp_path / "a/slim"
     )
-    assert "The slim model" in output.splitlines()[-1] or "ship it" in output.splitlines()[-1]
+    assert "The slim model" in output and output.endswith(f"to ship is {out / 'model.onnx'}.\n")
     slim, report, unseen = (
         mtl.load_pretrained(out, trust_remote_code=True),
         json.loads((out / "report.json").read_text()),

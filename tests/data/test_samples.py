@@ -6,6 +6,7 @@ from tests.stock import noise
 from tp_mtlasso import DataError
 from tp_mtlasso.data import batching
 from tp_mtlasso.data.processes import Processes
+from tp_mtlasso.data.reading import Data
 from tp_mtlasso.data.samples import arrange_samples
 from tp_mtlasso.model.calling import Runner, inference_state
 
@@ -15,7 +16,7 @@ X = noise(40, 3)
 def arranged(batches, validation=0.25, seed=0, forward=torch.tanh):
     with inference_state(model := nn.Identity()):
         run = Runner(model, lambda _, batch: forward(batch))
-        return arrange_samples(run, list(batches), validation, seed, Processes())
+        return arrange_samples(run, Data(None, list(batches), validation), seed, Processes())
 
 
 def rows(batches):
@@ -89,7 +90,7 @@ def test_images_go_channels_last_only_if_the_model_takes_that(flatten, channels_
     images = noise(8, 3, 4, 4)
     with inference_state(model := nn.Conv2d(3, 2, 1)):
         run = Runner(model, lambda conv, x: getattr(conv(x), flatten)(len(x), -1))
-        samples = arrange_samples(run, [images], 0.0, 0, Processes())
+        samples = arrange_samples(run, Data(None, [images], 0.0), 0, Processes())
     assert rows(samples.fit) == rows([images])
     assert all(batch.is_contiguous() != channels_last for batch in samples.fit)
 
@@ -107,6 +108,8 @@ def test_a_route_that_refuses_channels_last_gets_the_batch_as_it_came():
         return conv(x).view(len(x), -1) if len(x) > 3 else conv(x).flatten(1)
 
     with inference_state(model := nn.Conv2d(3, 2, 1)):
-        (batch,) = arrange_samples(run := Runner(model, forward), [images], 0.0, 0, Processes()).fit
+        (batch,) = arrange_samples(
+            run := Runner(model, forward), Data(None, [images], 0.0), 0, Processes()
+        ).fit
         assert not batch.is_contiguous()
         torch.testing.assert_close(run(batch), model(batch).flatten(1))

@@ -259,6 +259,7 @@ class _Experiment:
         data_keywords = {
             "calibration": expand_stacks(data.batches),
             "validation": validation,
+            "test": expand_stacks(data.test) or None,
             "batch_fn": None,
         }
         start = time.perf_counter()

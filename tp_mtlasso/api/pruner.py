@@ -178,6 +178,8 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
             does not affect how errors are measured.
         validation: The fraction of `calibration` to hold out (default 0.125), or separate data.
             With 0, errors are measured on the fitted samples.
+        test: Separate data for the verdict alone, which then has no say in the search. By default
+            some of the held-out samples serve as that, if there are enough.
         seed: The seed for drawing samples and positions (default 0). The global random state is
             left alone.
         batch_fn: A function that turns a batch into the model's inputs. By default a batch is

@@ -1,4 +1,4 @@
-"""Reading the user's example, calibration and validation inputs as the settings say."""
+"""Reading the user's example input and data as the settings say."""
 
 import numbers
 from typing import Any
@@ -37,6 +37,7 @@ def read_data(
         return read_batches(source, signature, example, batch_fn, keyword, seed, limit)
 
     fitted = read(calibration, "calibration")
+    test = [] if settings.test is None else read(settings.test, "test")
     if isinstance(settings.validation, numbers.Real):
-        return Data(example, fitted, float(settings.validation))
-    return Data(example, fitted, read(settings.validation, "validation"))
+        return Data(example, fitted, float(settings.validation), test)
+    return Data(example, fitted, read(settings.validation, "validation"), test)

@@ -63,7 +63,7 @@ _PYTHON_ONLY = frozenset(
     higher_is_better homogeneous_only iterative_steps lam_ratio latency_fn max_cost_ratio
     max_pruning_ratio mtl.save num_heads output_transform progress prune_blocks prune_hidden_size
     prune_num_heads pruning_ratio_dict rank_rtol recover register_adapter repair report.skipped
-    root_module_types round_to selection solver task trust_remote_code unwrapped_parameters
+    root_module_types round_to selection solver task test trust_remote_code unwrapped_parameters
     update_config validation verify_onnx
     """.split()  # noqa: SIM905
 )

@@ -13,6 +13,7 @@ from tp_mtlasso.data.tuning import TUNING as DATA_TUNING
 from tp_mtlasso.errors import ArgumentError, DataError, MTLassoWarning
 from tp_mtlasso.io.readers.records import DataRequest
 from tp_mtlasso.io.sources.inputs.base import Example, Inputs, peek
+from tp_mtlasso.io.sources.inputs.samples import split_examples
 from tp_mtlasso.io.sources.source import Source
 from tp_mtlasso.io.sources.tuning import TUNING as SOURCE_TUNING
 from tp_mtlasso.model.outputs.description import TaskName
@@ -40,12 +41,18 @@ class PruningData:
     warnings: tuple[str, ...] = ()
     extra: int = 0
 
-    def choose_held_out_share(self, chooses_by_verdict: bool) -> float:
-        """Return the share of the examples to hold out from the fit."""
-        count = len(self.examples)
+    def divide(self, seed: int, *, chooses_by_verdict: bool) -> tuple[list[Example], ...]:
+        """Return the examples to fit on, those to validate on, and any for the verdict alone.
+
+        A search by the verdict divides its validation samples itself.
+        """
+        examples, test = self.examples, list[Example]()
+        share = SOURCE_TUNING.held_out_share
         if chooses_by_verdict:
-            return limit_held_out_share(DATA_TUNING.verdict_search_share, count)
-        return 1 - (1 - SOURCE_TUNING.held_out_share) * (count - self.extra) / count
+            share = limit_held_out_share(DATA_TUNING.verdict_search_share, len(examples))
+        elif self.extra >= DATA_TUNING.enough_choosing_samples:
+            examples, test = split_examples(examples, seed, self.extra / len(examples))
+        return *split_examples(examples, seed, share), test
 
 
 def read_data(source: Source, options: PruneOptions) -> PruningData:

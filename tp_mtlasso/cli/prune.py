@@ -29,7 +29,7 @@ from tp_mtlasso.compression.shipping import FileMeasurement
 from tp_mtlasso.data.samples import spread_batches
 from tp_mtlasso.errors import first_line
 from tp_mtlasso.io.sources.inputs.base import Example
-from tp_mtlasso.io.sources.inputs.samples import repeat_median_sample, split_examples
+from tp_mtlasso.io.sources.inputs.samples import repeat_median_sample
 from tp_mtlasso.utils.tables import Table
 
 _CHECKED_SAMPLES = 128  # The files are compared with the slim model on about this many samples.
@@ -50,10 +50,8 @@ def run_prune(options: PruneOptions) -> bool:
         output.check_names([FITTED_FILE])
         _move_to_device(source.model, options.device)
         data = read_data(source, options)
-        parts = split_examples(
-            data.examples, options.seed, data.choose_held_out_share("quality" in keywords)
-        )
-        fitted, held_out = (source.inputs.batch(samples_of(part)) for part in parts)
+        parts = data.divide(options.seed, chooses_by_verdict="quality" in keywords)
+        fitted, held_out, test = (source.inputs.batch(samples_of(part)) for part in parts)
         record = _record_fitted(parts[0], options)
         example = repeat_median_sample(samples_of(data.examples), options.batch_size)
         pruner = mtl.MultiTaskLassoPruner(
@@ -61,6 +59,7 @@ def run_prune(options: PruneOptions) -> bool:
             example,
             calibration=fitted,
             validation=held_out,
+            test=test or None,
             task=data.task,
             evaluate=data.search.score_cautiously if data.search else None,
             **keywords,

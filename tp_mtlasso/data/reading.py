@@ -4,7 +4,7 @@ import math
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -36,16 +36,18 @@ class Data:
         batches: The calibration batches, on the CPU. An entry may be a `Stack` of one-sample
             batches.
         validation: The share of the samples to hold out, or separate validation batches.
+        test: Separate batches for the verdict alone. There may be none.
     """
 
     example: Any
     batches: list[Any]
     validation: float | list[Any]
+    test: list[Any] = field(default_factory=list)
 
     @property
     def nbytes(self) -> int:
-        """The number of bytes in the calibration and validation tensors."""
-        return sum(tensor.nbytes for tensor in tensors([self.batches, self.validation]))
+        """The number of bytes in all the batches' tensors."""
+        return sum(tensor.nbytes for tensor in tensors([self.batches, self.validation, self.test]))
 
 
 def read_batches(

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain
 from operator import itemgetter
 from typing import Any
 
@@ -20,8 +21,8 @@ from tp_mtlasso.data.pieces import (
     volume_of,
 )
 from tp_mtlasso.data.processes import Processes
-from tp_mtlasso.data.splitting.division import divide_fitted, divide_held_out, limit_held_out_share
-from tp_mtlasso.data.splitting.holdout import drop_copies, hold_out
+from tp_mtlasso.data.reading import Data
+from tp_mtlasso.data.splitting.division import Division, divide_samples
 from tp_mtlasso.data.tuning import TUNING
 from tp_mtlasso.model.calling import Runner
 from tp_mtlasso.model.checks import run_and_check
@@ -156,66 +157,37 @@ def spread_batches(
 
 
 def arrange_samples(
-    run: Runner,
-    batches: list[Any],
-    validation: float | list[Any],
-    seed: int,
-    processes: Processes,
-    *,
-    chooses_by_verdict: bool = False,
+    run: Runner, data: Data, seed: int, processes: Processes, *, chooses_by_verdict: bool = False
 ) -> Samples:
-    """Split the calibration data into fitted and held-out samples, and batch both for the model.
+    """Give each of the user's samples its purpose, and batch the samples for the model.
 
     Args:
         run: Calls the dense model, to find its padding masks and a good batch size.
-        validation: The share of the samples to hold out, or separate validation batches.
         seed: Determines the order of the samples, and so the split.
         chooses_by_verdict: Whether the search goes by the verdict, which takes many samples.
 
     Raises:
         DataError: The model fails on some samples, or there are too few to hold any out.
     """
-    given_validation = validation if isinstance(validation, list) else []
-    padding = Padding.of(run, map(unwrap_stack, batches + given_validation))
-    shared: set[int] | None = find_shared_positions(batches + given_validation)
-    pieces, held_out_pieces = (
-        split_into_pieces(given, padding, shared, seed) for given in (batches, given_validation)
-    )
-    if (batching := find_batching(run, pieces + held_out_pieces)) is None:
+    given = data.batches, data.validation if isinstance(data.validation, list) else [], data.test
+    padding = Padding.of(run, map(unwrap_stack, chain(*given)))
+    shared: set[int] | None = find_shared_positions(list(chain(*given)))
+    parts = [split_into_pieces(batches, padding, shared, seed) for batches in given]
+    if (batching := find_batching(run, list(chain(*parts)))) is None:
         shared, batching = None, Batching()
-        pieces, held_out_pieces = (
-            split_into_pieces(given, padding, shared, seed) for given in (batches, given_validation)
-        )
-    _check_each_shape(run, pieces + held_out_pieces, separable=shared is not None)
-    all_copies = False
-    total = len(pieces) + len(held_out_pieces)
-    if isinstance(validation, list):
-        independent = drop_copies(held_out_pieces, pieces, padding, processes)
-        # If only copies remain, they still give the error on fitted samples. The verdict says so.
-        all_copies = not processes.sum(len(independent)) and bool(
-            processes.sum(len(held_out_pieces))
-        )
-        held_out_pieces = held_out_pieces if all_copies else independent
-    elif validation > 0:
-        if chooses_by_verdict:
-            validation = limit_held_out_share(validation, processes.sum(total))
-        pieces, held_out_pieces, all_copies = hold_out(pieces, validation, padding, processes)
-    dropped_copies = processes.sum(total - len(pieces) - len(held_out_pieces))
-    all_pieces = pieces + held_out_pieces
-    held_out_pieces, test = divide_held_out(
-        held_out_pieces,
-        processes.sum(len(pieces)),
-        processes,
-        chooses_by_verdict=chooses_by_verdict,
+        parts = [split_into_pieces(batches, padding, shared, seed) for batches in given]
+    _check_each_shape(run, list(chain(*parts)), separable=shared is not None)
+    division = divide_samples(
+        Division(*parts), data.validation, padding, processes, chooses_by_verdict=chooses_by_verdict
     )
-    pieces, spare = divide_fitted(pieces, processes) if chooses_by_verdict else (pieces, [])
+    pieces, all_pieces = division.fit, list(chain(*parts))
     probe_pieces = pick_distinct(pieces, min(batching.probe_samples, TUNING.max_probe_samples))
     _, probe = min(
         processes.gather((probe_pieces[0].digest, join_pieces(probe_pieces))), key=itemgetter(0)
     )
     largest_kind = max(group_by_kind(all_pieces), key=lambda kind: volume_of(kind[0].batch))
     is_larger = _sample_volume(largest_kind[0].batch) > _sample_volume(probe)
-    fit, held_out = batching.make_batches(pieces), batching.make_batches(held_out_pieces)
+    fit, held_out = batching.make_batches(pieces), batching.make_batches(division.validation)
     return Samples(
         fit=fit,
         validation=held_out,
@@ -229,11 +201,11 @@ def arrange_samples(
         shared=shared,
         padding=padding,
         fewest=min(batching.probe_samples, 2),
-        dropped_copies=dropped_copies,
-        all_copies=all_copies,
-        test=batching.make_batches(test),
-        has_test=any(processes.gather(bool(test))),
-        spare=batching.make_batches(spare),
+        dropped_copies=division.dropped_copies,
+        all_copies=division.all_copies,
+        test=batching.make_batches(division.test),
+        has_test=any(processes.gather(bool(division.test))),
+        spare=batching.make_batches(division.spare),
     )
 
 

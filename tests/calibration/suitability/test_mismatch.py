@@ -13,6 +13,7 @@ from tests.networks import digits, mlp, prune, trained_mlp, trained_resnet
 from tp_mtlasso.calibration.suitability.mismatch import find_mismatch
 from tp_mtlasso.calibration.suitability.response import Response
 from tp_mtlasso.data.processes import Processes
+from tp_mtlasso.data.reading import Data
 from tp_mtlasso.data.samples import arrange_samples
 from tp_mtlasso.model.calling import Runner, inference_state
 
@@ -73,7 +74,7 @@ def train_regressor(data, mean=0, deviation=1):
 
 def mismatch(model, x, example=None):
     with inference_state(model):
-        samples = arrange_samples(run := Runner(model), [x], 0.0, 0, Processes())
+        samples = arrange_samples(run := Runner(model), Data(None, [x], 0.0), 0, Processes())
         example = torch.randn_like(x[:1]) if example is None else example
         return find_mismatch(run, samples, example, None)
 

@@ -75,7 +75,7 @@ def test_the_error_verdict_and_score_are_those_of_the_written_file(uncut, tmp_pa
     assert 1e-4 < report.output_error < 0.02
     assert report.score_after == float(output.sum()) != report.score_before
     agreement = (output.argmax(1) == exact.argmax(1)).float().mean()
-    assert report.verdict.measures[0].value == pytest.approx(float(agreement))
+    assert measure_of(report.verdict, "agreement").value == pytest.approx(float(agreement))
     assert relative_error(uncut.model(OTHER_IMAGES).detach(), exact) < 1e-5
 
 

@@ -30,7 +30,11 @@ def test_it_shows_the_loss_of_each_trial_and_the_chosen_model(report, tmp_path):
 def test_a_factorised_layer_does_not_look_untouched():
     x, model = noise(128, 2, 6, 6), residual()
     report = mtl.MultiTaskLassoPruner(
-        model, x[:1], calibration=x, target_macs=0.5, factorize=True,
+        model,
+        x[:1],
+        calibration=x,
+        target_macs=0.5,
+        factorize=True,
         pruning_ratio_dict={model.stem[0]: 0, model.inner[0]: 0},
     ).step()
     ranks = {part.name: part.kept for part in report.parts if part.kind == "rank"}

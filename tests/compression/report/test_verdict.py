@@ -12,7 +12,7 @@ from scipy.stats import binomtest
 from torch import nn
 
 import tp_mtlasso as mtl
-from tests.networks import digits, mlp, prune, trained_mlp
+from tests.networks import digits, measure_of, mlp, prune, trained_mlp
 from tests.stock import noise
 from tp_mtlasso.compression.report.verdict import Verdict
 from tp_mtlasso.model.metrics.intervals import Measure
@@ -26,15 +26,15 @@ def outputs(dense, x, unseen, **keywords):
 
 def test_a_classifier_is_judged_by_its_top_classes():
     ours, theirs, report = outputs(trained_mlp(), *digits(), pruning_ratio=0.9)
-    agreeing, (measure,) = int((ours.argmax(1) == theirs.argmax(1)).sum()), report.verdict.measures
+    agreeing = int((ours.argmax(1) == theirs.argmax(1)).sum())
+    measure = measure_of(report.verdict, "agreement")
     interval = binomtest(agreeing, len(ours)).proportion_ci(method="wilson")
     assert measure.value == pytest.approx(agreeing / len(ours))
     assert (measure.low, measure.high) == pytest.approx(tuple(interval), rel=1e-4)
     signal = (ours - theirs).norm() / (theirs - theirs.mean(0)).norm()
     assert report.signal_error == pytest.approx(float(signal), rel=1e-4)
-    assert f"On 397 held-out samples it agrees on the top-1 class for {measure.value:.1%}" in str(
-        report
-    )
+    assert "On 397 held-out samples it is expected to lose" in str(report)
+    assert f"It also agrees on the top-1 class for {measure.value:.1%}" in str(report)
 
 
 def test_a_language_model_is_judged_by_its_divergence():
@@ -104,7 +104,7 @@ def test_names_stay_text(tmp_path):
     model = nn.Sequential(OrderedDict({name: nn.Linear(4, 8), "head": nn.Linear(8, 2)}))
     _, report = prune(model, noise(64, 4), pruning_ratio=0.5)
     assert "<b>" not in report._repr_html_()
-    labels = report.plot(tmp_path / "plot.PNG").axes[0].get_yticklabels()
+    labels = report.plot(tmp_path / "plot.PNG").axes[1].get_yticklabels()
     assert [(label.get_text(), label.get_parse_math()) for label in labels] == [(name, False)]
     with pytest.raises(mtl.ArgumentError, match="suffix"):
         report.plot(tmp_path / "ratio_0.5")
@@ -117,8 +117,9 @@ def test_labels_are_judged_at_even_odds(finish, labels):
     dense[0][2].bias.data -= dense[0](x).mean(0).detach()
     ours, theirs, report = outputs(dense, x[:300], x[300:], pruning_ratio=0.8, task="multilabel")
     agree = ((ours > finish(torch.zeros(1))) == (theirs > finish(torch.zeros(1)))).all(1)
-    assert report.verdict.measures[0].value == pytest.approx(float(agree.float().mean()))
-    assert report.verdict.measures[0].value < 0.95
+    loss, kept = report.verdict.measures
+    assert kept.value == pytest.approx(float(agree.float().mean())) and kept.value < 0.95
+    assert loss.name == "loss" and 0 < loss.value < 100 * (1 - kept.value)
 
 
 def test_damage_shows_on_an_offset_that_leaves_the_signal_few_digits():

@@ -12,10 +12,11 @@ from torch import nn
 import tp_mtlasso as mtl
 from tests.networks import digits, prune, trained_mlp
 from tests.stock import noise
-from tp_mtlasso.data.splitting.holdout import hold_out, split_samples
 from tp_mtlasso.data.pieces import split_into_pieces
 from tp_mtlasso.data.processes import Processes
+from tp_mtlasso.data.reading import Data
 from tp_mtlasso.data.samples import arrange_samples
+from tp_mtlasso.data.splitting.holdout import hold_out, split_samples
 from tp_mtlasso.model.calling import Runner, inference_state
 from tp_mtlasso.model.padding import Padding
 
@@ -152,7 +153,7 @@ def test_the_split_of_near_copies_ignores_order_and_batching():
     x = drift()
     with inference_state(model := nn.Tanh()):
         whole, shuffled = (
-            arrange_samples(Runner(model), list(batches), 0.25, 0, Processes())
+            arrange_samples(Runner(model), Data(None, list(batches), 0.25), 0, Processes())
             for batches in ([x], x[torch.randperm(len(x))].split(7))
         )
     assert torch.cat(whole.fit + whole.validation).equal(
@@ -172,7 +173,7 @@ def test_a_text_is_a_copy_however_it_is_padded():
     texts = torch.randint(1, 999, (40, 3))
     with inference_state(model := Bag()):
         samples = arrange_samples(
-            Runner(model), [pad(texts[:30], 5)], [pad(texts[20:], 9)], 0, Processes()
+            Runner(model), Data(None, [pad(texts[:30], 5)], [pad(texts[20:], 9)]), 0, Processes()
         )
     (batch,) = samples.validation
     assert sorted(batch["input_ids"][:, :3].tolist()) == sorted(texts[30:].tolist())

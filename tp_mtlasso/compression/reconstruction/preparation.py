@@ -64,9 +64,7 @@ def split_samples(
     chooses_by_verdict: bool,
 ) -> tuple[Samples, OutputSchema]:
     """Split the data into fitted and held-out samples, and infer the model's task from them."""
-    samples = arrange_samples(
-        dense, data.batches, data.validation, seed, processes, chooses_by_verdict=chooses_by_verdict
-    )
+    samples = arrange_samples(dense, data, seed, processes, chooses_by_verdict=chooses_by_verdict)
     schema = OutputSchema.of(dense, samples.first, samples.padding, stated_task)
     return samples, replace(schema, outputs=processes.gather(schema.outputs)[0])
 

@@ -1,15 +1,77 @@
-"""Dividing the samples further: some only judge the result, and some only train it.
+"""Giving each sample its purpose: to fit, to guide the search, to judge the result or to train.
 
 A model that was chosen for doing well on some samples does a little worse on others, so a verdict
 is honest only on samples that chose nothing.
 """
 
+from dataclasses import dataclass, field
 from itertools import accumulate
+from typing import Any
 
 from tp_mtlasso.data.pieces import Piece
 from tp_mtlasso.data.processes import Processes
+from tp_mtlasso.data.splitting.holdout import drop_copies, hold_out
 from tp_mtlasso.data.tuning import TUNING
+from tp_mtlasso.errors import DataError
+from tp_mtlasso.model.padding import Padding
 from tp_mtlasso.utils.trees import tensors
+
+
+@dataclass(frozen=True)
+class Division:
+    """This process's samples by their purpose. `Samples` describes the attributes."""
+
+    fit: list[Piece]
+    validation: list[Piece]
+    test: list[Piece]
+    spare: list[Piece] = field(default_factory=list)
+    dropped_copies: int = 0
+    all_copies: bool = False
+
+
+def divide_samples(
+    given: Division,
+    validation: float | list[Any],
+    padding: Padding,
+    processes: Processes,
+    *,
+    chooses_by_verdict: bool,
+) -> Division:
+    """Complete the division that the user has `given`, and drop copies from the held-out parts.
+
+    Args:
+        validation: The share of the samples to hold out, or the user's own validation batches.
+        chooses_by_verdict: Whether the search goes by the verdict, which takes many samples.
+
+    Raises:
+        DataError: There are too few distinct samples to hold any out, or all test samples are
+            copies.
+    """
+    fit, held_out, test, all_copies = given.fit, given.validation, given.test, False
+    if isinstance(validation, list):
+        independent = drop_copies(held_out, fit, padding, processes)
+        # If only copies remain, they still give the error on fitted samples. The verdict says so.
+        all_copies = not processes.sum(len(independent)) and bool(processes.sum(len(held_out)))
+        held_out = held_out if all_copies else independent
+    elif validation > 0:
+        if chooses_by_verdict:
+            validation = limit_held_out_share(validation, processes.sum(len(fit)))
+        fit, held_out, all_copies = hold_out(fit, validation, padding, processes)
+    if processes.sum(len(test)):
+        test = drop_copies(test, fit + held_out, padding, processes)
+        if not processes.sum(len(test)):
+            raise DataError(
+                "All samples of `test` are copies of others that are fitted or guide the search. "
+                "Pass other data, or leave `test` out."
+            )
+    # An explicit target is a promise about the user's validation data, so all of that must count.
+    elif chooses_by_verdict or not isinstance(validation, list):
+        held_out, test = _divide_held_out(
+            held_out, processes.sum(len(fit)), processes, chooses_by_verdict=chooses_by_verdict
+        )
+    dropped = len(given.fit + given.validation + given.test) - len(fit + held_out + test)
+    fit, spare = _divide_fitted(fit, processes) if chooses_by_verdict else (fit, [])
+    return Division(fit, held_out, test, spare, processes.sum(dropped), all_copies)
 
 
 def limit_held_out_share(share: float, count: int) -> float:
@@ -17,7 +79,7 @@ def limit_held_out_share(share: float, count: int) -> float:
     return min(share, (TUNING.max_choosing_samples + TUNING.max_judging_samples) / max(count, 1))
 
 
-def divide_held_out(
+def _divide_held_out(
     held_out: list[Piece], fitted: int, processes: Processes, *, chooses_by_verdict: bool
 ) -> tuple[list[Piece], list[Piece]]:
     """Divide held-out samples into those that guide the search, and those that judge its result.
@@ -44,7 +106,7 @@ def divide_held_out(
     )
 
 
-def divide_fitted(pieces: list[Piece], processes: Processes) -> tuple[list[Piece], list[Piece]]:
+def _divide_fitted(pieces: list[Piece], processes: Processes) -> tuple[list[Piece], list[Piece]]:
     """Divide shuffled samples into those that the refits need, and spare ones for recovery.
 
     A table's rows are all fitted, since each gives a layer's regression just one row.

@@ -116,7 +116,9 @@ class Regularizer:
         """Trace the model and return its homogeneous layers, or raise `ModelError` if none."""
         run, data, decayed = self._run, self._data, self._scope.decayed
         with tentatively(self._model), transaction(self._model):
-            probe = arrange_samples(run, data.batches, 0.0, self._seed, Processes()).probe
+            probe = arrange_samples(
+                run, replace(data, validation=0.0), self._seed, Processes()
+            ).probe
             layers = find_structure(run, data.example, probe, self._scope).layers
         if not layers:
             raise ModelError(

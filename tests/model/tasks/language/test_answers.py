@@ -52,8 +52,8 @@ def test_a_pruned_reader_is_judged_by_its_best_spans(recover):
     slim = copy.deepcopy(dense := reader())
     verdict = prune(slim, fitted, unseen, recover=recover and 8)
     ours, theirs = (model(**unseen).to_tuple() for model in (slim, dense))
-    assert verdict.task == "answers" and verdict.measures[0].value < 1
-    assert [m.value for m in verdict.measures] == f1_and_exact(ours, theirs, unseen)
+    assert verdict.task == "answers" and verdict.measures[1].value < 1
+    assert [m.value for m in verdict.measures[1:]] == f1_and_exact(ours, theirs, unseen)
 
 
 def test_a_plain_tuple_with_token_types_is_judged_alike_when_stated():
@@ -62,7 +62,7 @@ def test_a_plain_tuple_with_token_types_is_judged_alike_when_stated():
     dense = noise(2, 50, 16)
     slim = dense + 0.5 * noise(2, 50, 16, seed=1)
     verdict, _ = judge(describe(model, batch, "answers"), tuple(slim), tuple(dense), batch)
-    assert [m.value for m in verdict.measures] == f1_and_exact(slim, dense, pairs)
+    assert [m.value for m in verdict.measures[1:]] == f1_and_exact(slim, dense, pairs)
 
 
 def test_positions_that_are_never_the_answer_do_not_lower_the_grade():
