@@ -17,7 +17,14 @@ from tp_mtlasso.config import SETTINGS
 PACKAGE = Path(mtl.__file__).parent
 # The command never calls these parts of the library. Of the pruner, it only calls `step`, once.
 PYTHON_ONLY = ("api/torch_pruning", "api/importance", "api/refit", "api/recover", "api/pairs")
-PYTHON_ONLY += ("api/frontier", "api/pruner", "structure/balance", "numerics/solvers", "cli/advice")
+PYTHON_ONLY += (
+    "api/exporting",
+    "api/frontier",
+    "api/pruner",
+    "structure/balance",
+    "numerics/solvers",
+    "cli/advice",
+)
 FUNCTIONS = mtl.MultiTaskLassoPruner, mtl.verify_onnx, mtl.export_onnx, mtl.load_pretrained
 KEYWORDS = {name for f in FUNCTIONS for name in inspect.signature(f).parameters} | set(SETTINGS)
 KEYWORDS -= {"path", "keywords", "folder"}

@@ -13,7 +13,6 @@ PHRASES = {
     "Raise the limit, or": "Free some memory, or",
     "leave `int8` out": "pass --no-int8",
     "Leave `int8` out": "Pass --no-int8",
-    "leave `recover` out": "pass --no-recover",
     "turn `recover` off": "pass --no-recover",
     "`calibration` and `example_inputs`": "--data",
     "`example_inputs` and `calibration`": "--data",

@@ -12,6 +12,7 @@ from transformers import T5Config, T5ForConditionalGeneration
 
 import tp_mtlasso as mtl
 from tests.io.onnx.int8.oracles import check_portable, relative_error, run_file
+from tests.networks import measure_of
 from tests.stock import joined, mlp, noise, seeded
 from tests.trust.witness import are_equal
 from tp_mtlasso.compression.int8 import quantizer

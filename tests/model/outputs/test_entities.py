@@ -63,7 +63,8 @@ def test_bio_spans_count_only_when_their_type_and_both_ends_agree():
         return {(i, m.span(), m[0][0].upper()) for i, matches in enumerate(found) for m in matches}
 
     ours, theirs = spans(slim), spans(dense)
-    first = judge(BIO, slim, dense)[0]
+    loss, first, _ = judge(BIO, slim, dense)
+    assert loss.value == pytest.approx(50 * (1 - first.value))
     assert first.name == "entities" and first.low < first.value < first.high
     assert first.value == pytest.approx(2 * len(ours & theirs) / (len(ours) + len(theirs)))
 
@@ -71,19 +72,19 @@ def test_bio_spans_count_only_when_their_type_and_both_ends_agree():
 def test_end_and_single_tags_close_a_span():
     dense = encode(BIOES, "S-PER S-PER O B-PER E-PER", "B-PER I-PER E-PER O O")
     slim = encode(BIOES, "B-PER E-PER O B-PER E-PER", "B-PER I-PER E-PER O O")
-    assert judge(BIOES, slim, dense)[0].value == pytest.approx(2 * 2 / (3 + 4))
+    assert judge(BIOES, slim, dense)[1].value == pytest.approx(2 * 2 / (3 + 4))
 
 
 def test_entities_at_padded_positions_do_not_count():
     dense = encode(BIO, "B-PER O B-LOC O", "B-PER O B-LOC B-LOC")
     slim = encode(BIO, "B-PER O O O", "B-PER O O B-PER")
     mask = torch.tensor([[1, 1, 1, 1], [1, 1, 0, 0]])
-    assert judge(BIO, slim, dense, mask)[0].value == pytest.approx(2 * 2 / (2 + 3))
+    assert judge(BIO, slim, dense, mask)[1].value == pytest.approx(2 * 2 / (2 + 3))
 
 
 def test_labels_without_spans_are_counted_by_position():
     dense, slim = torch.randint(3, (2, 20, 9))
-    first = judge(["PER", "O", "LOC"], slim, dense)[0]
+    first = judge(["PER", "O", "LOC"], slim, dense)[1]
     assert first.value == pytest.approx(f1_of_positions(slim, dense, background=1))
 
 

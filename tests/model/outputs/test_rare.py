@@ -6,7 +6,7 @@ from sklearn.metrics import f1_score
 from torch import nn
 
 import tp_mtlasso as mtl
-from tests.networks import mlp, prune
+from tests.networks import measure_of, mlp, prune
 from tests.stock import noise
 from tp_mtlasso.compression.report.verdict import Verdict
 from tp_mtlasso.model.calling import Runner
@@ -56,7 +56,7 @@ def test_losing_most_of_two_percent_of_positives_is_damage(classifier):
 def test_keeping_nearly_all_of_many_positives_is_close(classifier):
     verdict = judge(2000, 40, 1, classifier)
     assert verdict.grade == "close"
-    assert verdict.measures[1].value == pytest.approx(2 * 39 / (39 + 40))
+    assert measure_of(verdict, "rare").value == pytest.approx(2 * 39 / (39 + 40))
 
 
 @pytest.mark.parametrize("positives", [0, 1, 5])
@@ -71,9 +71,9 @@ def test_two_near_ties_are_no_damage(positives, lost):
 
 
 @pytest.mark.parametrize(("samples", "positives"), [(300, 150), (300, 45), (10, 0)])
-def test_a_classifier_that_is_not_plainly_skewed_is_judged_by_its_agreement(samples, positives):
+def test_a_classifier_that_is_not_plainly_skewed_has_no_measure_of_rare_answers(samples, positives):
     verdict = judge(samples, positives, positives // 10 // 2)
-    assert verdict.grade == "close" and [m.name for m in verdict.measures] == ["agreement"]
+    assert verdict.grade == "close" and [m.name for m in verdict.measures] == ["loss", "agreement"]
 
 
 def test_a_lone_logit_is_not_centred_to_nothing():
@@ -87,6 +87,6 @@ def test_a_pruned_fraud_detector_is_graded_by_the_f1_of_its_alarms():
     dense[-1].bias[0] += dense(x).diff().quantile(0.98)
     with pytest.warns(mtl.MTLassoWarning, match="badly damaged"):
         slim, report = prune(dense, x, validation=unseen, pruning_ratio=0.95, task="classes")
-    rare, agreement = report.verdict.measures
+    rare, _, agreement = report.verdict.measures
     assert rare.value == pytest.approx(f1_score(dense(unseen).argmax(1), slim(unseen).argmax(1)))
     assert (rare.name, report.verdict.grade) == ("rare", "damaged") and agreement.value > 0.97

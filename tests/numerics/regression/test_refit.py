@@ -39,7 +39,7 @@ class Threads:
         return found
 
     def sum_in_place(self, part):
-        part.copy_(sum(self.chain([part])))
+        part.copy_(sum(self.gather_lists([part])))
 
 
 def moments_of(*processes):

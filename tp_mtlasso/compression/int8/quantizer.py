@@ -47,14 +47,14 @@ class Quantizer:
         """Raise, before the search, if the model cannot be exported or int8 would not fit."""
         if any(p.dtype == torch.float64 for p in self.student.model.parameters()):
             raise ModelError(
-                "`int8` needs a model in float32 or half precision, and this one is in float64. "
+                "Int8 needs a model in float32 or half precision, and this one is in float64. "
                 "Call `model.float()`, and convert its inputs likewise."
             )
         self.calibration.memory.check_quantization(self._reserved_bytes)
         try:
             _ = self.exporter.dense_graph
         except ModelError as error:
-            raise ModelError(f"`int8` needs a model that ONNX can express. {error}") from error
+            raise ModelError(f"Int8 needs a model that ONNX can express. {error}") from error
 
     def quantize(
         self, candidate: Candidate, *, max_error: float = math.inf, like: Int8File | None = None

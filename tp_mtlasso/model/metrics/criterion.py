@@ -23,7 +23,8 @@ class Criterion:
             `{before}` for the dense model's own value, and `{missed}` for the number of samples
             that a share leaves out.
         style: The format of the value and of its interval.
-        needs_certainty: Whether damage needs the whole confidence interval to be past the limit.
+        max_width: If the confidence interval is wider than this, the measure rests on so few
+            answers that it shows damage only if the whole interval is past the limit.
         close_bound: The worst that the far end of the interval may be for a close model, or None.
         power: The power of the outputs' error to which the measure's shortfall is proportional. It
             is 1 for a share of changed answers, and 2 for a divergence or a squared error.
@@ -34,14 +35,14 @@ class Criterion:
     damaged: float
     phrase: str
     style: str = ".3f"
-    needs_certainty: bool = False
+    max_width: float = math.inf
     close_bound: float | None = None
     power: int = 1
 
     def severity(self, measure: Measure) -> int:
         """Return 0 if `measure` is close, 1 if it shows a change, and 2 if it shows damage."""
         sign, best = (1, measure.high) if self.close > self.damaged else (-1, measure.low)
-        evidence = best if self.needs_certainty else measure.value
+        evidence = best if measure.high - measure.low > self.max_width else measure.value
         has_changed = sign * measure.value < sign * self.close or self.is_undecided(measure)
         return has_changed + (sign * evidence < sign * self.damaged)
 

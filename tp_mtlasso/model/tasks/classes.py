@@ -28,7 +28,7 @@ RARE_ANSWERS = Criterion(
     0.9,
     0.7,
     "reproduces the dense model's rare answers with an F1 of {value}",
-    needs_certainty=True,  # Among a few answers, two near ties must not count as damage.
+    max_width=0.5,  # Among a few answers, two near ties must not count as damage.
 )
 _FEW_RARE_ANSWERS = (
     "The dense model gives the same answer for nearly all of these samples, and too few get "

@@ -104,7 +104,7 @@ def test_an_onnx_file_is_judged_by_the_same_measure(tmp_path):
     batch, model = make_pairs(range(20), types=False), reader()
     mtl.export_onnx(model, batch, tmp_path / "model.onnx")
     check = check_approximation(tmp_path / "model.onnx", model, [batch], [batch])
-    assert check.passed and "answers with an F1 of 1.000" in check.finding
+    assert check.passed and "expected to lose 0.0 points" in check.finding
 
 
 def test_a_model_without_two_logits_is_refused():

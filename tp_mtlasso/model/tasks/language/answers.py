@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -77,7 +78,7 @@ class Answers(BaseTask):
 
     def make_tallies(self) -> list[Tally[Any]]:
         """Return accumulators for the expected loss, and for both models' answers."""
-        return [LossTally(choices=2), _AnswerTally(self.info.text_format)]
+        return [_SpanLossTally(self.info.text_format), _AnswerTally(self.info.text_format)]
 
     @classmethod
     def find_doubts(cls, measures: Sequence[Measure]) -> list[str]:
@@ -87,6 +88,25 @@ class Answers(BaseTask):
     def sum_divergence(self, slim: Tensor, dense: Tensor, temperature: float) -> Tensor:
         """Return the KL divergence between the distributions over positions, summed over rows."""
         return kl_divergences(slim / temperature, dense / temperature, probabilities=False).sum()
+
+
+class _SpanLossTally(LossTally):
+    """Measures the expected loss, over the positions at which an answer can start and end."""
+
+    def __init__(self, text_format: TextFormat | None) -> None:
+        super().__init__(choices=2)
+        self._text_format = text_format
+
+    def add(self, pair: OutputPair) -> None:
+        """Record the batch, with −∞ for all logits but those of the context and the first token."""
+        start = pair.dense.values.cpu().chunk(2, 1)[0]
+        texts = _read_texts(self._text_format, start, pair.batch, pair.padding)
+        possible = _find_context(texts).scatter(1, _find_first_token(texts), True).repeat(1, 2)
+        slim, dense = (
+            replace(rows, values=rows.values.cpu().where(possible, -math.inf))
+            for rows in (pair.slim, pair.dense)
+        )
+        super().add(replace(pair, slim=slim, dense=dense))
 
 
 class _AnswerTally(Tally[tuple[Tokens, Tokens]]):
@@ -129,13 +149,22 @@ def _find_answers(logits: Tensor, texts: Texts) -> list[Tokens]:
     span, as in SQuAD 2, and its answer is then empty.
     """
     start, end = logits.chunk(2, 1)
-    is_pair = texts.second.any(1, keepdim=True)
-    context = texts.second.where(is_pair, texts.real)
+    is_pair, context = texts.second.any(1, keepdim=True), _find_context(texts)
     scores, starts, lengths = find_best_spans(*(y.where(context, -math.inf) for y in (start, end)))
-    first_token = texts.real.int().argmax(1, keepdim=True)
+    first_token = _find_first_token(texts)
     abstains = (is_pair & ((start + end).gather(1, first_token) > scores[:, None])).flatten()
     lengths = lengths * ~abstains
     return [ids[i : i + n].tolist() for ids, i, n in zip(texts.ids, starts, lengths, strict=True)]
+
+
+def _find_context(texts: Texts) -> Tensor:
+    """Return the mask of each sample's second text, or of its only one."""
+    return texts.second.where(texts.second.any(1, keepdim=True), texts.real)
+
+
+def _find_first_token(texts: Texts) -> Tensor:
+    """Return the position of each sample's first real token, as samples × 1."""
+    return texts.real.int().argmax(1, keepdim=True)
 
 
 def _read_texts(text_format: TextFormat | None, y: Tensor, batch: Any, padding: Padding) -> Texts:

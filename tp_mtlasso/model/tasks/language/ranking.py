@@ -26,7 +26,7 @@ _BEST = Criterion(
     0.98,
     0.9,
     "gives the dense model's best candidate a mean reciprocal rank of {value}",
-    needs_certainty=True,  # Among a few queries, two near ties must not count as damage.
+    max_width=0.0,  # Among a few queries, two near ties must not count as damage.
 )
 _SPEARMAN = Criterion(
     "spearman", 0.99, 0.9, "follows the dense scores with a rank correlation of {value}", power=2
