@@ -40,6 +40,7 @@ from tp_mtlasso.compression.shipping import Shipper
 from tp_mtlasso.config import Settings
 from tp_mtlasso.data.example import read_example
 from tp_mtlasso.data.reading import Data
+from tp_mtlasso.data.splitting.division import Uses
 from tp_mtlasso.errors import ModelError
 from tp_mtlasso.io.onnx.int8.file import Int8File
 from tp_mtlasso.model.calling import Runner
@@ -212,13 +213,9 @@ def analyse(
     run = replace(teacher.run, model=active_transaction.model)
     processes = join_processes(active_transaction.model, settings.distributed, settings.seed)
     planner = MemoryPlanner(active_transaction, data, settings.memory_limit, processes)
+    uses = Uses(settings.chooses_by_verdict, trains=bool(settings.recovery.recover))
     samples, schema = split_samples(
-        teacher.run,
-        data,
-        settings.seed,
-        settings.task,
-        processes,
-        chooses_by_verdict=settings.chooses_by_verdict,
+        teacher.run, data, settings.seed, settings.task, processes, uses
     )
 
     probe = run_probe(run, teacher.run, samples)

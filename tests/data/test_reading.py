@@ -11,7 +11,7 @@ from tests.stock import noise, tokens
 from tests.trust.witness import random_states
 from tp_mtlasso import DataError, MTLassoWarning
 from tp_mtlasso.data.example import read_example
-from tp_mtlasso.data.reading import read_batches
+from tp_mtlasso.data.reading import Reader
 from tp_mtlasso.data.signature import Signature
 
 pytestmark = pytest.mark.filterwarnings("error::tp_mtlasso.MTLassoWarning")
@@ -25,7 +25,7 @@ class Model(nn.Module):
 
 
 def read(data, example=X[:1], batch_fn=None, what="calibration", seed=0):
-    return read_batches(data, Signature(Model()), read_example(example), batch_fn, what, seed)
+    return Reader(Signature(Model()), read_example(example), batch_fn, seed).read(data, what)
 
 
 FORMS = {
@@ -100,7 +100,7 @@ def test_torchs_own_kind_of_mask_is_kept_too():
         torch.zeros(8, 1).masked_fill(X[:, :1] > 0, -torch.inf),
     )
     data = [{"src": X[:, None], "src_key_padding_mask": mask}]
-    [batch] = read_batches(data, Signature(model), X[:1, None], None, "calibration", 0)
+    [batch] = Reader(Signature(model), X[:1, None], None, 0).read(data, "calibration")
     assert batch["src_key_padding_mask"].equal(mask)
 
 

@@ -101,7 +101,8 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
             or a dict of keyword arguments. It is used to trace and to time the model.
         calibration: Required. Inputs like those that the model will see, as a tensor, an array, a
             `Dataset` or an iterable of batches. It is read once, by the constructor, into main
-            memory. Labels in it are ignored.
+            memory. With `recover`, what the refit does not need waits in a temporary file, and is
+            only trained on. Labels in it are ignored.
         quality: Find the fastest model, as measured on `example_inputs`, whose verdict is at least
             "close" (it loses about a point at most) or "changed". Half of `calibration` is then
             held out by default. The model stays as it is if nothing is both faster and that good.
@@ -135,7 +136,9 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
             The torch model stays in floating point. With `pruning_ratio=0` nothing is cut. Under
             `quality`, "auto" uses int8 only if it is faster and good enough.
         recover: The number of steps for which to distil the dense model into the slim one after
-            pruning. True chooses the number from the sizes of the model and the data.
+            pruning. True chooses the number from the sizes of the model and the data, and stops
+            early if training does not pay.
+        minutes: With `recover=True`, train for this long instead.
         augment: A function that augments a batch during recovery. None uses the built-in
             augmentation, and False turns augmentation off.
         evaluate: A function that takes a model and returns its score, such as its accuracy.
@@ -244,6 +247,7 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
         stock: bool = False,
         int8: bool | Literal["auto"] = False,
         recover: bool | int = False,
+        minutes: float | None = None,
         augment: Augment = None,
         evaluate: Evaluate | None = None,
         higher_is_better: bool = True,
@@ -290,6 +294,7 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
         self._settings = settings = Settings.from_keywords(
             **keywords,
             recover=recover,
+            minutes=minutes,
             augment=augment,
             evaluate=evaluate,
             higher_is_better=higher_is_better,

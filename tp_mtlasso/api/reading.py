@@ -8,7 +8,7 @@ from torch import nn
 from tp_mtlasso.calibration.memory.limit import host_limit
 from tp_mtlasso.config import Settings
 from tp_mtlasso.data.example import guess_example, read_example
-from tp_mtlasso.data.reading import Data, private_random_state, read_batches
+from tp_mtlasso.data.reading import Data, Reader, private_random_state
 from tp_mtlasso.data.signature import Signature
 from tp_mtlasso.model.calling import device_of
 from tp_mtlasso.utils.units import parse_limit
@@ -33,11 +33,10 @@ def read_data(
     limit = parse_limit(settings.memory_limit) if device_of(model).type == "cpu" else None
     limit = limit or host_limit()
 
-    def read(source: Any, keyword: str) -> list[Any]:
-        return read_batches(source, signature, example, batch_fn, keyword, seed, limit)
-
-    fitted = read(calibration, "calibration")
-    test = [] if settings.test is None else read(settings.test, "test")
+    reader = Reader(signature, example, batch_fn, seed, limit)
+    read = reader.read_or_spool if settings.recovery.recover else reader.read
+    batches = read(calibration, "calibration")
+    test = [] if settings.test is None else reader.read(settings.test, "test")
     if isinstance(settings.validation, numbers.Real):
-        return Data(example, fitted, float(settings.validation), test)
-    return Data(example, fitted, read(settings.validation, "validation"), test)
+        return Data(example, batches, float(settings.validation), test)
+    return Data(example, batches, reader.read(settings.validation, "validation"), test)

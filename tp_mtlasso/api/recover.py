@@ -38,6 +38,7 @@ def recover(
     calibration: Any,
     *,
     steps: int | None = None,
+    minutes: float | None = None,
     augment: Augment = None,
     example_inputs: Any = None,
     **keywords: Unpack[Keywords],
@@ -60,7 +61,8 @@ def recover(
         calibration: Inputs like those that the model will see, as a tensor, an array, a `Dataset`
             or an iterable of batches.
         steps: The number of training steps. None chooses it from the sizes of the model and the
-            data.
+            data, and stops early if training does not pay.
+        minutes: The time for which to train, in place of `steps`.
         augment: A function that augments a batch. None uses the built-in augmentation, and False
             turns augmentation off.
         example_inputs: What the models are called with. By default, the part of the first batch
@@ -79,10 +81,14 @@ def recover(
         ModelError: A model cannot be traced or run, or the two differ in their output shapes.
         MemoryLimitError: The work or the data does not fit in `memory_limit`.
     """
-    check_known(keywords, ["steps", "augment", "example_inputs", *SETTINGS], _REFUSED_KEYWORDS)
+    check_known(
+        keywords, ["steps", "minutes", "augment", "example_inputs", *SETTINGS], _REFUSED_KEYWORDS
+    )
     if steps is not None:
         check_integer("steps", steps, 1)
-    settings = Settings.from_keywords(**keywords, recover=steps or True, augment=augment)
+    settings = Settings.from_keywords(
+        **keywords, recover=steps or True, minutes=minutes, augment=augment
+    )
     check_pair(slim, dense)
     data = read_data(dense, example_inputs, calibration, settings, guess=True)
     run, scope = Runner(dense, settings.forward_fn), Scope(decayed=settings.decayed)

@@ -73,6 +73,7 @@ class Calibration:
             self.memory.backward_parts,
             first=self.samples.first,
             share=self.samples.volumes[0] / self.samples.total_volumes[0],
+            correlated=True,
         )
         if not influence:
             self.warnings.append(

@@ -32,6 +32,7 @@ from tp_mtlasso.model.state import tentatively
 from tp_mtlasso.model.tasks.schema import OutputSchema
 from tp_mtlasso.model.transaction import allow_recurrent_backward
 from tp_mtlasso.structure.graph.sites import Site
+from tp_mtlasso.utils import linalg
 from tp_mtlasso.utils.trees import tensors
 
 Key = TypeVar("Key")
@@ -45,6 +46,10 @@ _ENOUGH_TEXT_TOKENS = 6144  # This is for a model that scores each text as a who
 _POSITION_FLOOR = 0.1
 # The same is done for each channel, since one that is idle on these samples may not be on others.
 _CHANNEL_FLOOR = 0.01
+# The correlations between the channels' gradients are shrunk to this share. Errors in directions
+# that the dense model ignores do matter once they are large.
+_CORRELATION_SHARE = 0.9
+_MAX_CORRELATED_CHANNELS = 1024  # In a wider layer, the correlations would take too much memory.
 
 
 @dataclass(frozen=True)
@@ -57,11 +62,14 @@ class Influence:
         channels: The weight of each output channel, on a scale that all layers share.
         positions: The weights of each measured batch's positions, by the batch's index.
         typical: The mean weights of one sample over all processes, for each shape of sample.
+        mixing: The Cholesky factor of the correlations between the channels' gradients, or None if
+            they were not measured. A model with few outputs heeds only a few directions.
     """
 
     channels: Tensor | None = None
     positions: dict[int, Tensor] = field(default_factory=dict)
     typical: dict[torch.Size, Tensor] = field(default_factory=dict)
+    mixing: Tensor | None = None
 
     @classmethod
     def average(cls, influences: Sequence[Influence]) -> Influence:
@@ -127,11 +135,29 @@ def _channel_floor(channels: Tensor, energies: Tensor | float | None) -> Tensor:
     return _CHANNEL_FLOOR * floor
 
 
+def _factor_correlations(gram: Tensor | float, channels: Tensor) -> Tensor | None:
+    """Return the Cholesky factor of the shrunk correlations in the gradients' Gram matrix.
+
+    `channels` is its diagonal with a floor. The result is None if no matrix was gathered.
+    """
+    if not isinstance(gram, Tensor):
+        return None
+    scale = channels.rsqrt()
+    correlations = (_CORRELATION_SHARE * gram * scale * scale[:, None]).fill_diagonal_(1)
+    factor = linalg.cholesky(correlations)
+    return None if factor is None else factor.to(gram)
+
+
 class _GradientTally:
     """Accumulates the squared gradients at one layer's output, by channel and by position."""
 
-    def __init__(self, site: Site, *, mixed_units: bool = False) -> None:
+    def __init__(self, site: Site, *, mixed_units: bool, correlated: bool) -> None:
         self.site, self._mixed_units = site, mixed_units
+        is_narrow = site.adapter.get_out_channels(site.module) <= _MAX_CORRELATED_CHANNELS
+        # In convolutional networks the correlations measured no better.
+        is_product = site.adapter.weight(site.module).dim() == 2
+        self._correlated = correlated and is_narrow and is_product
+        self._gram: Tensor | float = 0.0  # of the gradients, if their correlations are wanted
         self._energies: Tensor | float = 0.0  # squared activations, if the units are mixed
         self.channels: Tensor | float = 0.0
         # Each part is a batch's index, a number of samples, and their squares by position.
@@ -156,6 +182,7 @@ class _GradientTally:
         """Turn the squared gradients of all processes into the layer's weights."""
         channels, positions = processes.sum(self.channels), self._pop_positions()
         energies = processes.sum(self._energies) if self._mixed_units else None
+        gram, self._gram = processes.sum(self._gram), 0.0
         count = processes.sum(sum(squares.numel() for squares in positions.values()))
         if not isinstance(channels, Tensor) or not 0 < channels.sum() < torch.inf:
             return Influence()
@@ -164,7 +191,8 @@ class _GradientTally:
         level = processes.sum(sum(float(w.sum()) for w in weights.values())) / max(count, 1)
         weights = {number: values / level for number, values in weights.items()}
         typical = _average_samples(weights.values(), processes)
-        return Influence(channels + _channel_floor(channels, energies), weights, typical)
+        channels = channels + _channel_floor(channels, energies)
+        return Influence(channels, weights, typical, _factor_correlations(gram, channels))
 
     def _add_gradient(self, number: int, samples: int, gradient: Tensor) -> None:
         """Add the squares of one gradient at the layer's output, for batch `number`."""
@@ -172,6 +200,9 @@ class _GradientTally:
         before, after = gradient.shape[:axis].numel(), gradient.shape[axis + 1 :].numel()
         squares = gradient.square().reshape(before, gradient.shape[axis], after)
         self.channels = self.channels + squares.sum((0, 2)).double()
+        if self._correlated:
+            rows = gradient.movedim(axis, -1).reshape(-1, gradient.shape[axis])
+            self._gram = self._gram + linalg.gram(rows)
         if self.site.calls == 1 and not self.site.routed:
             shape = gradient.shape[:axis] + gradient.shape[axis + 1 :]
             self.parts.append((number, samples, squares.sum(1).cpu().view(shape)))
@@ -200,6 +231,7 @@ def measure_influence(
     *,
     first: Any = None,
     share: float = 1.0,
+    correlated: bool = False,
 ) -> dict[str, Influence]:
     """Return how much each layer's channels and positions matter to the output, by layer name.
 
@@ -216,8 +248,13 @@ def measure_influence(
         first: A batch that all processes have, on which the sizes of several outputs are compared.
         share: This process's share of all the data. It measures that share of the samples that
             are needed, so that all processes together measure what a single one would.
+        correlated: Whether to measure how the channels' gradients are correlated too.
     """
-    tallies, done = [_GradientTally(site, mixed_units=schema.mixes_units) for site in sites], 0.0
+    tallies = [
+        _GradientTally(site, mixed_units=schema.mixes_units, correlated=correlated)
+        for site in sites
+    ]
+    done = 0.0
     sizes: dict[str, Tensor] = {}
     for number, batch in enumerate(batches):
         if not sizes and len(schema.outputs) > 1:

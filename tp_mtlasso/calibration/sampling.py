@@ -22,6 +22,8 @@ from tp_mtlasso.structure.graph.sites import Site
 
 # A layer reads no more batches once it has seen this many positions for each row that it needs.
 _MAX_POSITIONS_PER_ROW = 16
+# It reads this much held-out data for each unit of fitted data, unless that gives too few rows.
+_HELD_OUT_SHARE = 0.2
 
 
 class _Quota(NamedTuple):
@@ -116,7 +118,11 @@ class Sampling:
             )
         shares = self._shares_for_rows(samples.fit, 0, fit * self.shape.rows)
         held_out_rows = held_out * MEMORY_TUNING.max_held_out_rows
-        return shares | self._shares_for_rows(samples.validation, len(samples.fit), held_out_rows)
+        # A search by the verdict holds out far more samples than it takes to choose a damping.
+        density = self.calibration.schedule.stops[self.site.module].rows
+        volume = max(_HELD_OUT_SHARE * samples.volumes[0], held_out_rows / 2 / density)
+        batches = take_first_batches(samples.validation, math.ceil(volume), volume_of)
+        return shares | self._shares_for_rows(batches, len(samples.fit), held_out_rows)
 
     def sample_output(self, number: int, call: SiteCall, kept: Tensor | None = None) -> SiteOutput:
         """Sample positions from one call of the layer on batch `number`, and return its targets.

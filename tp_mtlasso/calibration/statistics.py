@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -119,27 +119,17 @@ class Collector:
         prior = site.adapter.matrix(site.module)
         prior = (prior if columns is None else take_rows(prior, columns)).to(moments.feature_mean)
         importance = self.output_weights(site).double().view(len(prior), 1, -1)
-        return Regression(moments, prior, has_intercept, importance, held_out, rectified)
+        mixing = request.influence.mixing
+        return Regression(
+            moments, prior, has_intercept, importance, held_out, rectified, mixing=mixing
+        )
 
     def collect_pointwise(self, site: Site) -> Regression:
-        """Return a cheap version of a convolution's regression that assumes uncorrelated taps.
-
-        The convolution, with its dense weights, is treated as a pointwise layer that has one copy
-        of its outputs for each tap. That needs only the Gram matrix of the input channels. There is
-        no intercept, since no bias could stand in for a tap that padding or a stride skips.
-        """
-        moments, _, _ = self._gather_moments(
-            _RowRequest(self.samplings[site], self._influence(site))
-        )
-        groups, _, inputs = moments.feature_mean.shape
-        by_tap = site.matrix().to(moments.feature_mean).unflatten(1, (-1, inputs))
-        prior, taps = by_tap.transpose(1, 2).flatten(2), by_tap.shape[1]
-        gram = moments.centred.as_gram().gram
-        moments = replace(
-            moments, centred=GramForm(gram, gram @ prior), target_mean=moments.feature_mean @ prior
-        )
-        importance = self.output_weights(site).double().view(groups, 1, -1).repeat(1, 1, taps)
-        return Regression(moments, prior, False, importance, taps=taps)
+        """Return a convolution's regression with its taps taken as uncorrelated, which is cheap."""
+        request = _RowRequest(self.samplings[site], self._influence(site))
+        moments, _, _ = self._gather_moments(request)
+        importance = self.output_weights(site).double().view(len(moments.feature_mean), 1, -1)
+        return Regression.of_separate_taps(moments, site.matrix(), importance)
 
     def collect_restoration(self, sites: Sequence[Site], *, has_intercept: bool) -> Regression:
         """Return the regression that predicts the dense input of `sites` from their slim input.

@@ -16,10 +16,12 @@ from tp_mtlasso.model.calling import result_or_error
 from tp_mtlasso.model.comparison.agreement import Agreement
 from tp_mtlasso.model.comparison.distance import Distance, ErrorFn, OutputError, Pick
 from tp_mtlasso.model.comparison.generation import compare_texts
+from tp_mtlasso.model.metrics.criterion import Quality
 from tp_mtlasso.model.metrics.intervals import Measure
 from tp_mtlasso.model.metrics.sequences import Tokens
 from tp_mtlasso.model.outputs.description import TaskName
 from tp_mtlasso.model.outputs.tensors import main_outputs
+from tp_mtlasso.model.tasks.registry import measure_strain
 from tp_mtlasso.model.teacher import Teacher
 from tp_mtlasso.utils.trees import tensors
 
@@ -46,6 +48,11 @@ class Assessment:
     doubts: tuple[str, ...]
     distance: Distance
     fitted: Distance
+
+    def measure_strain(self, quality: Quality) -> float:
+        """Return the share of the grade's allowance that the student uses, where 1 is all of it."""
+        signal_error = self.distance.graded_signal_error
+        return measure_strain(self.task_name, self.measures[0], signal_error, quality)
 
 
 class Validation:

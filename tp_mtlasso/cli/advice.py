@@ -33,6 +33,7 @@ _TRANSLATIONS = {
     "inputs": "--data",
     "int8": "--int8",
     "max_drop": "--max-drop",
+    "minutes": "--minutes",
     "pruning_ratio": "--ratio",
     "quality": "--quality",
     "quality='changed'": "--quality changed",

@@ -10,10 +10,11 @@ import click
 
 from tp_mtlasso.calibration.progress import reporting_progress
 from tp_mtlasso.cli.options import DataOptions, ModelOptions, WritingOptions
+from tp_mtlasso.cli.ranks import Team
 from tp_mtlasso.io.readers.records import DataRequest
 from tp_mtlasso.io.sources.folder import is_factory_name, open_source
 from tp_mtlasso.io.sources.inputs.base import Example, Inputs
-from tp_mtlasso.io.sources.inputs.samples import find_value_range, read_enough_examples
+from tp_mtlasso.io.sources.inputs.samples import find_value_range, start_reading
 from tp_mtlasso.io.sources.output import OutputFolder, Publication, check_holds_no_input
 from tp_mtlasso.io.sources.source import Source
 
@@ -24,8 +25,12 @@ COST = "The cost is the weight-decay cost, which is the sum of the squared weigh
 
 
 def print_status(text: str) -> None:
-    """Print a line to standard error, which keeps standard output for the results."""
-    click.echo(text, err=True)
+    """Print a line to standard error, which keeps standard output for the results.
+
+    Under torchrun only the first rank prints.
+    """
+    if Team.from_environment().rank == 0:
+        click.echo(text, err=True)
 
 
 def printing_progress() -> AbstractContextManager[None]:
@@ -64,11 +69,11 @@ def make_request(options: DataOptions) -> DataRequest:
     )
 
 
-def read_examples(inputs: Inputs, request: DataRequest) -> list[Example]:
-    """Return examples of the requested data, and print what was read."""
-    examples = read_enough_examples(inputs, request)
+def read_examples(inputs: Inputs, request: DataRequest) -> tuple[list[Example], Iterator[Example]]:
+    """Return examples of the requested data and an iterator over the rest. Print what was read."""
+    examples, rest = start_reading(inputs, request)
     print_what_was_read(inputs, samples_of(examples), request.path)
-    return examples
+    return examples, rest
 
 
 def print_what_was_read(inputs: Inputs, samples: list[Any], path: Path) -> None:

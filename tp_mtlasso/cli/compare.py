@@ -29,7 +29,7 @@ def run_compare(options: CompareOptions) -> None:
     with open_output(options, "compare") as output:
         output.check_names([_TABLE, _PICTURE])
         source = load_source(options)
-        examples = read_examples(source.inputs, make_request(options))
+        examples, _ = read_examples(source.inputs, make_request(options))
         parts = split_examples(examples, options.seed)
         fitted, held_out = (source.inputs.batch(samples_of(part)) for part in parts)
         dense = source.model.float()

@@ -1,6 +1,7 @@
 """Reading the data of `prune`, and setting labelled samples aside if a score is asked for."""
 
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from tp_mtlasso.api.labels.benchmark import Benchmark, make_benchmarks
@@ -25,6 +26,7 @@ class PruningData:
 
     Attributes:
         examples: What the pruner fits and validates on.
+        rest: The examples of --data that have not been read.
         task: The model's task on that data, or None to let the library find it.
         scoring: The labelled samples that give the reported score, or None without labels.
         search: The labelled samples that guide the search under `--max-drop`, or else None.
@@ -34,12 +36,19 @@ class PruningData:
     """
 
     examples: list[Example]
+    rest: Iterator[Example]
     task: TaskName | None
     scoring: Benchmark | None = None
     search: Benchmark | None = None
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     extra: int = 0
+
+    @property
+    def labelled(self) -> list[Example]:
+        """The examples that give the score or guide the search by their labels."""
+        benchmarks = filter(None, (self.scoring, self.search))
+        return [example for each in benchmarks for group in each.groups for example in group]
 
     def divide(self, seed: int, *, chooses_by_verdict: bool) -> tuple[list[Example], ...]:
         """Return the examples to fit on, those to validate on, and any for the verdict alone.
@@ -69,7 +78,7 @@ def read_data(source: Source, options: PruneOptions) -> PruningData:
 
     _check_can_score(inputs)
     labelled = replace(request, path=options.eval_data or options.data, needs_labels=True)
-    examples = _read_for_pruning(inputs, request, labelled)
+    examples, rest = _read_for_pruning(inputs, request, labelled)
     task = inputs.task  # Reading the labelled data may change it.
     _, stream = peek(inputs.stream(labelled))
     _check_can_score(inputs)  # For some models only the labels show this.
@@ -87,7 +96,7 @@ def read_data(source: Source, options: PruneOptions) -> PruningData:
     shares += f", {search.samples:,} others guide the search for --max-drop" if search else ""
     shares += f", and {scoring.samples:,} others give the score."
     print_status(f"Its {scoring.metric.name} is {scoring.dense_score:.4g}. {shares}")
-    return PruningData(division.pruning, task, scoring, search, division.notes, doubts)
+    return PruningData(division.pruning, rest, task, scoring, search, division.notes, doubts)
 
 
 def _read_without_labels(inputs: Inputs, request: DataRequest) -> PruningData:
@@ -96,17 +105,19 @@ def _read_without_labels(inputs: Inputs, request: DataRequest) -> PruningData:
     Only a model that gives answers needs those, since one wrong answer in a hundred is a point.
     """
     if request.samples is not None or inputs.answer_kind is None:
-        return PruningData(read_examples(inputs, request), inputs.task)
+        return PruningData(*read_examples(inputs, request), inputs.task)
     usual = inputs.default_count(request)
     wanted = usual + min(
         SOURCE_TUNING.judged_per_usual_sample * usual, DATA_TUNING.max_judging_samples
     )
-    examples = read_examples(inputs, replace(request, samples=wanted))
-    return PruningData(examples, inputs.task, extra=max(len(examples) - usual, 0))
+    examples, rest = read_examples(inputs, replace(request, samples=wanted))
+    return PruningData(examples, rest, inputs.task, extra=max(len(examples) - usual, 0))
 
 
-def _read_for_pruning(inputs: Inputs, request: DataRequest, labelled: DataRequest) -> list[Example]:
-    """Return the examples of --data, which needs no labels if another file has those."""
+def _read_for_pruning(
+    inputs: Inputs, request: DataRequest, labelled: DataRequest
+) -> tuple[list[Example], Iterator[Example]]:
+    """Start reading --data, which needs no labels if another file has those."""
     if request.path.samefile(labelled.path):
         return read_examples(inputs, labelled)
     try:

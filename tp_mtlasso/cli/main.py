@@ -203,9 +203,16 @@ def main() -> None:
     help="Whether to recover accuracy after pruning, by distillation from the dense model.",
 )
 @click.option(
+    "--minutes",
+    type=click.FloatRange(0, min_open=True),
+    help="The time for recovery. More time gives a better or a faster model, if there is data for "
+    "it.  [default: up to about ten minutes on one core, and less if it does not pay]",
+)
+@click.option(
     "--steps",
     type=click.IntRange(1),
-    help="The number of training steps in recovery.  [default: chosen by the model's size]",
+    help="The number of training steps in recovery, in place of --minutes. It gives the same "
+    "result on every run.",
 )
 @click.option(
     "--int8/--no-int8",

@@ -53,6 +53,7 @@ class PruneOptions(WritingOptions):
     stock: bool
     recover: bool
     steps: int | None
+    minutes: float | None
     int8: bool | None
     ignore: tuple[str, ...]
     batch_size: int

@@ -51,7 +51,7 @@ def run_verify(options: VerifyOptions) -> bool:
         dense = open_source(options.against, options.weights, None, trusted=trusted).model.float()
     slim = source.model.float()
     if dense is None:
-        samples = samples_of(read_examples(source.inputs, make_request(options)))
+        samples = samples_of(read_examples(source.inputs, make_request(options))[0])
     else:
         samples = _read_unfitted_samples(source.inputs, options)
     batches = source.inputs.batch(samples)
@@ -106,7 +106,7 @@ def _read_unfitted_samples(inputs: Inputs, options: VerifyOptions) -> list[Any]:
     request = make_request(options)
     if (fitted := FittedSamples.read(options.folder)) is None:
         _warn(f"{options.folder} has no {FITTED_FILE}")
-        return samples_of(read_examples(inputs, request))
+        return samples_of(read_examples(inputs, request)[0])
     if options.length != fitted.length:
         _warn(f"The model was pruned with --length {fitted.length}, which cuts texts elsewhere")
     elif options.seed != fitted.seed and isinstance(inputs, LanguageInputs):

@@ -9,7 +9,7 @@ from tp_mtlasso.compression.reconstruction.student import Student
 from tp_mtlasso.data.pieces import count_samples
 from tp_mtlasso.model.metrics.criterion import Quality
 from tp_mtlasso.model.state import tentatively
-from tp_mtlasso.model.tasks.registry import find_criterion, measure_strain
+from tp_mtlasso.model.tasks.registry import find_criterion
 
 
 @dataclass(frozen=True)
@@ -39,5 +39,4 @@ class Judge:
             f"Tried {trial.macs:.0%} of the MACs ({kind}): {trial.speedup:.2f} times as fast. It "
             f"{find_criterion(found.task_name, measure).describe(measure, samples)}"
         )
-        signal_error = found.distance.graded_signal_error
-        return trial, measure_strain(found.task_name, measure, signal_error, quality)
+        return trial, found.measure_strain(quality)

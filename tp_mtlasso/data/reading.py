@@ -1,10 +1,11 @@
-"""Reading the user's data once, into batches in main memory that look like `example_inputs`."""
+"""Reading the user's data once, into batches that look like `example_inputs`."""
 
 import math
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
+from tp_mtlasso.data.overflow.drawing import SpooledBatches, measure_load
 from tp_mtlasso.data.parsing import BatchFn, Parser, is_indexed
-from tp_mtlasso.data.pieces import PIECE_BYTES, Stack, count_samples
+from tp_mtlasso.data.pieces import PIECE_BYTES, Stack, count_samples, expand_stacks
 from tp_mtlasso.data.signature import Signature
 from tp_mtlasso.data.tuning import TUNING
 from tp_mtlasso.errors import DataError, MemoryLimitError
@@ -34,58 +36,89 @@ class Data:
     Attributes:
         example: A private copy of `example_inputs`.
         batches: The calibration batches, on the CPU. An entry may be a `Stack` of one-sample
-            batches.
+            batches. With recovery, large data is on disk instead.
         validation: The share of the samples to hold out, or separate validation batches.
         test: Separate batches for the verdict alone. There may be none.
     """
 
     example: Any
-    batches: list[Any]
+    batches: list[Any] | SpooledBatches
     validation: float | list[Any]
     test: list[Any] = field(default_factory=list)
 
     @property
     def nbytes(self) -> int:
-        """The number of bytes in all the batches' tensors."""
+        """The number of bytes in the tensors of all the batches that are in memory."""
         return sum(tensor.nbytes for tensor in tensors([self.batches, self.validation, self.test]))
 
 
-def read_batches(
-    data: Any,
-    signature: Signature,
-    example: Any,
-    batch_fn: BatchFn | None,
-    what: str,
-    seed: int,
-    limit: float = math.inf,
-) -> list[Any]:
-    """Read all of `data` into a list of checked CPU batches that look like `example`.
+@dataclass(frozen=True)
+class Reader:
+    """A reader of the user's data into checked CPU batches that look like `example`.
 
-    Long runs of one-sample batches are stored as a `Stack` each.
-
-    Args:
-        batch_fn: The user's function from an item of `data` to the model's inputs, or None.
-        what: The name of the argument that holds the data, for errors.
+    Attributes:
+        batch_fn: The user's function from an item of the data to the model's inputs, or None.
         seed: Seeds any shuffling or augmentation that happens while the data is read.
         limit: The most bytes of memory that the data may take.
-
-    Raises:
-        DataError: The data is empty, or does not match the example.
-        MemoryLimitError: The data exceeds `limit`, or seems to be endless.
     """
-    ranks = {name: tensor.dim() for name, tensor in signature.inputs(example).items()}
-    parser = Parser(signature, ranks, batch_fn, what)
-    store = _BatchStore(what, limit)
-    store.check_array_size(data)
-    with torch.inference_mode(False), private_random_state(f"{what} {seed}", data, batch_fn):
-        for batch in parser.batches(data, lambda _: example):
-            store.add(batch, len(data) if is_indexed(data) else 0)
-    if not store.batches:
-        raise DataError(
-            f"`{what}` is empty. Pass some inputs like those that the model will see; a generator "
-            "can be read only once."
-        )
-    return store.batches
+
+    signature: Signature
+    example: Any
+    batch_fn: BatchFn | None
+    seed: int
+    limit: float = math.inf
+
+    def read(self, data: Any, what: str) -> list[Any]:
+        """Read all of `data` into a list. Long runs of one-sample batches become a `Stack` each.
+
+        `what` is the name of the argument that holds the data, for errors.
+
+        Raises:
+            DataError: The data is empty, or does not match the example.
+            MemoryLimitError: The data exceeds the limit, or seems to be endless.
+        """
+        store = _BatchStore(what, self.limit)
+        with self._parsing(data, what, store) as batches:
+            for batch in batches:
+                store.add(batch, len(data) if is_indexed(data) else 0)
+        return store.finish()
+
+    def read_or_spool(self, data: Any, what: str) -> list[Any] | SpooledBatches:
+        """Read `data` as `read` does, but onto the disk if it is more than the refit can use."""
+        store, load = _BatchStore(what, self.limit), 0.0
+        max_bytes = max(self.limit, TUNING.always_read_bytes) / (2 * _DATA_COPIES)
+        with self._parsing(data, what, store) as batches:
+            for batch in batches:
+                if load >= 1:
+                    held, store.batches = expand_stacks(store.batches), []
+                    return _spool(chain(held, [batch], batches), what, max_bytes)
+                store.add(batch, 0)
+                load += measure_load(batch, max_bytes)
+        return store.finish()
+
+    @contextmanager
+    def _parsing(self, data: Any, what: str, store: "_BatchStore") -> Iterator[Iterator[Any]]:
+        """Yield an iterator over the batches of `data`, with seeded randomness inside the block."""
+        ranks = {name: x.dim() for name, x in self.signature.inputs(self.example).items()}
+        parser = Parser(self.signature, ranks, self.batch_fn, what)
+        store.check_array_size(data)
+        name = f"{what} {self.seed}"
+        with torch.inference_mode(False), private_random_state(name, data, self.batch_fn):
+            yield parser.batches(data, lambda _: self.example)
+
+
+def _spool(batches: Iterator[Any], what: str, max_bytes: float) -> SpooledBatches:
+    """Write `batches` to a temporary file, or raise `MemoryLimitError` if they are too many."""
+    spool = SpooledBatches()
+    for batch in batches:
+        spool.add(batch, measure_load(batch, max_bytes))
+        if spool.nbytes > spool.capacity or len(spool) > TUNING.max_items:
+            raise MemoryLimitError(
+                f"`{what}` has more than can wait on disk for recovery, and may be endless. The "
+                f"limits are {TUNING.max_items:,} items, and {format_bytes(spool.capacity)} of "
+                "the temporary folder. Pass less, or set TMPDIR to a larger disk."
+            )
+    return spool
 
 
 class _BatchStore:
@@ -130,6 +163,15 @@ class _BatchStore:
             self._stack_single_samples(
                 batch, single=all(t.shape[:1] == (1,) for t in batch_tensors)
             )
+
+    def finish(self) -> list[Any]:
+        """Return the batches, or raise `DataError` if there are none."""
+        if not self.batches:
+            raise DataError(
+                f"`{self._what}` is empty. Pass some inputs like those that the model will see; a "
+                "generator can be read only once."
+            )
+        return self.batches
 
     def _stack_single_samples(self, batch: Any, *, single: bool) -> None:
         """Merge the latest batches into one `Stack` once enough in a row are same-shaped samples.

@@ -3,12 +3,13 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain
 from operator import itemgetter
 from typing import Any
 
 from tp_mtlasso.data.batching import Batching, find_batching
+from tp_mtlasso.data.overflow.drawing import Overflow, SpooledBatches
 from tp_mtlasso.data.pieces import (
     Piece,
     count_samples,
@@ -22,12 +23,14 @@ from tp_mtlasso.data.pieces import (
 )
 from tp_mtlasso.data.processes import Processes
 from tp_mtlasso.data.reading import Data
-from tp_mtlasso.data.splitting.division import Division, divide_samples
+from tp_mtlasso.data.splitting.division import Division, Uses, divide_samples
 from tp_mtlasso.data.tuning import TUNING
 from tp_mtlasso.model.calling import Runner
 from tp_mtlasso.model.checks import run_and_check
 from tp_mtlasso.model.padding import Padding
 from tp_mtlasso.utils.trees import tensors, with_tensors
+
+_PLAIN_USES = Uses()
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,7 @@ class Samples:
         test: The held-out batches that only the final verdict sees. There may be none.
         has_test: Whether any process has such batches.
         spare: More batches than the refits need. Only recovery uses them.
+        overflow: Yet more samples for recovery, on disk, or None.
     """
 
     fit: list[Any]
@@ -72,6 +76,7 @@ class Samples:
     test: list[Any] = field(default_factory=list)
     has_test: bool = False
     spare: list[Any] = field(default_factory=list)
+    overflow: Overflow | None = None
 
     def __getitem__(self, number: int) -> Any:
         """Return a batch by its number, counting the fitted batches first and then the held-out."""
@@ -95,8 +100,13 @@ class Samples:
 
     @property
     def everything(self) -> list[Any]:
-        """All the batches of this process, whatever they are for."""
+        """All the batches that this process has in memory, whatever they are for."""
         return self.fit + self.validation + self.test + self.spare
+
+    def count_training_samples(self, *, with_overflow: bool = True) -> int:
+        """Return how many samples recovery may train on, with or without those on disk."""
+        on_disk = self.overflow.samples if self.overflow and with_overflow else 0
+        return sum(map(count_samples, self.fit + self.spare)) + on_disk
 
     @cached_property
     def volumes(self) -> tuple[int, int]:
@@ -157,29 +167,37 @@ def spread_batches(
 
 
 def arrange_samples(
-    run: Runner, data: Data, seed: int, processes: Processes, *, chooses_by_verdict: bool = False
+    run: Runner, data: Data, seed: int, processes: Processes, uses: Uses = _PLAIN_USES
 ) -> Samples:
     """Give each of the user's samples its purpose, and batch the samples for the model.
 
     Args:
         run: Calls the dense model, to find its padding masks and a good batch size.
         seed: Determines the order of the samples, and so the split.
-        chooses_by_verdict: Whether the search goes by the verdict, which takes many samples.
+        uses: What the step will do with the samples.
 
     Raises:
         DataError: The model fails on some samples, or there are too few to hold any out.
     """
-    given = data.batches, data.validation if isinstance(data.validation, list) else [], data.test
+    batches = data.batches
+    if isinstance(batches, SpooledBatches):  # A part of them shows how all can be batched.
+        batches = next(batches.iterate_buffers(seed))
+    given = batches, data.validation if isinstance(data.validation, list) else [], data.test
     padding = Padding.of(run, map(unwrap_stack, chain(*given)))
     shared: set[int] | None = find_shared_positions(list(chain(*given)))
     parts = [split_into_pieces(batches, padding, shared, seed) for batches in given]
     if (batching := find_batching(run, list(chain(*parts)))) is None:
         shared, batching = None, Batching()
         parts = [split_into_pieces(batches, padding, shared, seed) for batches in given]
+    overflow = None
+    if isinstance(data.batches, SpooledBatches):
+        split = partial(split_into_pieces, padding=padding, shared=shared, seed=seed)
+        overflow = Overflow(data.batches, split, seed)
+        parts[0] = overflow.draw()
     _check_each_shape(run, list(chain(*parts)), separable=shared is not None)
-    division = divide_samples(
-        Division(*parts), data.validation, padding, processes, chooses_by_verdict=chooses_by_verdict
-    )
+    widest = max((p.shape[1] for p in run.model.parameters() if p.dim() == 2), default=0)
+    by_user = Division(fit=parts[0], validation=parts[1], test=parts[2])
+    division = divide_samples(by_user, data.validation, padding, processes, uses, widest)
     pieces, all_pieces = division.fit, list(chain(*parts))
     probe_pieces = pick_distinct(pieces, min(batching.probe_samples, TUNING.max_probe_samples))
     _, probe = min(
@@ -206,6 +224,7 @@ def arrange_samples(
         test=batching.make_batches(division.test),
         has_test=any(processes.gather(bool(division.test))),
         spare=batching.make_batches(division.spare),
+        overflow=overflow,
     )
 
 

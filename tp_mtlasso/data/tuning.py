@@ -38,12 +38,20 @@ class DataTuning:
     min_part_samples: int = 8
     max_choosing_samples: int = 800
     max_judging_samples: int = 1600
-    # It also refits many times, so it does that on no more than this. Recovery gets the rest too.
+    # Under that search or with recovery, the refit uses no more than this. Recovery gets the rest.
     enough_fitted_images: int = 512
-    enough_fitted_tokens: int = 20_000
+    enough_fitted_tokens: int = 16_000
+    fitted_tokens_per_feature: int = 8  # A model with wide layers needs this many, if that is more.
     min_fitted_samples: int = 32
     # A table's column is rare if its variance comes from fewer effective samples than this.
     rare_column_samples: int = 4
+
+    # With recovery, at most this much of the data is held in memory, and the rest waits on disk.
+    resident_samples: int = 4096
+    resident_rows: int = 32_768  # of a table
+    resident_bytes: int = 1 << 30
+    buffer_load: float = 0.5  # The rest is read back in parts of this share of that.
+    spool_disk_share: float = 0.5  # It may take this share of the temporary folder's free space.
 
     # This much data is read whatever the memory limit is. A lower limit is refused later, by all
     # ranks together.

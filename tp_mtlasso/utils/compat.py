@@ -133,3 +133,8 @@ def unwrap_compiled(model: nn.Module) -> nn.Module:
 def is_compiled(module: nn.Module) -> bool:
     """Return whether `module` came from `torch.compile`, or was compiled with `.compile()`."""
     return type(module).__name__ == "OptimizedModule" or module._compiled_call_impl is not None
+
+
+def has_cpu_bfloat16() -> bool:
+    """Return whether the processor multiplies bfloat16 numbers with instructions of its own."""
+    return bool(torch.cpu._is_avx512_bf16_supported())

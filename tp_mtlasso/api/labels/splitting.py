@@ -85,6 +85,13 @@ def divide_examples(
     return Division(kept, free[:searched], free[searched:], tuple(notes))
 
 
+def drop_related(examples: list[Example], judging: list[Example]) -> list[Example]:
+    """Return the `examples` that share no copy, near-copy or query with any of `judging`."""
+    keys = _find_group_keys([*examples, *judging])
+    taken = set(keys[len(examples) :])
+    return [example for example, key in zip(examples, keys, strict=False) if key not in taken]
+
+
 def _take_labelled(
     stream: Iterable[Example], pruning: list[Example], limit: int
 ) -> tuple[list[Example], list[str]]:

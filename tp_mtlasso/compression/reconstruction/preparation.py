@@ -23,6 +23,7 @@ from tp_mtlasso.data.processes import Processes
 from tp_mtlasso.data.reading import Data
 from tp_mtlasso.data.samples import Samples, arrange_samples
 from tp_mtlasso.data.shortening import recording_calls, shorten_sequences
+from tp_mtlasso.data.splitting.division import Uses
 from tp_mtlasso.errors import ModelError
 from tp_mtlasso.model.calling import Runner, device_of
 from tp_mtlasso.model.comparison.distance import ErrorFn, check_error_fn
@@ -60,11 +61,10 @@ def split_samples(
     seed: int,
     stated_task: TaskName | None,
     processes: Processes,
-    *,
-    chooses_by_verdict: bool,
+    uses: Uses,
 ) -> tuple[Samples, OutputSchema]:
     """Split the data into fitted and held-out samples, and infer the model's task from them."""
-    samples = arrange_samples(dense, data, seed, processes, chooses_by_verdict=chooses_by_verdict)
+    samples = arrange_samples(dense, data, seed, processes, uses)
     schema = OutputSchema.of(dense, samples.first, samples.padding, stated_task)
     return samples, replace(schema, outputs=processes.gather(schema.outputs)[0])
 

@@ -19,7 +19,6 @@ from tp_mtlasso.compression.reconstruction.fitting import (
     Inputs,
     build_regression,
     find_layer_inputs,
-    kept_columns,
     write_refit,
 )
 from tp_mtlasso.compression.reconstruction.in_weights import find_pairs, refit_pairs
@@ -39,7 +38,13 @@ from tp_mtlasso.numerics.regression.refit import Refit, refit
 from tp_mtlasso.numerics.regression.selection import Choice, Selector
 from tp_mtlasso.structure.blocks import Block, stand_ins_of
 from tp_mtlasso.structure.graph.factors import Factorable
-from tp_mtlasso.structure.graph.layer import HiddenLayer, Supports, complement, removed_channels
+from tp_mtlasso.structure.graph.layer import (
+    HiddenLayer,
+    Port,
+    Supports,
+    complement,
+    removed_channels,
+)
 from tp_mtlasso.structure.graph.norms import masked_norms, refit_norms
 from tp_mtlasso.structure.graph.sites import Site, find_downstream
 
@@ -51,6 +56,8 @@ class Plan:
     Attributes:
         widths: The number of neurons that each hidden layer keeps.
         choices: The selections of neurons that have already been made.
+        pools: For some hidden layers, the only neurons that may be chosen, in ascending order. The
+            moments of the others are not gathered.
         terms: The selection problems of hidden layers with several consumers, whose neurons must be
             chosen before the sweep has reached all of those.
         losing_inputs: The modules whose inputs another pruner has cut.
@@ -68,6 +75,7 @@ class Plan:
     ranks: Mapping[Factorable, int] = field(default_factory=dict)
     blocks: Sequence[Block] = ()
     fixed_biases: frozenset[Tensor] = frozenset()
+    pools: Mapping[HiddenLayer, Tensor] = field(default_factory=dict)
 
 
 @dataclass
@@ -88,6 +96,33 @@ class SweepResult:
     def supports(self) -> Supports:
         """The indices of the kept neurons in each narrowed hidden layer."""
         return {layer: choice.kept for layer, choice in self.choices.items()}
+
+
+@dataclass(frozen=True)
+class _Offer:
+    """The neurons of one hidden layer that are among the features of a regression.
+
+    Attributes:
+        neurons: Their indices in the layer, in ascending order.
+        columns: The indices of their features in the regression, as neurons × features.
+    """
+
+    layer: HiddenLayer
+    neurons: Tensor
+    columns: Tensor
+
+    @classmethod
+    def of(
+        cls, layer: HiddenLayer, port: Port, gathered: Tensor | None, pools: Supports
+    ) -> "_Offer":
+        """Locate the layer's pool among the `gathered` features, or all neurons if that is None."""
+        if gathered is None:
+            return cls(layer, torch.arange(layer.width, device="cpu"), port.columns)
+        return cls(layer, pools[layer], torch.searchsorted(gathered, port.columns[pools[layer]]))
+
+    def columns_outside(self, kept: Tensor) -> Tensor:
+        """Return the features of the neurons that are not among `kept`."""
+        return self.columns[~torch.isin(self.neurons, kept)].flatten()
 
 
 @dataclass(frozen=True)
@@ -210,28 +245,28 @@ class Sweep:
         `inputs` lists the narrowed hidden layers that it reads. The new choices and the layer's
         error are added to `result`.
         """
-        columns, supports = None, result.supports
-        all_chosen = all(x in supports and self.ranks.is_recorded(x, port) for x, port in inputs)
         features = self.calibration.memory.regression_shape(site).features
+        pools, columns = {**plan.pools, **result.supports}, None
+        is_narrowed = all(x in pools and self.ranks.is_recorded(x, port) for x, port in inputs)
+        # Only the scale of a ridge penalty would depend on the features that are sure to go.
         if (
             inputs
-            and all_chosen
+            and is_narrowed
             and features > TUNING.max_cheap_features
             and not (site.routed or plan.ridge)
         ):
-            # Nothing remains to be chosen, so the dropped features need not be gathered. Only
-            # the scale of a ridge penalty would depend on them.
-            dropped = [port.columns[x.dropped(supports[x])].flatten() for x, port in inputs]
-            columns, inputs = complement(torch.cat(dropped), features), []
+            dropped = [port.columns[x.dropped(pools[x])].flatten() for x, port in inputs]
+            columns = complement(torch.cat(dropped), features)
         frozen = self.student.frozen | plan.fixed_biases
         regression = build_regression(collector, site, frozen, columns)
         regression = _ignore_dropped_outputs(regression, site, result.supports)
         for layer, port in inputs:
             self.ranks.record(layer, port, regression)
+        offers = [_Offer.of(x, port, columns, pools) for x, port in inputs]
         rank = next(
             (Rank(x.taps, r) for x, r in plan.ranks.items() if x.site.module is site.module), None
         )
-        solve = partial(self._choose_and_refit, regression, inputs, plan, rank, result.supports)
+        solve = partial(self._choose_and_refit, regression, offers, plan, rank, result.supports)
         choices, fitted = solve(regression.damping)
         if choices and fitted.damping < TUNING.rechoose_below_damping * regression.damping:
             # The initial damping was too strong. That favours duplicates of strong neurons over
@@ -250,36 +285,53 @@ class Sweep:
     def _choose_and_refit(
         self,
         regression: Regression,
-        inputs: Inputs,
+        offers: list[_Offer],
         plan: Plan,
         rank: Rank | None,
         supports: Supports,
         damping: float,
     ) -> tuple[dict[HiddenLayer, Choice], Refit]:
-        """Choose neurons for the `inputs` not yet in `supports`, and solve the refit on those kept.
+        """Choose neurons for the `offers` not yet in `supports`, and solve the refit on those kept.
 
         The result is the new choices and the fitted weights. The model does not change. `damping`
         applies to the choice, and `rank`, unless None, limits the rank of the weights.
         """
         choices, supports = {}, dict(supports)
-        for layer, port in inputs:
-            if layer not in supports:
-                kept = kept_columns(regression, inputs, supports)
-                others = kept[~torch.isin(kept, port.columns)]
-                terms = regression.selection_problems(port.columns, others, damping)
-                choices[layer] = self._choose_neurons(layer, terms, plan.widths[layer])
+
+        def find_kept_columns() -> Tensor:
+            dropped = [x.columns_outside(supports[x.layer]) for x in offers if x.layer in supports]
+            empty = torch.zeros(0, dtype=torch.long, device=regression.prior.device)
+            return complement(torch.cat([empty, *dropped]), regression.prior.shape[1])
+
+        for offer in offers:
+            if (layer := offer.layer) not in supports:
+                kept = find_kept_columns()
+                others = kept[~torch.isin(kept, offer.columns)]
+                terms = regression.selection_problems(offer.columns, others, damping)
+                choices[layer] = self._choose_neurons(
+                    layer, terms, plan.widths[layer], offer.neurons
+                )
                 del terms  # This frees memory for the refit.
                 supports[layer] = choices[layer].kept
-        return choices, refit(
-            regression, kept_columns(regression, inputs, supports), plan.ridge, rank=rank
-        )
+        return choices, refit(regression, find_kept_columns(), plan.ridge, rank=rank)
 
-    def _choose_neurons(self, layer: HiddenLayer, terms: list[LeastSquares], width: int) -> Choice:
-        """Select the `width` neurons of `layer` that best fit the least-squares `terms`."""
+    def _choose_neurons(
+        self,
+        layer: HiddenLayer,
+        terms: list[LeastSquares],
+        width: int,
+        offered: Tensor | None = None,
+    ) -> Choice:
+        """Select the `width` neurons of `layer` that best fit the least-squares `terms`.
+
+        `offered` lists the neurons that the terms are about. By default those are all of them.
+        """
         with self.teacher.layer_weights.active():  # The features are in the teacher's scale.
             in_norms = self.student.in_norms(layer)
-        choice = self.selector.choose(terms, in_norms, width)
-        return replace(choice, kept=choice.kept.cpu())
+        if offered is None:
+            offered = torch.arange(layer.width, device="cpu")
+        choice = self.selector.choose(terms, in_norms[offered], width)
+        return replace(choice, kept=offered[choice.kept.cpu()])
 
 
 def _ignore_dropped_outputs(regression: Regression, site: Site, supports: Supports) -> Regression:

@@ -2,13 +2,16 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import islice
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from tp_mtlasso.calibration.calibration import Calibration
+from tp_mtlasso.calibration.progress import report_line
 from tp_mtlasso.calibration.validation import Validation
 from tp_mtlasso.compression.reconstruction.candidates import Candidate, Recovery, measure_candidate
 from tp_mtlasso.compression.reconstruction.student import Student
@@ -17,10 +20,13 @@ from tp_mtlasso.compression.recovery.augmentation import (
     augment_batch,
     default_augmentation,
 )
+from tp_mtlasso.compression.recovery.budget import Workload
 from tp_mtlasso.compression.recovery.loss import Loss
 from tp_mtlasso.compression.recovery.minibatches import Minibatches
+from tp_mtlasso.compression.recovery.targets import TargetStore
 from tp_mtlasso.compression.recovery.training import (
     Ending,
+    Milestone,
     TrainingOptions,
     TrainingResult,
     Weights,
@@ -36,15 +42,14 @@ from tp_mtlasso.model.calling import device_of
 from tp_mtlasso.model.checks import run_and_check
 from tp_mtlasso.model.state import Snapshot, tentatively
 from tp_mtlasso.model.teacher import Teacher
-from tp_mtlasso.utils.arguments import check_functions, check_integer
+from tp_mtlasso.utils.arguments import check_functions, check_integer, check_number
+from tp_mtlasso.utils.fingerprint import fingerprint
+from tp_mtlasso.utils.journal import read_entry, write_entry
 from tp_mtlasso.utils.safeguard import SAFEGUARD
 from tp_mtlasso.utils.trees import tensors
 
 _WARNINGS = {
-    Ending.INTERRUPTED: (
-        "Recovery was interrupted after {taken:,} of {planned:,} steps. The best model so far was "
-        "kept."
-    ),
+    Ending.INTERRUPTED: "Recovery was interrupted after {taken:,} steps, and its best was kept.",
     Ending.NAN_GRADIENTS: "Recovery stopped after {taken} steps because of gradients that are NaN.",
     Ending.BACKWARD_FAILS: "The model's backward pass fails, so it was not recovered.",
     Ending.NOTHING_TO_TRAIN: "Recovery found no plain, unfrozen matrix layer to train.",
@@ -57,15 +62,24 @@ class RecoveryOptions:
 
     Attributes:
         recover: The number of training steps. True chooses the number, and False or 0 is off.
+        minutes: The time for which to train if `recover` is True, or None to go by the data.
         augment: A function of a batch, None for the default augmentation, or False for none.
     """
 
     recover: bool | int = False
+    minutes: float | None = None
     augment: Augment = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.recover, bool):
             check_integer("recover", self.recover, 0)
+        if self.minutes is not None:
+            check_number("minutes", self.minutes, "(0, inf)")
+            if self.recover is not True:
+                raise ArgumentError(
+                    "`minutes` is the time for recovery, in place of a number of steps. Pass "
+                    "`recover=True` with it."
+                )
         if self.augment is not False:
             check_functions(augment=self.augment)
         if self.augment and not self.recover:
@@ -94,13 +108,14 @@ class Recoverer:
     validation: Validation
     options: RecoveryOptions
     cost_limit: float  # The cap on the weight-decay cost.
+    _targets: TargetStore = field(default_factory=TargetStore)
 
     def recover(self, start: Candidate, effort: float = 1.0) -> Candidate:
         """Return `start` after training: no worse on the held-out samples, and under the cap.
 
         Args:
             start: A candidate whose distance from the teacher has been measured.
-            effort: The share of the requested training steps to take.
+            effort: The share of the requested steps or time to take.
         """
         before = start.distance
         if not 0 < before.signal_error < math.inf:
@@ -108,7 +123,7 @@ class Recoverer:
         try:
             with tentatively(self.student.model):
                 start.commit()
-                result, planned = self._train(start, effort)
+                result = self._train(start, effort)
                 best = self._blend_under_cap(start, result.weights)
         except Exception as error:
             if not SAFEGUARD.is_protecting:
@@ -117,59 +132,93 @@ class Recoverer:
             return replace(start, warnings=(*start.warnings, failure))
         warnings = start.warnings
         if result.ending in _WARNINGS:
-            warnings += (_WARNINGS[result.ending].format(taken=result.steps, planned=planned),)
+            warnings += (_WARNINGS[result.ending].format(taken=result.steps),)
         recovery = Recovery(result.steps, before.error, before.signal_error)
         return replace(best, recovery=recovery, warnings=warnings)
 
-    def _train(self, start: Candidate, effort: float) -> tuple[TrainingResult, int]:
-        """Train the student, which holds `start`. Return the result and the planned steps."""
+    def _train(self, start: Candidate, effort: float) -> TrainingResult:
+        """Train the student, which holds `start`, from where a killed run left off if one did."""
         student, calibration = self.student, self.calibration
-        seed, processes = calibration.seed, calibration.processes
-        probe = _take_probe(calibration.samples.fit)
-        loss = Loss.of(student.run, self.teacher, calibration.schema, probe, processes)
-        batches = Minibatches(calibration.samples, seed)
-        augment = self.options.augment
-        if augment is None:
-            augment = default_augmentation(student.run, probe)
-        options = TrainingOptions(
-            steps=math.ceil(effort * self._count_steps(start, len(batches))),
-            seed=seed,
-            processes=processes,
-            split_batch=partial(_split_batch, calibration, estimate_training_bytes(student.model)),
-            show_progress=lambda steps: calibration.track_progress(steps, "Recovering"),
+        samples, seed, processes = calibration.samples, calibration.seed, calibration.processes
+        probe = _take_probe(samples.fit)
+        loss = Loss.of(
+            student.run, self.teacher, calibration.schema, probe, processes, self._targets
         )
-        result = train(
+        minibatches = Minibatches(samples, seed, processes)
+        options, augment = self._plan(start, effort, minibatches, probe)
+        entry = _name_journal_entry(start, student)
+        if (earlier := processes.gather(read_entry(entry))[0]) is not None:
+            report_line(f"Resuming recovery after the {earlier['steps']:,} steps of an earlier run")
+            options = replace(options, start=Milestone(**earlier))
+        options = replace(options, keep=lambda milestone: write_entry(entry, vars(milestone)))
+
+        def compute_loss(_: nn.Module, __: Teacher, batch: Any) -> Tensor:
+            is_seen_once = augment and torch.is_grad_enabled()
+            return (replace(loss, store=None) if is_seen_once else loss)(batch)
+
+        numbered = enumerate(minibatches.iterate(regroup=bool(augment)))
+        remaining = islice(numbered, options.start.steps if options.start else 0, None)
+        return train(
             student.model,
             self.teacher,
-            (augment_batch(augment, batch, seed + step) for step, batch in enumerate(batches)),
-            partial(_compute_loss, loss, outputs_only=False),
-            held_out=calibration.samples.validation,
+            (augment_batch(augment, batch, seed + step) for step, batch in remaining),
+            compute_loss,
+            held_out=take_first_batches(samples.validation, TUNING.checked_samples),
             probe=probe,
             options=options,
-            held_out_loss=partial(_compute_loss, loss, outputs_only=True),
             within=student.transaction,
         )
-        return result, options.steps
 
-    def _count_steps(self, start: Candidate, batches_per_epoch: int) -> int:
-        """Return the training steps that the user asked for, or as many as a MAC budget allows."""
-        if self.options.recover is not True:
-            return int(self.options.recover)
-        macs, processes = self.student.sizes.macs, self.calibration.processes
-        # The student's forward and backward passes together take three times its MACs.
-        sample_macs = macs.total + 3 * macs(start.widths(self.student))
-        samples = self.calibration.samples
-        fitted, spare = (
-            processes.sum(sum(map(count_samples, x))) for x in (samples.fit, samples.spare)
+    def _plan(
+        self, start: Candidate, effort: float, minibatches: Minibatches, probe: list[Any]
+    ) -> tuple[TrainingOptions, Augment]:
+        """Return how long to train, and the augmentation to use, which may be none."""
+        student, calibration, minutes = self.student, self.calibration, self.options.minutes
+        augment, plain_epochs = self.options.augment, 0
+        if augment is None:
+            augment = default_augmentation(student.run, probe)
+            is_text = not tensors(probe[0])[0].is_floating_point()
+            plain_epochs = TUNING.plain_text_epochs if is_text else TUNING.plain_image_epochs
+        workload = self._measure_workload(start, minibatches, plain_epochs if augment else math.inf)
+        macs = TUNING.cpu_macs if minutes is None else minutes * TUNING.macs_per_minute
+        macs *= 1 if device_of(student.model).type == "cpu" else TUNING.accelerator_factor
+        steps = self.options.recover
+        if steps is True:
+            steps = min(workload.count_steps(macs * calibration.processes.count), TUNING.max_steps)
+        options = TrainingOptions(
+            steps=math.ceil(effort * steps),
+            seed=calibration.seed,
+            processes=calibration.processes,
+            split_batch=partial(_split_batch, calibration, estimate_training_bytes(student.model)),
+            show_progress=lambda percents: calibration.track_progress(percents, "Recovering"),
         )
-        epoch_macs = sample_macs * (fitted + spare)
-        # Fresh samples teach more than repeated ones, so spare data replaces further epochs.
-        least = max(TUNING.min_epochs * fitted / (fitted + spare), 1)
-        budget = TUNING.cpu_macs
-        if device_of(self.student.model).type != "cpu":
-            budget *= TUNING.accelerator_factor
-        epochs = min(max(budget / max(epoch_macs, 1), least), TUNING.max_epochs)
-        return min(math.ceil(epochs * max(processes.gather(batches_per_epoch))), TUNING.max_steps)
+        augment = augment if workload.needs_augmentation(options.steps) else False
+        if minutes is not None:
+            options = replace(options, steps=workload.max_steps, seconds=60 * minutes * effort)
+        elif self.options.recover is True:
+            enough = TUNING.settled_strain / max(self._measure_strain(start), 1e-9)
+            options = replace(options, trial_steps=workload.trial_steps, good_enough=enough)
+        return options, augment
+
+    def _measure_workload(
+        self, start: Candidate, minibatches: Minibatches, plain_epochs: float
+    ) -> Workload:
+        """Return the sizes of the data and of both models, from which training is planned."""
+        macs, processes = self.student.sizes.macs, self.calibration.processes
+        return Workload(
+            samples=processes.sum(minibatches.samples),
+            fitted=processes.sum(sum(map(count_samples, self.calibration.samples.fit))),
+            steps_per_epoch=max(processes.gather(minibatches.per_epoch)),
+            teacher_macs=macs.total,
+            # A forward and a backward pass together take three times the MACs of the former.
+            student_macs=3 * macs(start.widths(self.student)),
+            plain_epochs=plain_epochs,
+        )
+
+    def _measure_strain(self, start: Candidate) -> float:
+        """Return how much of the allowance for "close" the student uses, which holds `start`."""
+        found = self.validation.assess(start.distance, self.calibration.samples.measured)
+        return found.measure_strain("close")
 
     def _blend_under_cap(self, start: Candidate, trained: Weights) -> Candidate:
         """Return a rebalanced blend of `start` and `trained`, or `start` if no blend passes.
@@ -195,12 +244,10 @@ class Recoverer:
         return start
 
 
-def _compute_loss(
-    loss: Loss, student: nn.Module, teacher: Teacher, batch: Any, *, outputs_only: bool
-) -> Tensor:
-    """Return `loss` between these two models on `batch`, in the form that `train` calls."""
-    run = replace(loss.run, model=student)
-    return replace(loss, run=run, teacher=teacher)(batch, outputs_only=outputs_only)
+def _name_journal_entry(start: Candidate, student: Student) -> str:
+    """Return a name for the training of `start`, which tells its shape and the neurons it kept."""
+    kept = fingerprint((layer.name, neurons) for layer, neurons in start.sweep.supports.items())
+    return f"recovery {start.widths(student).tolist()} {kept}"
 
 
 def _split_batch(calibration: Calibration, reserved_bytes: int, batch: Any) -> Iterator[Any]:

@@ -7,6 +7,7 @@ takes them to the teacher's.
 
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -15,21 +16,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from tp_mtlasso.compression.recovery.targets import Response, TargetStore
 from tp_mtlasso.compression.recovery.tuning import TUNING
 from tp_mtlasso.data.processes import Processes
-from tp_mtlasso.model.calling import Runner
+from tp_mtlasso.model.calling import Runner, device_of, result_or_error
 from tp_mtlasso.model.outputs.tensors import cache_sized, main_outputs, side_outputs
 from tp_mtlasso.model.state import tentatively
 from tp_mtlasso.model.tasks.schema import OutputSchema
 from tp_mtlasso.model.teacher import Teacher
-
-
-@dataclass(frozen=True)
-class _ForwardResult:
-    """One model's output on one batch, and its feature map as rows × channels if it has one."""
-
-    output: Any
-    map: Tensor | None
+from tp_mtlasso.utils.dispatch.kernels import suits_mixed_precision
+from tp_mtlasso.utils.half import to_float32
+from tp_mtlasso.utils.trees import map_tensors
 
 
 @dataclass(frozen=True)
@@ -46,6 +43,8 @@ class Loss:
             (student channels + 1) × teacher channels, with the bias last.
         temperatures: The distillation temperature of each output.
         scales: The factor of each term, with which that term starts at its weight.
+        store: Where the teacher's responses are kept. With None, it runs on every batch.
+        mixed_precision: Whether both models run in bfloat16 when gradients are wanted.
     """
 
     run: Runner
@@ -55,6 +54,8 @@ class Loss:
     projection: Tensor | None = None
     temperatures: Mapping[str, float] = field(default_factory=dict)
     scales: Mapping[str, float] = field(default_factory=dict)
+    store: TargetStore | None = None
+    mixed_precision: bool = False
 
     @classmethod
     def of(
@@ -64,11 +65,12 @@ class Loss:
         schema: OutputSchema,
         batches: list[Any],
         processes: Processes,
+        store: TargetStore,
     ) -> "Loss":
         """Build the loss, fitting its projection, temperatures and scales on a few `batches`."""
         # All processes take the first one's choices, so that they minimise the same loss.
         map_module = processes.gather(_find_last_map(run, teacher, batches[0]))[0]
-        loss = cls(run, teacher, schema, map_module)
+        loss = cls(run, teacher, schema, map_module, store=store)
         if map_module is not None:
             loss = replace(loss, projection=loss._fit_projection(batches, processes))
         temperatures = processes.gather(_estimate_temperatures(teacher, schema, batches[0]))[0]
@@ -78,15 +80,26 @@ class Loss:
             sums.update({name: float(term) for name, term in loss._compute_terms(batch).items()})
         sums = processes.sum(sums)
         count = processes.sum(len(batches))
-        return replace(
-            loss, scales={n: loss._weight_of(n) * count / s for n, s in sums.items() if s > 0}
-        )
+        scales = {n: loss._weight_of(n) * count / s for n, s in sums.items() if s > 0}
+        loss = replace(loss, scales=scales)
+        is_safe = suits_mixed_precision(run.model) and loss._is_clear_of_rounding(batches[0])
+        return replace(loss, mixed_precision=all(processes.gather(is_safe)))
 
-    def __call__(self, batch: Any, *, outputs_only: bool = False) -> Tensor:
-        """Run both models on `batch` and return the loss. `outputs_only` omits the map's term."""
-        terms = self._compute_terms(batch)
-        wanted = (name for name in terms if not (outputs_only and name == "map"))
-        return torch.stack([self.scales.get(name, 0.0) * terms[name] for name in wanted]).sum()
+    def __call__(self, batch: Any) -> Tensor:
+        """Run both models on `batch`, and return the loss of the outputs and that of the map."""
+        terms = self._compute_terms(batch, self.mixed_precision and torch.is_grad_enabled())
+        scaled = {name: self.scales.get(name, 0.0) * term for name, term in terms.items()}
+        of_map = [scaled.pop("map")] if "map" in scaled else []
+        of_outputs = torch.stack(list(scaled.values())).sum()
+        return torch.stack([of_outputs, *(of_map or [torch.zeros_like(of_outputs)])])
+
+    def _is_clear_of_rounding(self, batch: Any) -> bool:
+        """Return whether the student's loss on `batch` is about the same in bfloat16."""
+        exact = self._compute_terms(batch)
+        rounded = result_or_error(partial(self._compute_terms, batch, True))
+        return not isinstance(rounded, Exception) and all(
+            rounded[name] <= TUNING.max_rounded_loss * term for name, term in exact.items()
+        )
 
     def _weight_of(self, term: str) -> float:
         """Return the value that the term called `term` is scaled to have before training."""
@@ -95,15 +108,12 @@ class Loss:
             return self.schema.task_of(name).squared_error_weight
         return TUNING.feature_map_weight if kind == "map" else TUNING.divergence_weight
 
-    def _compute_terms(self, batch: Any) -> dict[str, Tensor]:
-        """Run both models on `batch`, and return each unscaled term of the loss by name."""
-        slim, dense = self._run_both(batch)
-        slim_outputs = main_outputs(slim.output) | side_outputs(slim.output)
+    def _compute_terms(self, batch: Any, rounded: bool = False) -> dict[str, Tensor]:
+        """Return each unscaled term of the loss by name. With `rounded`, bfloat16 is used."""
+        slim, dense = self._run_both(batch, rounded)
         terms = {}
-        for name, y in (main_outputs(dense.output) | side_outputs(dense.output)).items():
-            slim_rows, dense_rows = (
-                self.schema.to_rows(name, t, batch).values for t in (slim_outputs[name], y)
-            )
+        for name, dense_rows in dense.outputs.items():
+            slim_rows = slim.outputs[name]
             sum_losses = self.schema.task_of(name).sum_losses
             temperature = self.temperatures.get(name, 1.0)
             parts = zip(cache_sized(slim_rows), cache_sized(dense_rows), strict=True)
@@ -114,28 +124,42 @@ class Loss:
             terms["map"] = (projected - dense.map).square().mean()
         return terms
 
-    def _run_both(self, batch: Any) -> tuple[_ForwardResult, _ForwardResult]:
-        """Return the student's result on `batch`, and the teacher's."""
-        # The teacher runs first, since it swaps the weights that autograd saves.
-        with self.teacher.active() as run:
-            dense = self._run_model(run, batch)
-        return self._run_model(self.run, batch), dense
+    def _run_both(self, batch: Any, rounded: bool = False) -> tuple[Response, Response]:
+        """Return the student's response to `batch`, and the teacher's."""
 
-    def _run_model(self, run: Runner, batch: Any) -> _ForwardResult:
-        """Run one model on `batch`, and capture its feature map without padded positions."""
-        if self.map_module is None:
-            return _ForwardResult(run(batch), None)
+        def ask_teacher() -> Response:
+            with self.teacher.active() as run:
+                return self._run_model(run, batch, rounded)
+
+        # The teacher runs first, since it swaps the weights that autograd saves.
+        store, name = self.store, str(self.map_module)
+        dense = ask_teacher() if store is None else store.look_up(batch, name, ask_teacher)
+        slim = self._run_model(self.run, batch, rounded)
+        device = next(iter(slim.outputs.values())).device
+        return slim, map_tensors(lambda tensor: tensor.to(device), dense)
+
+    def _run_model(self, run: Runner, batch: Any, rounded: bool) -> Response:
+        """Run one model on `batch`, and return its outputs and its map without padded positions."""
         maps: list[Tensor] = []
-        module = run.model.get_submodule(self.map_module)
-        with module.register_forward_hook(lambda _, __, y: maps.append(y.clone())):
+        with ExitStack() as stack:
+            if self.map_module is not None:
+                module = run.model.get_submodule(self.map_module)
+                hook = module.register_forward_hook(lambda _, __, y: maps.append(y.clone()))
+                stack.enter_context(hook)
+            if rounded:
+                stack.enter_context(torch.autocast(device_of(run.model).type, torch.bfloat16))
             output = run(batch)
+        outputs = {
+            name: self.schema.to_rows(name, to_float32(y), batch).values
+            for name, y in (main_outputs(output) | side_outputs(output)).items()
+        }
         if not maps:
-            return _ForwardResult(output, None)
-        last = maps[-1].movedim(_channel_axis(run.model, maps[-1]), -1)
+            return Response(outputs, None)
+        last = to_float32(maps[-1]).movedim(_channel_axis(run.model, maps[-1]), -1)
         masks = (real for _, real in self.schema.padding.real_positions(batch))
         real = next((mask for mask in masks if mask.shape == last.shape[:-1]), None)
         rows = last.flatten(0, -2) if real is None else last[real.to(last.device)]
-        return _ForwardResult(output, rows)
+        return Response(outputs, rows)
 
     def _fit_projection(self, batches: list[Any], processes: Processes) -> Tensor | None:
         """Fit the ridge regression from the student's feature map to the teacher's.

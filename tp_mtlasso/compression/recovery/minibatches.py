@@ -1,66 +1,82 @@
-"""The fitted samples, shuffled into batches of a size that suits training."""
+"""All the samples that may train, shuffled into batches of a size that suits training."""
 
+import random
 from collections.abc import Iterator
+from itertools import count
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from tp_mtlasso.compression.recovery.tuning import TUNING
 from tp_mtlasso.data.pieces import Piece, group_by_kind, join_pieces, split_into_pieces
+from tp_mtlasso.data.processes import Processes
 from tp_mtlasso.data.samples import Samples
+from tp_mtlasso.data.splitting.holdout import drop_copies
 from tp_mtlasso.utils.trees import tensors, with_tensors
 
 
 class Minibatches:
-    """An endless iterable of training batches, reshuffled for each epoch.
+    """A source of training batches. Only samples of the same shape share a batch.
 
-    Only samples of the same shape share a batch.
+    Attributes:
+        samples: About how many samples this process trains on in an epoch.
+        per_epoch: About how many batches they make.
     """
 
-    def __init__(self, samples: Samples, seed: int) -> None:
-        self._generator = torch.Generator().manual_seed(seed)
-        self._groups = group_by_kind(
-            split_into_pieces(samples.fit + samples.spare, samples.padding, samples.shared, seed)
-        )
-        self._separable = samples.shared is not None
-        self._reference = tensors(samples.fit[0])[0]
+    def __init__(self, samples: Samples, seed: int, processes: Processes) -> None:
+        self._samples, self._seed = samples, seed
+        self._resident = self._split(samples.fit + samples.spare)
+        self._judging: list[Piece] = []
+        if any(processes.gather(samples.overflow is not None)):
+            self._judging = self._split(processes.gather_lists(samples.validation + samples.test))
+        in_memory = samples.count_training_samples(with_overflow=False)
+        self.samples = samples.count_training_samples()
+        self.per_epoch = round(len(self._group(self._resident)) * self.samples / in_memory)
 
-    def __len__(self) -> int:
-        """Return the number of batches in one epoch."""
-        return sum(map(self._count_batches, self._groups))
+    def iterate(self, *, regroup: bool) -> Iterator[Any]:
+        """Yield shuffled batches, epoch after epoch, without end.
 
-    def __iter__(self) -> Iterator[Any]:
-        """Yield shuffled batches, epoch after epoch, without end."""
-        while True:
-            batches = [
-                [group[i] for i in part.tolist()]
-                for group in self._groups
-                for part in self._draw_permutation(len(group)).tensor_split(
-                    self._count_batches(group)
-                )
-            ]
-            for i in self._draw_permutation(len(batches)).tolist():
-                yield self._match_memory_format(join_pieces(batches[i]))
+        Without `regroup`, each epoch has the same batches in another order, so that the teacher's
+        outputs for them can be used again.
+        """
+        shuffler = random.Random(self._seed)
+        for epoch in count():
+            for pieces in self._iterate_buffers(epoch):
+                batches = self._group(shuffler.sample(pieces, len(pieces)) if regroup else pieces)
+                for batch in shuffler.sample(batches, len(batches)):
+                    yield self._match_memory_format(join_pieces(batch))
 
-    def _draw_permutation(self, count: int) -> Tensor:
-        """Return a random permutation of `range(count)` from the seeded generator."""
-        return torch.randperm(count, generator=self._generator, device="cpu")
+    def _iterate_buffers(self, epoch: int) -> Iterator[list[Piece]]:
+        """Yield the samples on disk, a part at a time, and then those in memory.
+
+        The latter come last, since the refit has already learnt from many of them.
+        """
+        overflow, padding = self._samples.overflow, self._samples.padding
+        for pieces in overflow.iterate_rest(epoch) if overflow else ():
+            if pieces:
+                yield drop_copies(pieces, self._judging, padding, Processes())
+        yield self._resident
+
+    def _split(self, batches: list[Any]) -> list[Piece]:
+        """Return the samples of `batches`, in the order of their hashes."""
+        return split_into_pieces(batches, self._samples.padding, self._samples.shared, self._seed)
+
+    def _group(self, pieces: list[Piece]) -> list[list[Piece]]:
+        """Divide `pieces` into the lists that each make a batch."""
+        counts = ((group, self._count_batches(group)) for group in group_by_kind(pieces))
+        return [group[first::number] for group, number in counts for first in range(number)]
 
     def _count_batches(self, group: list[Piece]) -> int:
-        """Return how many batches a `group` of same-shaped samples is split into in each epoch."""
+        """Return how many batches a `group` of same-shaped samples is split into."""
         sample = tensors(group[0].batch)[0]
         size = TUNING.batch_rows if sample.dim() < 3 else TUNING.batch_samples
         if not sample.is_floating_point():
             size = min(max(TUNING.batch_tokens // sample.numel(), 2), TUNING.batch_rows)
-        return max(len(group) // size, 1) if self._separable else len(group)
+        return len(group) if self._samples.shared is None else max(len(group) // size, 1)
 
     def _match_memory_format(self, batch: Any) -> Any:
-        """Return `batch` with its images channels-last if the user's are not contiguous."""
-        if self._reference.is_contiguous():
-            return batch
+        """Return `batch` with its images channels-last if the fitted ones are not contiguous."""
         first, *others = tensors(batch)
-        converted = (
-            first.contiguous(memory_format=torch.channels_last) if first.dim() == 4 else first
-        )
-        return with_tensors(batch, [converted, *others])
+        if tensors(self._samples.fit[0])[0].is_contiguous() or first.dim() != 4:
+            return batch
+        return with_tensors(batch, [first.contiguous(memory_format=torch.channels_last), *others])

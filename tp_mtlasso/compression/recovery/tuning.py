@@ -9,12 +9,36 @@ class RecoveryTuning:
 
     # --- The default number of steps ---
     # As many epochs are run as fit in this many MACs, which is minutes on one CPU core.
-    cpu_macs: float = 1e13
+    cpu_macs: float = 2e13
     # An accelerator gets this many times the MACs.
     accelerator_factor: int = 100
-    min_epochs: int = 3
+    # Up to this many times the MACs are spent in order to see every sample once.
+    new_data_budgets: float = 3.0
+    min_epochs: int = 3  # These are counted in the samples that the refit used.
     max_epochs: int = 40
-    max_steps: int = 2000
+    max_augmented_epochs: int = 100
+    max_timed_epochs: int = 1000
+    max_steps: int = 20_000
+    # With a time limit, the need for augmentation is judged by this many MACs for each minute.
+    macs_per_minute: float = 3e12
+    # Data is repeated this often before it is augmented, after which the teacher must run anew.
+    plain_text_epochs: int = 4
+    plain_image_epochs: int = 1
+
+    # --- Stopping early, which only the default number of steps allows ---
+    # Training must show a gain in about the time of this many dense passes over the fitted samples.
+    trial_passes: float = 3.0
+    trial_step_bounds: tuple[int, int] = (16, 64)
+    # A gain is a fall of the held-out loss by this share. Later it must come within so many checks.
+    min_gain: float = 0.01
+    patience: int = 3
+    # More training would not change the verdict once this share of "close" is all that is used.
+    settled_strain: float = 0.3
+
+    # --- Saving time ---
+    max_target_bytes: int = 4 << 30  # The teacher's stored responses take at most this much disk.
+    max_rounded_loss: float = 1.1  # Bfloat16 is used if it multiplies no loss by more than this.
+    checked_samples: int = 384  # The most held-out samples that a check runs.
 
     # --- Batch sizes ---
     batch_samples: int = 32  # For images and other inputs with positions.
@@ -51,6 +75,7 @@ class RecoveryTuning:
     # far too high wastes few steps.
     early_check_step: int = 12
     checks: int = 8  # The regular checks of the held-out loss, evenly spaced.
+    max_steps_per_check: int = 250  # A long run has more of them, so that a kill loses little.
     # The running average of the weights spans this many of its horizons between two checks.
     horizons_per_check: int = 2
     # If the early check finds less than this share of the first loss, there is much to gain, as in

@@ -17,6 +17,7 @@ from tp_mtlasso.model.checks import is_finite
 from tp_mtlasso.model.state import tentatively
 from tp_mtlasso.structure.graph.adapters import adapter_of, find_adapter
 from tp_mtlasso.utils import linalg
+from tp_mtlasso.utils.half import to_float32
 
 _STRIDE = 1_000_003  # This is a prime, so its multiples scatter the rows over the positions.
 
@@ -75,12 +76,15 @@ def measure_whitenings(
     def record_call(module: nn.Module, args: Any, kwargs: Any, y: Any) -> Any:
         if not torch.is_grad_enabled() or not isinstance(y, Tensor) or not y.numel():
             return y
-        with torch.no_grad():
-            sums[module].add(**_measure_forward_sums(module, only_input(args, kwargs), y))
+        with torch.no_grad(), torch.autocast(y.device.type, enabled=False):
+            x = to_float32(only_input(args, kwargs))
+            sums[module].add(**_measure_forward_sums(module, x, to_float32(y)))
         # This gives the hook a new autograd node, which in-place operations cannot displace.
         y = y + anchor
         y.register_hook(
-            lambda gradient: sums[module].add(**_measure_gradient_sums(module, gradient))
+            lambda gradient: sums[module].add(
+                **_measure_gradient_sums(module, to_float32(gradient))
+            )
         )
         return y
 

@@ -13,7 +13,7 @@ from tp_mtlasso.compression.search.tuning import TUNING
 from tp_mtlasso.compression.shipping import MIN_GAIN
 from tp_mtlasso.structure.size import Size, Widths
 
-_RESOLUTION = math.log(MIN_GAIN)  # Depths that differ by less cannot be told apart by timing.
+RESOLUTION = math.log(MIN_GAIN)  # Depths that differ by less cannot be told apart by timing.
 _TINY, _HUGE = 1e-3, 1e3
 
 
@@ -79,17 +79,20 @@ class DepthGuide:
         """
         passing, failing = find_bracket(seen, limit)
         wanted = self._log_added_strain(TUNING.aimed_strain * limit)
-        points = [(math.log(max(x.depth, _TINY)), self._log_added_strain(x.strain)) for x in seen]
-        nearest, *others = sorted(points, key=lambda point: abs(point[1] - wanted))
+        points = {x.depth: self._log_added_strain(x.strain) for x in seen}
+        is_bracketed = passing in points and failing in points
+        by_nearness = sorted(points, key=lambda depth: abs(points[depth] - wanted))
+        anchor, *others = (passing, failing) if is_bracketed else by_nearness
         slope = TUNING.strain_exponent
-        if others and others[0][0] != nearest[0]:
-            slope = (others[0][1] - nearest[1]) / (others[0][0] - nearest[0])
-            slope = min(max(slope, 1), 2 * TUNING.strain_exponent)
-        depth = math.exp(nearest[0] + min((wanted - nearest[1]) / slope, math.log(2)))
-        if depth > failing - _RESOLUTION / 2:
+        if others:
+            span = math.log(max(others[0], _TINY) / max(anchor, _TINY)) or _TINY
+            slope = max((points[others[0]] - points[anchor]) / span, 1)
+            slope = slope if is_bracketed else min(slope, 2 * TUNING.strain_exponent)
+        depth = max(anchor, _TINY) * math.exp(min((wanted - points[anchor]) / slope, math.log(2)))
+        if depth > failing - RESOLUTION / 2:
             depth = (passing + failing) / 2
         narrowest = self.depth_of(seen[0].path[len(seen[0].path) - 1])
-        return depth if min(depth, narrowest) > passing + _RESOLUTION else None
+        return depth if min(depth, narrowest) > passing + RESOLUTION else None
 
     def _log_added_strain(self, strain: float) -> float:
         """Return the logarithm of what a cut adds to the floor, within finite bounds."""

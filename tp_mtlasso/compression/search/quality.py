@@ -1,13 +1,15 @@
 """The search for the fastest model whose verdict is at least as good as a given grade."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from tp_mtlasso.compression.context import Context
 from tp_mtlasso.compression.finishing import recover
 from tp_mtlasso.compression.reconstruction.candidates import Candidate, Trial
 from tp_mtlasso.compression.search.allocation import Path
-from tp_mtlasso.compression.search.depth import DepthGuide, Outcome, find_bracket
+from tp_mtlasso.compression.search.depth import RESOLUTION, DepthGuide, Outcome, find_bracket
 from tp_mtlasso.compression.search.search import Search
 from tp_mtlasso.compression.search.speed import SpeedSearch
 from tp_mtlasso.compression.search.tuning import TUNING
@@ -29,9 +31,7 @@ class QualitySearch:
         self._context, self._shipper = context, context.shipper
         self._limits, self._quality = limits, quality
         self._trials: list[Trial] = []
-        # The fastest candidate that passed, and a faster one that recovery might make pass.
-        self._best: Candidate | None = None
-        self._hopeful: Candidate | None = None
+        self._best: Candidate | None = None  # This is the fastest candidate that has passed.
 
     def find_fastest(self) -> Candidate:
         """Return the fastest candidate that passes, with a record of all that were tried.
@@ -43,10 +43,6 @@ class QualitySearch:
         self._best = None if self._limits.ratios else uncut
         if strain < TUNING.max_uncut_strain or self._limits.ratios:
             self._try_cuts(uncut, strain)
-        if self._best is not None:
-            SAFEGUARD.protect()  # From here on, the command has a model to save.
-        if self._hopeful is not None and self._has_hope:
-            self._judge(recover(self._hopeful, self._context), "recovered")
         if (best := self._best) is None:
             raise InfeasibleError(
                 f"The layers that have ratios of their own keep the model from being "
@@ -83,10 +79,10 @@ class QualitySearch:
         latency, options = speed.fit_latency_model(), search.options_after_global_ratios()
         guide = DepthGuide(latency, floor)
 
-        def try_at(path: Path, depth: float) -> Outcome:
+        def try_at(path: Path, depth: float, *, recovered: bool = False) -> Outcome:
             widths = guide.find_widths(path, depth)
             try:
-                strain, speedup = self._judge(search.build_candidate(widths), "cut")
+                strain, speedup = self._try_cut(search.build_candidate(widths), recovered=recovered)
             except InfeasibleError:  # Factors may cost more than the cap allows.
                 strain, speedup = math.inf, 1.0
             return Outcome(path, guide.depth_of(widths), strain, speedup / (uncut.speedup or 1))
@@ -102,29 +98,36 @@ class QualitySearch:
             if len(seen) >= (TUNING.quality_cuts if is_narrow else TUNING.max_quality_cuts):
                 break
             seen.append(try_at(seen[0].path, proposal))
-        # Recovery brings a model back some way, so one cut may go beyond the limit.
-        if self._context.recoverer is not None and not self._has_hope:
-            proposal = guide.propose_depth(seen, TUNING.recoverable_strain)
-            if proposal is not None:
-                try_at(seen[0].path, proposal)
+        if self._context.recoverer is not None:
+            self._try_recovered_cuts(guide, seen, partial(try_at, seen[0].path, recovered=True))
 
-    def _judge(self, candidate: Candidate, kind: str) -> tuple[float, float]:
-        """Keep `candidate` if it is the best so far, and return its strain and its speed-up."""
+    def _try_recovered_cuts(
+        self, guide: DepthGuide, plain: list[Outcome], try_at: Callable[[float], Outcome]
+    ) -> None:
+        """Go beyond the `plain` cuts' limit, as far as recovery proves to bring a model back."""
+        if self._best is not None:
+            SAFEGUARD.protect()  # From here on, the command has a model to save.
+        passing, _ = find_bracket(plain, 1.0)
+        depth = guide.propose_depth(plain, TUNING.recoverable_strain)
+        if depth is None:  # A cut that was tried is about that deep already.
+            depth, _ = find_bracket(plain, TUNING.recoverable_strain)
+        seen: list[Outcome] = []
+        while depth is not None and depth > passing + RESOLUTION:
+            seen.append(try_at(depth))
+            stops = any(self._context.calibration.processes.gather(SAFEGUARD.stop_requested))
+            if stops or len(seen) == TUNING.recovered_cuts:
+                break
+            depth = guide.propose_depth(seen, 1.0)
+
+    def _try_cut(self, candidate: Candidate, *, recovered: bool) -> tuple[float, float]:
+        """Finish `candidate`, keep it if it is the best so far, and return strain and speed-up."""
+        if recovered:
+            candidate = recover(candidate, self._context, 1 / TUNING.recovered_cuts)
         candidate = self._shipper.time(self._shipper.quantize(candidate))
-        strain, speedup = self._record(candidate, kind), candidate.speedup or 1.0
-        is_recoverable = self._context.recoverer and strain <= TUNING.recoverable_strain
+        strain = self._record(candidate, "recovered" if recovered else "cut")
         if strain <= 1 and self._is_worth_more(candidate):
             self._best = candidate
-        elif is_recoverable and (self._hopeful is None or speedup > (self._hopeful.speedup or 1)):
-            self._hopeful = candidate
-        return strain, speedup
-
-    @property
-    def _has_hope(self) -> bool:
-        """Whether a candidate that narrowly fails is enough faster to be worth recovering."""
-        if self._hopeful is None or self._best is None:
-            return self._hopeful is not None
-        return (self._hopeful.speedup or 1) > MIN_GAIN * (self._best.speedup or 1)
+        return strain, candidate.speedup or 1.0
 
     def _is_worth_more(self, candidate: Candidate) -> bool:
         """Return whether `candidate` is measurably faster than the best that has passed."""

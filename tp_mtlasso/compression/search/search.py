@@ -257,7 +257,19 @@ class Search:
             and layer not in self.sensitivity.terms
             and layer.owns(factorised)
         }
-        return Plan(by_layer, choices, self.sensitivity.terms, ranks=ranks, blocks=blocks)
+        pools = {
+            layer: curve.order[-size:].sort().values
+            for layer, curve in self.sensitivity.curves.items()
+            if (
+                size := max(
+                    TUNING.pool_multiple * by_layer.get(layer, layer.width), TUNING.min_pool
+                )
+            )
+            < layer.width
+        }
+        return Plan(
+            by_layer, choices, self.sensitivity.terms, ranks=ranks, blocks=blocks, pools=pools
+        )
 
     def _narrow_pools(self, route: Route) -> Widths:
         """Return the widths with each pool cut to its total along `route`, and the rest widest."""

@@ -97,7 +97,8 @@ def measure_sensitivity(
     deciding = {m for m, read in inputs.items() if any(layer.chooses_early for layer, _ in read)}
     rough = {site for site in sites if site.module not in deciding and not site.routed}
     exact = [site for site in sites if by_lasso or site.module in by_module]
-    pointwise = {site for site in sites if site not in exact and _is_wide(site)}
+    wide = {site: taps for site in sites if (taps := _count_taps_if_wide(site)) > 1}
+    pointwise = {site for site in wide if site not in exact}
     order = sweep.selector.order if by_lasso else sweep.selector.rough_order
     with collecting(
         calibration.weighted, sites, None, rough=rough, pointwise=pointwise
@@ -108,6 +109,8 @@ def measure_sensitivity(
                 result.ranks[factorable_layer] = _compute_rank_losses(
                     factorable_layer, regression, scales
                 )
+            if site in wide and site not in pointwise and not by_lasso:
+                regression = regression.separate_taps(wide[site])  # Only ranks needed all moments.
             for layer, port in inputs[site.module]:
                 sweep.ranks.record(layer, port, regression)
                 columns = columns_of(port, regression)
@@ -130,10 +133,10 @@ def measure_sensitivity(
     )
 
 
-def _is_wide(site: Site) -> bool:
-    """Return whether `site` is a convolution with too many taps × channels for exact moments."""
+def _count_taps_if_wide(site: Site) -> int:
+    """Return the taps of a convolution with too many taps × channels for exact moments, or else 1."""
     _, *taps, inputs, _ = site.adapter.arranged(site.module, site.adapter.weight(site.module)).shape
-    return math.prod(taps) > 1 and math.prod(taps) * inputs > TUNING.max_exact_features
+    return math.prod(taps) if math.prod(taps) * inputs > TUNING.max_exact_features else 1
 
 
 def _build_curve(
@@ -189,7 +192,7 @@ def _compute_rank_losses(layer: Factorable, regression: Regression, scales: Scal
         regression.damping * regression.feature_variance[0],
         regression.importance.flatten(),
     )
-    problem = LowRank.of(gram, penalty, prior[0], importance, layer.taps)
+    problem = LowRank.of(gram, penalty, prior[0], importance, layer.taps, regression.mixing)
     energies, first = problem.spectrum()
     tails = energies.flip(0).cumsum(0).flip(0)[: layer.width] * importance.max()
     losses = torch.cat([tails, energies.new_zeros(1)]).cpu()

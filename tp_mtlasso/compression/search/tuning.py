@@ -30,6 +30,11 @@ class SearchTuning:
     trial_tokens: int = 512
     max_trial_groups_for_tokens: int = 3
 
+    # A deep cut chooses its neurons from a pool of those that lasted longest in the dense model.
+    # The pool has this multiple of the width, and at least the second number.
+    pool_multiple: int = 2
+    min_pool: int = 512
+
     # --- Trial cuts ---
     # The repeated layers between the first and the last of a kind are split into groups of about
     # `layers_per_trial`, within these bounds on the number of groups. Each group shares one trial.
@@ -83,7 +88,9 @@ class SearchTuning:
     max_quality_cuts: int = 7
     aimed_strain: float = 0.9  # Each aims for this share of the limit.
     strain_exponent: float = 2.0  # The strain that a cut adds grows with this power of its depth.
-    recoverable_strain: float = 1.5  # A cut with up to this strain is worth recovering.
+    # The first cut that is recovered has about this strain before. The next depends on how it does.
+    recoverable_strain: float = 1.8
+    recovered_cuts: int = 2  # They share the steps or the time for recovery.
 
     # --- `speedup` ---
     speed_near_enough: float = 0.965  # A time of this share of the allowed one ends the search.

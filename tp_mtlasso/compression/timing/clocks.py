@@ -7,6 +7,7 @@ import sys
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
@@ -22,6 +23,7 @@ from tp_mtlasso.io.onnx.module import OnnxModule
 from tp_mtlasso.model.state import tentatively
 from tp_mtlasso.structure.size import Widths
 from tp_mtlasso.utils.arguments import as_number
+from tp_mtlasso.utils.journal import time_once
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -61,15 +63,22 @@ class Clock(ABC):
         Each widths array is timed once, and the student is left unchanged.
         """
         if (key := tuple(widths.tolist())) not in self.shares:
-            with tentatively(self._student.model):
-                self._student.take_shape(widths)
-                dense, slim = self._processes.gather(self._time_student())[0]
+            name = f"widths {key}, int8: {self.make_graph != self._exporter.trace}"
+            seconds = time_once(name, partial(self._time_widths, widths))
+            dense, slim = self._processes.gather(seconds)[0]
             self.shares[key] = slim / dense
         return self.shares[key]
 
     def time_graphs(self, graphs: Sequence[ir.Model]) -> list[float]:
         """Return the seconds of the dense model's float32 graph, and then of each of `graphs`."""
-        return self._processes.gather(self._time_graphs(graphs))[0]
+        seconds = time_once(str(list(map(_outline, graphs))), partial(self._time_graphs, graphs))
+        return self._processes.gather(seconds)[0]
+
+    def _time_widths(self, widths: Widths) -> list[float]:
+        """Return the seconds of the dense model, and of the student if it had these `widths`."""
+        with tentatively(self._student.model):
+            self._student.take_shape(widths)
+            return self._time_student()
 
     def _time_student(self) -> list[float]:
         """Return the seconds of the dense model, and of the student in its current shape."""
@@ -158,3 +167,9 @@ def make_clock(exporter: Exporter, processes: Processes, options: ScoringOptions
     if options.latency_fn is None:
         return OnnxClock(exporter, processes, options.threads)
     return FunctionClock(exporter, processes, options.latency_fn)
+
+
+def _outline(model: ir.Model) -> tuple[list[str], list[str]]:
+    """Return what decides the time that a graph takes: its operators and its weights' shapes."""
+    weights = model.graph.initializers.values()
+    return [node.op_type for node in model.graph], [str(weight.shape) for weight in weights]

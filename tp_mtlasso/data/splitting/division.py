@@ -18,6 +18,19 @@ from tp_mtlasso.utils.trees import tensors
 
 
 @dataclass(frozen=True)
+class Uses:
+    """What a step does with its samples, beside fitting and validating.
+
+    Attributes:
+        chooses_by_verdict: Whether the search goes by the verdict, which takes many samples.
+        trains: Whether recovery will train on the samples that the refit does not need.
+    """
+
+    chooses_by_verdict: bool = False
+    trains: bool = False
+
+
+@dataclass(frozen=True)
 class Division:
     """This process's samples by their purpose. `Samples` describes the attributes."""
 
@@ -34,20 +47,21 @@ def divide_samples(
     validation: float | list[Any],
     padding: Padding,
     processes: Processes,
-    *,
-    chooses_by_verdict: bool,
+    uses: Uses,
+    widest: int,
 ) -> Division:
     """Complete the division that the user has `given`, and drop copies from the held-out parts.
 
     Args:
         validation: The share of the samples to hold out, or the user's own validation batches.
-        chooses_by_verdict: Whether the search goes by the verdict, which takes many samples.
+        widest: The most inputs that one of the model's linear layers has.
 
     Raises:
         DataError: There are too few distinct samples to hold any out, or all test samples are
             copies.
     """
     fit, held_out, test, all_copies = given.fit, given.validation, given.test, False
+    chooses_by_verdict = uses.chooses_by_verdict
     if isinstance(validation, list):
         independent = drop_copies(held_out, fit, padding, processes)
         # If only copies remain, they still give the error on fitted samples. The verdict says so.
@@ -57,20 +71,22 @@ def divide_samples(
         if chooses_by_verdict:
             validation = limit_held_out_share(validation, processes.sum(len(fit)))
         fit, held_out, all_copies = hold_out(fit, validation, padding, processes)
-    if processes.sum(len(test)):
+    if has_test := processes.sum(len(test)):
         test = drop_copies(test, fit + held_out, padding, processes)
         if not processes.sum(len(test)):
             raise DataError(
                 "All samples of `test` are copies of others that are fitted or guide the search. "
                 "Pass other data, or leave `test` out."
             )
+    dropped = len(given.fit + given.validation + given.test) - len(fit + held_out + test)
+    # A search by the verdict refits many times, so it too should fit on no more than it needs.
+    is_limited = uses.trains or chooses_by_verdict
+    fit, spare = _divide_fitted(fit, widest, processes) if is_limited else (fit, [])
     # An explicit target is a promise about the user's validation data, so all of that must count.
-    elif chooses_by_verdict or not isinstance(validation, list):
+    if not has_test and (chooses_by_verdict or not isinstance(validation, list)):
         held_out, test = _divide_held_out(
             held_out, processes.sum(len(fit)), processes, chooses_by_verdict=chooses_by_verdict
         )
-    dropped = len(given.fit + given.validation + given.test) - len(fit + held_out + test)
-    fit, spare = _divide_fitted(fit, processes) if chooses_by_verdict else (fit, [])
     return Division(fit, held_out, test, spare, processes.sum(dropped), all_copies)
 
 
@@ -106,14 +122,18 @@ def _divide_held_out(
     )
 
 
-def _divide_fitted(pieces: list[Piece], processes: Processes) -> tuple[list[Piece], list[Piece]]:
+def _divide_fitted(
+    pieces: list[Piece], widest: int, processes: Processes
+) -> tuple[list[Piece], list[Piece]]:
     """Divide shuffled samples into those that the refits need, and spare ones for recovery.
 
-    A table's rows are all fitted, since each gives a layer's regression just one row.
+    A table's rows are all fitted, since each gives a layer's regression just one row. `widest`
+    is the most inputs that a layer has.
     """
     first = [tensors(piece.batch)[0] for piece in pieces]
     if not first[0].is_floating_point():
-        shares = [ids.numel() / TUNING.enough_fitted_tokens for ids in first]
+        tokens = max(TUNING.enough_fitted_tokens, TUNING.fitted_tokens_per_feature * widest)
+        shares = [ids.numel() / tokens for ids in first]
     else:
         shares = [len(x) * (x.dim() > 2) / TUNING.enough_fitted_images for x in first]
     count = sum(total * processes.count < 1 for total in accumulate(shares)) + 1

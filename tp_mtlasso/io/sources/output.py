@@ -91,6 +91,12 @@ class OutputFolder:
                 raise explain_write_error(path, error) from error
             raise
 
+    @property
+    def journal(self) -> Path:
+        """The hidden folder, beside the draft's, in which a killed run leaves its state."""
+        name = hashlib.sha256(os.fsencode(Path(os.path.realpath(self.path)).name)).hexdigest()
+        return self.draft.parents[1] / f"{DRAFT_PREFIX}journal-{name[:16]}"
+
     def check_names(self, names: Iterable[str]) -> None:
         """Raise `FileError` if writing files with these names would replace any of the user's."""
         if conflicts := self._find_conflicts(names, self._find_own_files()):

@@ -19,6 +19,10 @@ class SourceTuning:
     held_out_share: float = 1 / 8
     # A model that gives answers is judged on up to this many more samples for each default one.
     judged_per_usual_sample: int = 2
+    # Recovery reads up to this many more samples for each default one, and in proportion more with
+    # a time limit beyond these minutes. It could not train on others in its time.
+    trained_per_usual_sample: int = 16
+    usual_recovery_minutes: float = 10.0
     # An array is a table if its samples are flat and at most this wide. Wider ones are signals,
     # such as recordings, of which thousands would take too much memory.
     max_table_columns: int = 4096
@@ -26,6 +30,8 @@ class SourceTuning:
     inspected_examples: int = 128
     # How many samples an encoder-decoder generates for at a time, which bounds the read-ahead.
     generation_chunk: int = 64
+    # Generating a decoder's input takes about this many times as long as training on it.
+    generation_cost: int = 8
     # The overlap of a long context's windows, with which BERT was trained and scored on SQuAD.
     context_overlap: int = 128
     # The fitted samples that nearly copy held-out ones are left out, unless they are more than this

@@ -5,13 +5,13 @@ towards the layer's current ones. That is equivalent to mixing in samples of ind
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from tp_mtlasso.numerics.regression.forms import Form, SampleForm, take_rows
+from tp_mtlasso.numerics.regression.forms import Form, GramForm, SampleForm, take_rows
 from tp_mtlasso.numerics.regression.moments import Moments, RegressionRows
 from tp_mtlasso.numerics.regression.tuning import TUNING
 from tp_mtlasso.utils import linalg
@@ -47,6 +47,8 @@ class Regression:
             in memory. Otherwise it is empty.
         taps: If a convolution is approximated as a pointwise layer with a copy of its outputs for
             each kernel position, the number of those positions. Otherwise it is 1.
+        mixing: A matrix by which the errors of the outputs, scaled by the root of their importance,
+            are multiplied before they are squared. None stands for the identity.
     """
 
     moments: Moments
@@ -56,6 +58,34 @@ class Regression:
     held_out: RegressionRows | None = None
     relu_rows: Sequence[RegressionRows] = ()
     taps: int = 1
+    mixing: Tensor | None = None
+
+    @classmethod
+    def of_separate_taps(
+        cls, channels: Moments, weights: Tensor, importance: Tensor
+    ) -> "Regression":
+        """Return a cheap version of a convolution's regression that assumes uncorrelated taps.
+
+        The convolution, with its dense `weights`, is treated as a pointwise layer that has one copy
+        of its outputs for each tap. That needs only the moments of the input `channels`. There is
+        no intercept, since no bias could stand in for a tap that padding or a stride skips.
+        """
+        by_tap = weights.to(channels.feature_mean).unflatten(
+            1, (-1, channels.feature_mean.shape[2])
+        )
+        prior, taps = by_tap.transpose(1, 2).flatten(2), by_tap.shape[1]
+        gram, mean = channels.centred.as_gram().gram, channels.feature_mean
+        moments = replace(channels, centred=GramForm(gram, gram @ prior), target_mean=mean @ prior)
+        return cls(moments, prior, False, importance.repeat(1, 1, taps), taps=taps)
+
+    def separate_taps(self, taps: int) -> "Regression":
+        """Return the cheap version of this convolution's regression, from its middle tap's inputs."""
+        middle = torch.arange(self.prior.shape[1], device=self.prior.device).view(taps, -1)[
+            taps // 2
+        ]
+        centred, mean = self.moments.about_zero(0, middle), self.moments.feature_mean[..., middle]
+        channels = replace(self.moments, centred=centred, feature_mean=mean)
+        return self.of_separate_taps(channels, self.prior, self.importance)
 
     @cached_property
     def feature_variance(self) -> Tensor:
@@ -155,7 +185,7 @@ class Regression:
         )
         gram = form.gram.to(torch.float32 if use_float32 else torch.float64, copy=True)
         gram.diagonal(dim1=1, dim2=2).add_(penalty)
-        cross = cross.to(gram)
+        cross = mix_outputs(cross.to(gram), self.mixing)
         if len(others):
             count = columns.numel()
             factor = torch.linalg.cholesky(gram[:, count:, count:])
@@ -163,6 +193,11 @@ class Regression:
             cross = cross[:, :count] - explained @ cross[:, count:]
             gram = gram[:, :count, :count] - explained @ gram[:, count:, :count]
         return [LeastSquares(*pair) for pair in zip(gram, cross, strict=True)]
+
+
+def mix_outputs(values: Tensor, mixing: Tensor | None) -> Tensor:
+    """Multiply the outputs, along the last axis of `values`, by `mixing` unless that is None."""
+    return values if mixing is None else values @ mixing.to(values)
 
 
 def _is_float32_safe(penalty: Tensor, variances: Tensor, cross: Tensor) -> bool:

@@ -7,7 +7,7 @@ input channel, d an output and r a neuron,
     W[i, j, c, d] = Σᵣ A[(i, c), r] · B[r, j, d].
 
 Given the optimal unconstrained weights W* and the Hessian H of their regression, the excess loss of
-any other W is tr((W − W*)ᵀ H (W − W*) Λ), where Λ is the outputs' importance. If H were a Kronecker
+any other W is tr((W − W*)ᵀ H (W − W*) Λ), where Λ weighs the outputs. If H were a Kronecker
 product of one matrix for (i, c) and one for j, an SVD would minimise that loss. That SVD is the
 starting point for alternating least squares on the true H.
 """
@@ -17,6 +17,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from tp_mtlasso.numerics.regression.least_squares import mix_outputs
 from tp_mtlasso.numerics.regression.tuning import TUNING
 
 _JITTER = 1e-6  # the first relative increase of a diagonal before it is factorised
@@ -44,16 +45,25 @@ class LowRank:
         best: The optimal unconstrained weights W*, of shape b × M × D.
         importance: The weight of each of the D outputs in the loss, scaled to a maximum of 1.
         taps: The numbers of kernel positions, a and b, in the first and the second factor.
+        mixing: The matrix that mixes the weighted outputs' errors, as in `Regression`, or None.
+            Only a linear layer can have one.
     """
 
     curvature: Tensor
     best: Tensor
     importance: Tensor
     taps: Taps
+    mixing: Tensor | None = None
 
     @classmethod
     def of(
-        cls, gram: Tensor, penalty: Tensor, best: Tensor, importance: Tensor, taps: Taps
+        cls,
+        gram: Tensor,
+        penalty: Tensor,
+        best: Tensor,
+        importance: Tensor,
+        taps: Taps,
+        mixing: Tensor | None = None,
     ) -> "LowRank":
         """Build the low-rank problem of a regression whose Hessian is gram + diag(penalty).
 
@@ -64,6 +74,7 @@ class LowRank:
                 first factor's tap, then the second's, then the input channel.
             importance: The weight of each of the D outputs.
             taps: The numbers of kernel positions in the first and the second factor.
+            mixing: The matrix that mixes the weighted outputs' errors, or None.
         """
         order = (
             torch.arange(len(best), device=best.device).view(*taps, -1).transpose(0, 1).flatten()
@@ -71,7 +82,9 @@ class LowRank:
         curvature = gram[order[:, None], order]
         curvature.diagonal().add_(penalty[order])
         importance = (importance / importance.max().clamp(min=1e-300)).to(best)
-        return cls(curvature, best[order].view(taps[1], -1, best.shape[1]), importance, taps)
+        return cls(
+            curvature, best[order].view(taps[1], -1, best.shape[1]), importance, taps, mixing
+        )
 
     def spectrum(self) -> tuple[Tensor, Tensor]:
         """Compute the whitened SVD of the weights, which ranks the possible neurons of a factor.
@@ -87,7 +100,7 @@ class LowRank:
         whitened = torch.einsum(
             "jk,jmd->mkd", _jittered_cholesky(across * b / across.trace()), self.best.double()
         )
-        whitened = inner.T @ (whitened * self.importance.sqrt()).flatten(1)
+        whitened = inner.T @ mix_outputs(whitened * self.importance.sqrt(), self.mixing).flatten(1)
         if size > whitened.shape[1]:
             energies, right = torch.linalg.eigh(whitened.T @ whitened)
             axes = torch.nn.functional.normalize(whitened @ right, dim=0, eps=1e-300)

@@ -57,7 +57,7 @@ def refit(
             best, system, [rows.on_features(kept) for rows in regression.relu_rows]
         )
     if rank is not None:
-        best = fit.reduce_rank(best, system, rank)
+        best = fit.reduce_rank(best, system, rank, regression.mixing)
     if len(kept) < regression.prior.shape[1]:
         weights = regression.prior.new_zeros(regression.prior.shape)
         best = replace(best, weights=weights.index_copy_(1, kept, best.weights))
@@ -169,11 +169,15 @@ class _KeptRegression:
                 break
         return best
 
-    def reduce_rank(self, full_rank: Refit, system: _DampedSystem, rank: Rank) -> Refit:
+    def reduce_rank(
+        self, full_rank: Refit, system: _DampedSystem, rank: Rank, mixing: Tensor | None
+    ) -> Refit:
         """Return the best approximation of the fit `full_rank` by a product of two thin factors."""
         gram = self.form.as_gram().gram[0]
         importance = self.importance.flatten()
-        problem = LowRank.of(gram, system.penalty[0], full_rank.weights[0], importance, rank.taps)
+        problem = LowRank.of(
+            gram, system.penalty[0], full_rank.weights[0], importance, rank.taps, mixing
+        )
         weights = problem.solve(problem.spectrum()[1][:, : rank.count])[None]
         return self._score(
             weights,

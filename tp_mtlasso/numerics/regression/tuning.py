@@ -74,9 +74,9 @@ class RegressionTuning:
 
     # Low-rank factors (`low_rank.py`).
     # Alternating least squares takes this many rounds.
-    alternating_rounds: int = 3
+    alternating_rounds: int = 2
     # In each round, the first factor gets at most this many conjugate-gradient steps.
-    conjugate_gradient_steps: int = 4
+    conjugate_gradient_steps: int = 3
 
     # The linear estimate of one feature map from another (`linear_part.py`).
     # It is fitted on at most this many positions.

@@ -1,8 +1,8 @@
-"""Choosing the faster of the two libraries with which torch can multiply matrices on a CPU.
+"""Choosing the fastest kernels for matrix products: their library, and their precision.
 
-By default torch uses MKL, which runs at less than half of oneDNN's speed on recent AMD processors.
-The only way to ask for oneDNN is to allow bfloat16, which it then uses only on processors that have
-matrix units. So that setting is tried, and kept only if it is both faster and exact.
+On a CPU torch uses MKL by default, which can have half of oneDNN's speed on AMD processors. The
+only way to ask for oneDNN is to allow bfloat16, which it then uses only on processors with matrix
+units. So that setting is tried, and kept only if it is both faster and exact.
 """
 
 import functools
@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tp_mtlasso.utils import compat
 from tp_mtlasso.utils.process import is_only_thread
 
 _MIN_WEIGHTS = 256 * 256  # A model with no larger matrix has too little to gain.
@@ -32,6 +33,17 @@ def fastest_products(model: nn.Module) -> Iterator[None]:
         if is_large and is_only_thread() and _is_onednn_better():
             undo.enter_context(_using_onednn())
         yield
+
+
+def suits_mixed_precision(model: nn.Module) -> bool:
+    """Return whether `model` has large matrices, and its device has instructions for bfloat16."""
+    largest = max(model.parameters(), key=Tensor.numel)
+    is_recurrent = any(isinstance(module, nn.RNNBase) for module in model.modules())
+    if largest.numel() < _MIN_WEIGHTS or largest.dtype != torch.float32 or is_recurrent:
+        return False
+    if largest.is_cuda:
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+    return largest.is_cpu and compat.has_cpu_bfloat16()
 
 
 @contextmanager

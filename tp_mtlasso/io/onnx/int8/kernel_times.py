@@ -6,6 +6,7 @@ Each shape is measured once in a process, in a graph that holds that layer alone
 import functools
 import math
 import time
+import zlib
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ import onnx_ir as ir
 import onnxruntime
 
 from tp_mtlasso.io.onnx.int8.editing import Inserter
+from tp_mtlasso.utils.journal import time_once
 
 _RUNS = 7
 _MAX_TIMED_OUTPUTS = 2048  # A wider layer is timed at this width, and its time scaled up.
@@ -85,9 +87,16 @@ def _time_graph(build: Any, x: Any) -> float:
     end = ir.node("Identity", [source], outputs=[ir.val("y", dtype)])
     graph = ir.Graph([source], end.outputs, nodes=[end], opset_imports={"": _OPSET}, name="layer")
     end.replace_input_with(0, build(Inserter(end), source))
+    serialised = ir.to_proto(ir.Model(graph, ir_version=_IR_VERSION)).SerializeToString()
+    return time_once(
+        f"kernel {zlib.crc32(serialised)} {x.shape}", lambda: _run_graph(serialised, x)
+    )
+
+
+def _run_graph(serialised: bytes, x: Any) -> float:
+    """Return the shortest time that an ONNX graph takes on the array `x`."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
-    serialised = ir.to_proto(ir.Model(graph, ir_version=_IR_VERSION)).SerializeToString()
     session = onnxruntime.InferenceSession(serialised, options, providers=["CPUExecutionProvider"])
     shortest = math.inf
     for _ in range(_RUNS):

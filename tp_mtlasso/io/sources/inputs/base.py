@@ -53,11 +53,14 @@ class Inputs(ABC):
         task: The pruner's `task` keyword. None lets the library find the task.
         answer_kind: What `answer` returns, or None if labels cannot score this model.
         class_names: The name of each of the model's classes or tags, if it states them.
+        reading_cost: How many times as long as training on a sample it takes to read one, if that
+            is more than 1.
     """
 
     task: TaskName | None = None
     answer_kind: AnswerKind | None = None
     class_names: Sequence[str] | None = None
+    reading_cost = 1
     _class_threshold = 0.0  # A model with one output answers class 1 above this value.
 
     @abstractmethod
@@ -68,9 +71,13 @@ class Inputs(ABC):
             DataError: The data is unreadable, or of a kind that the model does not take.
         """
 
-    def read(self, request: DataRequest) -> list[Example]:
-        """Return the first `request.samples` examples, or this kind's default number of them."""
-        return list(islice(self.stream(request), request.samples or self.default_count(request)))
+    def read(self, request: DataRequest, stream: Iterator[Example] | None = None) -> list[Example]:
+        """Return the first `request.samples` examples, or this kind's default number of them.
+
+        They are taken from `stream`, if the caller has opened one in order to read on afterwards.
+        """
+        stream = stream or self.stream(request)
+        return list(islice(stream, request.samples or self.default_count(request)))
 
     def default_count(self, request: DataRequest) -> int:
         """Return how many examples are read from this data unless the user passes --samples."""

@@ -72,6 +72,7 @@ class EncoderDecoderInputs(Inputs):
         """Take over what the encoder's inputs know of the task, which may change as they read."""
         inputs = self._encoder_inputs
         self.task, self.class_names = inputs.task, inputs.class_names
+        self.reading_cost = TUNING.generation_cost if is_generator(self._core) else 1
         self.answer_kind = None if is_generator(self._core) else inputs.answer_kind
 
     def _name_input(self, sample: Any) -> Any:

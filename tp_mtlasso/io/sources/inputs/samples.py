@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
@@ -18,12 +19,17 @@ from tp_mtlasso.model.padding import Padding
 from tp_mtlasso.utils.trees import map_tensors, tensors
 
 
-def read_enough_examples(inputs: Inputs, request: DataRequest) -> list[Example]:
-    """Return examples of the user's data, or raise `DataError` if there are too few to prune on."""
-    examples = inputs.read(request)
+def start_reading(inputs: Inputs, request: DataRequest) -> tuple[list[Example], Iterator[Example]]:
+    """Return the requested number of examples, or the usual one, and an iterator over the rest.
+
+    Raises:
+        DataError: There are too few examples to prune on.
+    """
+    stream = inputs.stream(request)
+    examples = inputs.read(request, stream)
     if len(examples) < TUNING.min_samples:
         raise DataError(f"{request.path} gives {len(examples)} sample(s). Pruning needs hundreds.")
-    return examples
+    return examples, stream
 
 
 def split_examples(
