@@ -34,7 +34,7 @@ class _Quota(NamedTuple):
     samples: int
 
 
-_ROUGH_QUOTA = _Quota(rows_per_feature=8, rows=6144, samples=96)
+_ROUGH_QUOTA = _Quota(rows_per_feature=3, rows=6144, samples=96)
 # A model that scores each token needs less data, because tokens differ from each other more than an
 # image's positions do, and all of them count in the output.
 _ROUGH_TEXT_QUOTA = _Quota(rows_per_feature=2, rows=3072, samples=1)

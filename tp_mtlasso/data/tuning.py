@@ -37,7 +37,7 @@ class DataTuning:
     verdict_search_share: float = 1 / 2
     min_part_samples: int = 8
     max_choosing_samples: int = 800
-    max_judging_samples: int = 1600
+    max_judging_samples: int = 1200
     # Under that search or with recovery, the refit uses no more than this. Recovery gets the rest.
     enough_fitted_images: int = 512
     enough_fitted_tokens: int = 16_000

@@ -11,17 +11,18 @@ STRIP_ROWS = TUNING.symmetric_strip_rows
 def add_upper_gram(total: Tensor, matrix: Tensor) -> None:
     """Add the Gram matrix MᵀM of `matrix` to the upper triangle of `total`, in place.
 
-    Torch has no symmetric product, so the triangle is filled in strips of rows. Entries below the
-    diagonal are meaningless afterwards.
+    Torch has no symmetric product, so the triangle is filled in strips of columns. Entries below
+    the diagonal are meaningless afterwards.
 
     Args:
         total: The accumulator, of shape (n, n) or (groups, n, n).
         matrix: M, of shape (rows, n) or (groups, rows, n).
     """
-    add = Tensor.addmm_ if total.dim() == 2 else Tensor.baddbmm_
+    # With operands that are contiguous, the fastest kernels can be used.
+    transposed = matrix.mT.contiguous()
     for first in range(0, matrix.shape[-1], STRIP_ROWS):
-        rows = slice(first, first + STRIP_ROWS)
-        add(total[..., rows, first:], matrix[..., rows].mT, matrix[..., first:])
+        strip, last = slice(first, first + STRIP_ROWS), first + STRIP_ROWS
+        total[..., :last, strip] += transposed[..., :last, :] @ matrix[..., strip].contiguous()
 
 
 def mirror_upper(upper: Tensor) -> Tensor:

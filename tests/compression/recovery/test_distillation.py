@@ -64,7 +64,7 @@ TASKS = {
 def test_it_improves_on_the_refit_for_each_task(task):
     build, draw = TASKS[task]
     dense, x, unseen, errors = build(), draw(384), draw(256), []
-    for steps in (False, 120):
+    for steps in (False, 240):
         slim = copy.deepcopy(dense)
         mtl.MultiTaskLassoPruner(
             slim, tuple(t[:2] for t in x), calibration=[x], pruning_ratio=0.7, recover=steps

@@ -218,7 +218,9 @@ class Reconstructor:
         """Return the dense model as a measured candidate, neither cut nor rebalanced."""
         student = self._student
         dense = Candidate(student.original, student.layers, SweepResult(), self._teacher.cost)
-        return measure_candidate(dense, student, self._validation)
+        # It is the teacher, so one batch shows its errors as well as all would.
+        batches = self._calibration.samples.measured[:1]
+        return measure_candidate(dense, student, self._validation, batches)
 
     def _build(self, plan: Plan) -> Candidate:
         """Refit and cut as `plan` says, and return a candidate whose error is not yet measured.

@@ -187,6 +187,7 @@ class Recoverer:
             steps = min(workload.count_steps(macs * calibration.processes.count), TUNING.max_steps)
         options = TrainingOptions(
             steps=math.ceil(effort * steps),
+            error=start.distance.signal_error,
             seed=calibration.seed,
             processes=calibration.processes,
             split_batch=partial(_split_batch, calibration, estimate_training_bytes(student.model)),

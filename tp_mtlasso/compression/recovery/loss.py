@@ -147,7 +147,9 @@ class Loss:
                 hook = module.register_forward_hook(lambda _, __, y: maps.append(y.clone()))
                 stack.enter_context(hook)
             if rounded:
-                stack.enter_context(torch.autocast(device_of(run.model).type, torch.bfloat16))
+                # Inside a transaction, autocast would go on using its casts of the old weights.
+                device = device_of(run.model).type
+                stack.enter_context(torch.autocast(device, torch.bfloat16, cache_enabled=False))
             output = run(batch)
         outputs = {
             name: self.schema.to_rows(name, to_float32(y), batch).values

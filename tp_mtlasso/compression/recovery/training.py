@@ -4,6 +4,7 @@ The loop knows nothing of pruning. `distillation.py` applies it to the search's 
 """
 
 import math
+import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
@@ -75,6 +76,7 @@ class TrainingOptions:
         trial_steps: Training stops if it has gained nothing after this many steps, and later once
             it has stopped gaining. With None it goes on regardless.
         good_enough: After the trial, training stops below this share of the first held-out loss.
+        error: The student's relative error, in proportion to which the first steps are bounded.
         seed: The seed of the random step from which the first learning rate is estimated.
         processes: The ranks that train together, each on batches of its own.
         split_batch: Returns the parts of a batch that each fit in one backward pass.
@@ -87,6 +89,7 @@ class TrainingOptions:
     seconds: float = math.inf
     trial_steps: int | None = None
     good_enough: float = 0.0
+    error: float = 1.0
     seed: int = 0
     processes: Processes = field(default_factory=Processes)
     split_batch: Callable[[Any], Iterable[Any]] = lambda batch: [batch]
@@ -355,10 +358,25 @@ class _Loop:
         set_weights(state.best)
 
     def _estimate_learning_rate(self, optimizer: WhitenedAdam) -> float:
-        """Estimate the initial learning rate from the loss after a random perturbation."""
+        """Estimate the initial learning rate, from the loss after a random step and from its size.
+
+        A random step hardly moves a model with few outputs, whereas one along the gradient does.
+        That changes a neuron's output by about its relative size times the root of its inputs.
+        """
         noise = optimizer.random_step(torch.Generator().manual_seed(self._options.seed))
-        sizes = [step.norm() / p.detach().norm().clamp(min=1e-30) for p, step in noise.items()]
-        rate = TUNING.first_trial_size / float(torch.stack(sizes).median())
+        sizes = {
+            p: float(step.norm() / p.detach().norm().clamp(min=1e-30)) for p, step in noise.items()
+        }
+        effect = statistics.median(
+            size * p[0].numel() ** 0.5 for p, size in sizes.items() if p.dim() > 1
+        )
+        by_loss = self._find_harmless_rate(
+            noise, TUNING.first_trial_size / statistics.median_low(sizes.values())
+        )
+        return min(by_loss, TUNING.max_step_effect * self._options.error / effect)
+
+    def _find_harmless_rate(self, noise: Weights, rate: float) -> float:
+        """Return the rate at which the step `noise` adds little to the loss. Try `rate` first."""
         count = math.ceil(TUNING.trial_probe_share * sum(map(count_samples, self._probe)))
         batches = take_first_batches(self._probe, count)
         initial_loss = self._measure_losses(batches).deciding

@@ -41,12 +41,12 @@ class RecoveryTuning:
     checked_samples: int = 384  # The most held-out samples that a check runs.
 
     # --- Batch sizes ---
-    batch_samples: int = 32  # For images and other inputs with positions.
+    batch_samples: int = 16  # For images and other inputs with positions.
     batch_tokens: int = 512  # For text.
     batch_rows: int = 64  # For tables. It is also the most texts in a batch.
     # The probe, on which moments and the first learning rate are measured, has this many samples,
     # or fewer if they would have more than `probe_tokens` tokens.
-    probe_samples: int = 128
+    probe_samples: int = 64
     probe_tokens: int = 2048
 
     # --- The loss ---
@@ -60,6 +60,9 @@ class RecoveryTuning:
     # --- The first learning rate ---
     # The rate is the one at which a step of pure noise would add this share to the loss.
     noise_loss_share: float = 2e-4
+    # It is also so low that a step along the gradient moves the median layer's outputs by at most
+    # this share of the student's error.
+    max_step_effect: float = 0.08
     # The first random step that is tried changes the median parameter by this share of its norm.
     first_trial_size: float = 0.01
     # A trial aims to raise the loss by this share.

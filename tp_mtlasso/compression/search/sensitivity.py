@@ -95,10 +95,11 @@ def measure_sensitivity(
     tried: list[HiddenLayer | Factorable] = [*(layers if curves else ()), *factorable]
     scales = Scaling(tried, student, calibration, context.validation, sweep)
     deciding = {m for m, read in inputs.items() if any(layer.chooses_early for layer, _ in read)}
-    rough = {site for site in sites if site.module not in deciding and not site.routed}
     exact = [site for site in sites if by_lasso or site.module in by_module]
     wide = {site: taps for site in sites if (taps := _count_taps_if_wide(site)) > 1}
     pointwise = {site for site in wide if site not in exact}
+    rough = {site for site in sites if site.module not in deciding and not site.routed}
+    rough |= set() if by_lasso else wide.keys() - pointwise  # Their taps are separated later.
     order = sweep.selector.order if by_lasso else sweep.selector.rough_order
     with collecting(
         calibration.weighted, sites, None, rough=rough, pointwise=pointwise
@@ -134,7 +135,7 @@ def measure_sensitivity(
 
 
 def _count_taps_if_wide(site: Site) -> int:
-    """Return the taps of a convolution with too many taps × channels for exact moments, or else 1."""
+    """Return the taps of a convolution that has too many features for exact moments, or 1."""
     _, *taps, inputs, _ = site.adapter.arranged(site.module, site.adapter.weight(site.module)).shape
     return math.prod(taps) if math.prod(taps) * inputs > TUNING.max_exact_features else 1
 

@@ -79,7 +79,7 @@ class Regression:
         return cls(moments, prior, False, importance.repeat(1, 1, taps), taps=taps)
 
     def separate_taps(self, taps: int) -> "Regression":
-        """Return the cheap version of this convolution's regression, from its middle tap's inputs."""
+        """Return the cheap version of a convolution's regression, from its middle tap's inputs."""
         middle = torch.arange(self.prior.shape[1], device=self.prior.device).view(taps, -1)[
             taps // 2
         ]
