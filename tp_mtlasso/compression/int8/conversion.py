@@ -22,7 +22,7 @@ from tp_mtlasso.data.samples import spread_batches
 from tp_mtlasso.data.signature import Signature
 from tp_mtlasso.io.onnx.int8.channels import equalise_channels, follow_channels, measure_ranges
 from tp_mtlasso.io.onnx.int8.convolutions import plan_activations, write_int8_activations
-from tp_mtlasso.io.onnx.int8.editing import tidy
+from tp_mtlasso.io.onnx.int8.editing import keep_norms_unfused, tidy
 from tp_mtlasso.io.onnx.int8.layers import Convolution, Product, find_convolutions, find_products
 from tp_mtlasso.numerics.quantization.ranges import Ranges
 from tp_mtlasso.numerics.quantization.rounding import MAX_FEATURES
@@ -96,6 +96,7 @@ class Conversion:
             for unit in by_site[site]:
                 unit.write(precisions[unit], site_moments)
         write_int8_activations(self._graph.graph, grids, integer_nodes)
+        keep_norms_unfused(self._graph.graph)
         tidy(self._graph)
 
     def _sample(self, share: float = 1.0) -> list[Any]:

@@ -57,27 +57,34 @@ class Quantizer:
             raise ModelError(f"Int8 needs a model that ONNX can express. {error}") from error
 
     def quantize(
-        self, candidate: Candidate, *, max_error: float = math.inf, like: Int8File | None = None
+        self,
+        candidate: Candidate,
+        *,
+        max_error: float = math.inf,
+        harmless_error: float = 0.0,
+        like: Int8File | None = None,
     ) -> Candidate:
         """Return `candidate` with an int8 file, and with that file's distance from the teacher.
 
         Args:
             candidate: The slim model, whose weights are final.
             max_error: The most signal error that int8 may be predicted to add.
+            harmless_error: A signal error of int8 that is worth no time to lower.
             like: A file whose layers' precisions to use, in place of choosing them anew.
         """
         exporter, student = self.exporter, self.student
+        preference = self._find_preference(candidate, max_error, harmless_error)
         state = student.original if candidate.is_dense else candidate.state
         with tentatively(student.model):
             state.restore()
             exact = exporter.dense_graph if candidate.is_dense else exporter.trace()
-            graph, precisions = self._convert(exact, max_error, like.precisions if like else None)
+            graph, precisions = self._convert(exact, preference, like.precisions if like else None)
 
         def remake(axes: Axes) -> ir.Model:
             # The user's model may since have been rebalanced, which would change the rounding.
             with tentatively(student.model):
                 state.restore()
-                return self._convert(exporter.trace(axes), max_error, precisions)[0]
+                return self._convert(exporter.trace(axes), preference, precisions)[0]
 
         file = Int8File(
             graph, exact, exporter.axes, precisions, exporter.signature, student.example, remake
@@ -99,21 +106,29 @@ class Quantizer:
             conversion.finish(_look_up_in(like.precisions), free_bytes=None)
         return graph
 
+    def _find_preference(
+        self, candidate: Candidate, max_error: float, harmless_error: float
+    ) -> Preference:
+        """Return how much time a lower error of int8 is worth, in this task and this candidate."""
+        schema, cut_error = self.calibration.schema, candidate.distance.signal_error
+        task = schema.describe(next(iter(schema.outputs), "")).task_name
+        return Preference(
+            TUNING.prices.get(task, TUNING.default_price),
+            max(TUNING.negligible_error, harmless_error),
+            max_error,
+            cut_error if math.isfinite(cut_error) else 0.0,
+        )
+
     def _convert(
-        self, exact: ir.Model, max_error: float, given: Mapping[str, str] | None
+        self, exact: ir.Model, preference: Preference, given: Mapping[str, str] | None
     ) -> tuple[ir.Model, dict[str, str]]:
         """Return an int8 copy of the student's float32 graph, and the precision of each layer."""
         calibration, graph = self.calibration, exact.clone()
         # Every rank converts its own copy, so they must all use the same samples and times.
         batches = _from_first_rank(calibration, calibration.samples.fit)
-        task = calibration.schema.describe(next(iter(calibration.schema.outputs), "")).task_name
-        price = TUNING.prices.get(task, TUNING.default_price)
         with self.exporter.exportable_form():
             conversion = Conversion(graph, calibration, self.student.example, batches)
-            chosen = conversion.choose_precisions(
-                Preference(price, TUNING.negligible_error, max_error)
-            )
-            chosen = _from_first_rank(calibration, chosen)
+            chosen = _from_first_rank(calibration, conversion.choose_precisions(preference))
             precision_of = chosen.__getitem__ if given is None else _look_up_in(given)
             conversion.finish(precision_of, calibration.memory.for_sweeps - self._reserved_bytes)
         return graph, {name: precision_of(name).value for name in chosen}

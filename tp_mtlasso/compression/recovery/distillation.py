@@ -198,7 +198,12 @@ class Recoverer:
             options = replace(options, steps=workload.max_steps, seconds=60 * minutes * effort)
         elif self.options.recover is True:
             enough = TUNING.settled_strain / max(self._measure_strain(start), 1e-9)
-            options = replace(options, trial_steps=workload.trial_steps, good_enough=enough)
+            options = replace(
+                options,
+                trial_steps=workload.trial_steps,
+                has_new_data=workload.samples > 2 * workload.fitted,
+                good_enough=enough,
+            )
         return options, augment
 
     def _measure_workload(

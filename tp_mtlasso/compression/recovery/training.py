@@ -75,6 +75,8 @@ class TrainingOptions:
         seconds: The most time to take. The learning rate decays to zero at the nearer limit.
         trial_steps: Training stops if it has gained nothing after this many steps, and later once
             it has stopped gaining. With None it goes on regardless.
+        has_new_data: Whether most samples are new to the student. A gain in the sum of the loss's
+            terms then passes the trial, since the first term alone is noisy.
         good_enough: After the trial, training stops below this share of the first held-out loss.
         error: The student's relative error, in proportion to which the first steps are bounded.
         seed: The seed of the random step from which the first learning rate is estimated.
@@ -88,6 +90,7 @@ class TrainingOptions:
     steps: int
     seconds: float = math.inf
     trial_steps: int | None = None
+    has_new_data: bool = False
     good_enough: float = 0.0
     error: float = 1.0
     seed: int = 0
@@ -333,15 +336,19 @@ class _Loop:
             return None
         if state.best_loss < options.good_enough * history[0].deciding:
             return Ending.GOOD_ENOUGH
-        if state.steps == options.trial_steps:
-            earlier, recent = history[:1], history[1:]
-        else:
-            earlier, recent = history[: -TUNING.patience], history[-TUNING.patience :]
-        gains = (
-            min(new) < (1 - TUNING.min_gain) * min(old)
-            for old, new in zip(zip(*earlier, strict=True), zip(*recent, strict=True), strict=False)
+        first, earlier, recent = (
+            history[0],
+            history[: -TUNING.patience],
+            history[-TUNING.patience :],
         )
-        return Ending.NO_GAIN if earlier and not any(gains) else None
+        has_gained = min(x.total for x in history) < first.total
+        has_gained &= state.best_loss < first.deciding or options.has_new_data
+        # The first checks follow each other too closely to show that the gains have ended.
+        is_gaining = len(earlier) < TUNING.patience or any(
+            min(x[term] for x in recent) < (1 - TUNING.min_gain) * min(x[term] for x in earlier)
+            for term in range(len(first))
+        )
+        return None if has_gained and is_gaining else Ending.NO_GAIN
 
     def _keep(self, state: _State, progress: float) -> None:
         """Hand the best weights so far to the caller, as a milestone at this `progress`."""

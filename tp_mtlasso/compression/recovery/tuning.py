@@ -29,7 +29,7 @@ class RecoveryTuning:
     # Training must show a gain in about the time of this many dense passes over the fitted samples.
     trial_passes: float = 3.0
     trial_step_bounds: tuple[int, int] = (16, 64)
-    # A gain is a fall of the held-out loss by this share. Later it must come within so many checks.
+    # Later on, the held-out loss must fall by this share within so many checks.
     min_gain: float = 0.01
     patience: int = 3
     # More training would not change the verdict once this share of "close" is all that is used.

@@ -43,6 +43,8 @@ class QualitySearch:
         self._best = None if self._limits.ratios else uncut
         if strain < TUNING.max_uncut_strain or self._limits.ratios:
             self._try_cuts(uncut, strain)
+        if self._best is uncut and uncut.file is not None:
+            self._try_faster_int8(uncut, strain)
         if (best := self._best) is None:
             raise InfeasibleError(
                 f"The layers that have ratios of their own keep the model from being "
@@ -70,6 +72,25 @@ class QualitySearch:
             )
         shipper.give_up_int8()
         return replace(dense, speedup=1.0), 0.0
+
+    def _try_faster_int8(self, uncut: Candidate, strain: float) -> None:
+        """Spend the allowance that no cut could use on fewer remedies in the int8 file."""
+        shipper, error = self._shipper, uncut.distance.signal_error
+        assert uncut.file is not None and shipper.quantizer is not None
+        is_plain = set(uncut.file.precisions.values()) == {"int8"}
+        if is_plain or not 0 < strain < TUNING.max_uncut_strain or self._is_asked_to_stop():
+            return
+        harmless = error * math.sqrt(TUNING.aimed_strain / strain)
+        faster = shipper.quantizer.quantize(
+            self._context.reconstructor.dense_candidate(), harmless_error=harmless
+        )
+        faster = shipper.time(faster)
+        if self._record(faster, "int8 alone") <= 1 and self._is_worth_more(faster):
+            self._best = faster
+
+    def _is_asked_to_stop(self) -> bool:
+        """Return whether a signal has told any rank to save what it has."""
+        return any(self._context.calibration.processes.gather(SAFEGUARD.stop_requested))
 
     def _try_cuts(self, uncut: Candidate, floor: float) -> None:
         """Close in on the deepest cut that passes. `floor` is the strain with nothing cut."""
@@ -114,8 +135,7 @@ class QualitySearch:
         seen: list[Outcome] = []
         while depth is not None and depth > passing + RESOLUTION:
             seen.append(try_at(depth))
-            stops = any(self._context.calibration.processes.gather(SAFEGUARD.stop_requested))
-            if stops or len(seen) == TUNING.recovered_cuts:
+            if self._is_asked_to_stop() or len(seen) == TUNING.recovered_cuts:
                 break
             depth = guide.propose_depth(seen, 1.0)
 

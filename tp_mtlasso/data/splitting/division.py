@@ -84,9 +84,7 @@ def divide_samples(
     fit, spare = _divide_fitted(fit, widest, processes) if is_limited else (fit, [])
     # An explicit target is a promise about the user's validation data, so all of that must count.
     if not has_test and (chooses_by_verdict or not isinstance(validation, list)):
-        held_out, test = _divide_held_out(
-            held_out, processes.sum(len(fit)), processes, chooses_by_verdict=chooses_by_verdict
-        )
+        held_out, test = _divide_held_out(held_out, processes.sum(len(fit)), processes, uses)
     return Division(fit, held_out, test, spare, processes.sum(dropped), all_copies)
 
 
@@ -96,7 +94,7 @@ def limit_held_out_share(share: float, count: int) -> float:
 
 
 def _divide_held_out(
-    held_out: list[Piece], fitted: int, processes: Processes, *, chooses_by_verdict: bool
+    held_out: list[Piece], fitted: int, processes: Processes, uses: Uses
 ) -> tuple[list[Piece], list[Piece]]:
     """Divide held-out samples into those that guide the search, and those that judge its result.
 
@@ -104,14 +102,15 @@ def _divide_held_out(
 
     Args:
         fitted: The number of fitted samples in all processes.
-        chooses_by_verdict: Whether the search goes by the verdict, and so needs as many samples.
     """
     digests = sorted(processes.gather_lists([piece.digest for piece in held_out]))
-    if chooses_by_verdict:
+    if uses.chooses_by_verdict:
         count = max(min(len(digests) // 2, TUNING.max_choosing_samples), TUNING.min_part_samples)
         least = TUNING.min_part_samples
     else:
         count = max(round(fitted * TUNING.choosing_per_fitted), TUNING.enough_choosing_samples)
+        # Training is stopped and its weights are chosen by small differences in the loss.
+        count = max(count, len(digests) // 2) if uses.trains else count
         least = TUNING.enough_choosing_samples
     if len(digests) - count < least:
         return held_out, []

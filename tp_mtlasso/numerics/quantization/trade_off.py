@@ -22,11 +22,14 @@ class Preference:
             2, a percent of the time is worth half a percent of error.
         negligible_error: No time is spent to get below this error.
         max_error: Any time is spent to get down to this error.
+        other_error: The error that the model has anyway. The squares of the two add up, so a large
+            one hides that of int8.
     """
 
     price: float
     negligible_error: float
     max_error: float = math.inf
+    other_error: float = 0.0
 
 
 def choose_options(layers: Sequence[Sequence[Option]], preference: Preference) -> list[int]:
@@ -40,7 +43,8 @@ def choose_options(layers: Sequence[Sequence[Option]], preference: Preference) -
         error = math.sqrt(sum(option.squared_error for option in chosen))
         time = math.log(sum(option.seconds for option in chosen))
         excess = max(error - preference.max_error, 0)
-        return excess, time + preference.price * max(error, preference.negligible_error)
+        total = math.hypot(max(error, preference.negligible_error), preference.other_error)
+        return excess, time + preference.price * total
 
     return min(_list_efficient_choices(layers), key=penalty) if layers else []
 

@@ -79,6 +79,19 @@ def store_tables_in_float16(graph: ir.Graph) -> None:
             node.outputs[0].replace_all_uses_with(add("Cast", looked_up, to=int(ir.DataType.FLOAT)))
 
 
+def keep_norms_unfused(graph: ir.Graph) -> None:
+    """Write each addition before a layer norm as a `Sum`, which ONNX Runtime does not fuse.
+
+    Its fused kernel for the two can take five times as long on a CPU as they do apart, and then
+    takes more time than the integer products of a deeply cut model.
+    """
+    for node in graph:
+        source = node.inputs[0] if node.op_type == "LayerNormalization" else None
+        if source is not None and (producer := source.producer()) and producer.op_type == "Add":
+            is_bias = any(x is not None and x.is_initializer() for x in producer.inputs)
+            producer.op_type = "Add" if is_bias else "Sum"
+
+
 def tidy(model: ir.Model) -> None:
     """Remove the nodes and weights that editing has left unused or repeated."""
     common.RemoveUnusedNodesPass()(model)
