@@ -68,7 +68,8 @@ def prune_source(
     _move_to_device(source.model, options.device)
     data = read_data(source, options)
     parts = data.divide(options.seed, chooses_by_verdict="quality" in keywords)
-    fitted, held_out, test = (inputs.batch(team.take_share(samples_of(part))) for part in parts)
+    shares = (team.take_share(samples_of(part)) for part in parts)
+    fitted, held_out, test = (inputs.batch(share) if share else [] for share in shares)
     surplus = Surplus(
         data.rest, _limit_surplus(inputs, options), [*chain(*parts[1:]), *data.labelled]
     )
