@@ -55,7 +55,7 @@ from tp_mtlasso.structure.graph.layer import HiddenLayer, Supports
 from tp_mtlasso.structure.graph.structure import Scope
 from tp_mtlasso.structure.stock import update_stock_config
 from tp_mtlasso.utils.dispatch.kernels import fastest_products
-from tp_mtlasso.utils.safeguard import SAFEGUARD
+from tp_mtlasso.utils.interruption.safeguard import SAFEGUARD
 
 
 @dataclass(frozen=True)

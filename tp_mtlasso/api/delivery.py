@@ -28,7 +28,7 @@ from tp_mtlasso.io.sources.folder import MANIFEST, reopen, save_folder
 from tp_mtlasso.io.sources.output import OutputFolder, Publication
 from tp_mtlasso.io.sources.source import SLIM_WEIGHTS, Source
 from tp_mtlasso.utils.files import explain_write_error, is_disk_full
-from tp_mtlasso.utils.safeguard import SAFEGUARD
+from tp_mtlasso.utils.interruption.safeguard import SAFEGUARD
 
 _REPORT, _PICTURE = "report.json", "report.png"
 _COMMON_FILES = (MANIFEST, SLIM_WEIGHTS, ONNX_FILE, INT8_FILE, _REPORT, _PICTURE)

@@ -17,7 +17,7 @@ import click
 from tp_mtlasso.cli.advice import rephrase
 from tp_mtlasso.cli.options import CompareOptions, InspectOptions, PruneOptions, VerifyOptions
 from tp_mtlasso.errors import InfeasibleError, MTLassoError, MTLassoWarning
-from tp_mtlasso.utils.safeguard import SAFEGUARD
+from tp_mtlasso.utils.interruption.safeguard import SAFEGUARD
 
 FAILED_CHECK, BAD_INPUT = 1, 2
 _SIGNALLED = 128  # By the shells' convention, the exit code is this plus the signal's number.

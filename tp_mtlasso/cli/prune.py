@@ -22,7 +22,7 @@ from tp_mtlasso.cli.pruning import make_pruner_keywords, prune_source
 from tp_mtlasso.cli.ranks import Team
 from tp_mtlasso.compression.shipping import FileMeasurement
 from tp_mtlasso.data.samples import spread_batches
-from tp_mtlasso.utils.journal import keeping_journal
+from tp_mtlasso.utils.interruption.journal import keeping_journal
 from tp_mtlasso.utils.tables import Table
 
 _CHECKED_SAMPLES = 128  # The files are compared with the slim model on about this many samples.

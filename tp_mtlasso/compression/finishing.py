@@ -5,7 +5,7 @@ from dataclasses import replace
 from tp_mtlasso.compression.context import Context
 from tp_mtlasso.compression.reconstruction.candidates import Candidate, measure_candidate
 from tp_mtlasso.errors import first_line
-from tp_mtlasso.utils.safeguard import SAFEGUARD
+from tp_mtlasso.utils.interruption.safeguard import SAFEGUARD
 
 
 def finish(best: Candidate, context: Context, effort: float = 1.0) -> Candidate:

@@ -12,7 +12,7 @@ from torch import nn
 
 from tests.networks import same_state
 from tp_mtlasso.compression.recovery.training import Ending, TrainingOptions, train
-from tp_mtlasso.utils.safeguard import SAFEGUARD
+from tp_mtlasso.utils.interruption.safeguard import SAFEGUARD
 
 
 def stream(seed):

@@ -44,8 +44,8 @@ from tp_mtlasso.model.state import Snapshot, tentatively
 from tp_mtlasso.model.teacher import Teacher
 from tp_mtlasso.utils.arguments import check_functions, check_integer, check_number
 from tp_mtlasso.utils.fingerprint import fingerprint
-from tp_mtlasso.utils.journal import read_entry, write_entry
-from tp_mtlasso.utils.safeguard import SAFEGUARD
+from tp_mtlasso.utils.interruption.journal import read_entry, write_entry
+from tp_mtlasso.utils.interruption.safeguard import SAFEGUARD
 from tp_mtlasso.utils.trees import tensors
 
 _WARNINGS = {

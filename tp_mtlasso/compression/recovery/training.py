@@ -25,7 +25,7 @@ from tp_mtlasso.data.samples import take_first_batches
 from tp_mtlasso.model.checks import is_finite
 from tp_mtlasso.model.state import Values, tentatively
 from tp_mtlasso.model.transaction import Transaction, allow_recurrent_backward, transaction
-from tp_mtlasso.utils.safeguard import SAFEGUARD
+from tp_mtlasso.utils.interruption.safeguard import SAFEGUARD
 
 TeacherT = TypeVar("TeacherT")
 Weights = dict[Tensor, Tensor]  # A value for each trained parameter.

@@ -17,7 +17,7 @@ from tp_mtlasso.compression.search.widths import Limits
 from tp_mtlasso.compression.shipping import MIN_GAIN
 from tp_mtlasso.errors import InfeasibleError
 from tp_mtlasso.model.metrics.criterion import Quality
-from tp_mtlasso.utils.safeguard import SAFEGUARD
+from tp_mtlasso.utils.interruption.safeguard import SAFEGUARD
 
 
 class QualitySearch:

@@ -23,7 +23,7 @@ from tp_mtlasso.io.onnx.module import OnnxModule
 from tp_mtlasso.model.state import tentatively
 from tp_mtlasso.structure.size import Widths
 from tp_mtlasso.utils.arguments import as_number
-from tp_mtlasso.utils.journal import time_once
+from tp_mtlasso.utils.interruption.journal import time_once
 
 if TYPE_CHECKING:
     import onnx_ir as ir

@@ -14,7 +14,7 @@ import onnx_ir as ir
 import onnxruntime
 
 from tp_mtlasso.io.onnx.int8.editing import Inserter
-from tp_mtlasso.utils.journal import time_once
+from tp_mtlasso.utils.interruption.journal import time_once
 
 _RUNS = 7
 _MAX_TIMED_OUTPUTS = 2048  # A wider layer is timed at this width, and its time scaled up.

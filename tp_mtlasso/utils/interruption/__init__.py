@@ -1,0 +1,1 @@
+"""Saving finished work when the command is interrupted, and going on after it was killed."""
