@@ -120,12 +120,12 @@ def test_a_timm_model_is_pruned_on_a_folder_of_images(command, files, tmp_path):
 def test_without_a_terminal_the_command_prints_progress_and_the_library_does_not(
     command, digit_net, tmp_path, monkeypatch, capsys
 ):
-    monkeypatch.setattr(progress, "monotonic", itertools.count(step=10).__next__)
+    monkeypatch.setattr(progress, "monotonic", itertools.count(step=1.25).__next__)
     output = command("prune", *digit_net, "--ratio", 0.25, "--steps", 12, "-o", tmp_path)
     lines = re.findall(r"^Recovering: (\d+)% done(?:, about (\d+) s left)?", output, re.M)
-    assert len(lines) == 4  # Twelve steps of ten seconds each have room for four lines.
+    assert len(lines) == 4  # At 1.25 seconds for each per cent, there is room for four lines.
     share, seconds = map(int, lines[-2])
-    assert seconds == pytest.approx(120 * (1 - share / 100), abs=2)
+    assert seconds == pytest.approx(125 * (1 - share / 100), abs=2)
     samples = digits()[0]
     model = copy.deepcopy(trained_mlp())
     mtl.MultiTaskLassoPruner(model, samples[:1], calibration=samples, pruning_ratio=0.25).step()

@@ -13,7 +13,7 @@ import tp_mtlasso as mtl
 from tests.networks import digits, error, mlp, prune, same_state, trained_resnet, widths
 
 TARGETS = [{"lam_ratio": 0.1}, {"target_macs": 0.5}, {"pruning_ratio": 0.5}]
-RECOVERED = {"target_macs": 0.3, "factorize": True, "recover": 60}
+RECOVERED = {"target_macs": 0.1, "factorize": True, "recover": 60}
 REGRESSED = {"pruning_ratio": 0.75, "validation": 0}
 # These fit in one batch and all their positions are used, so nothing is left to chance. They are
 # also more than the influence is measured on, while each rank's share is fewer.

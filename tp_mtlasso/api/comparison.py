@@ -259,7 +259,7 @@ class _Experiment:
         data_keywords = {
             "calibration": expand_stacks(data.batches),
             "validation": validation,
-            "test": expand_stacks(data.test) or None,
+            "test": expand_stacks(data.test) if data.test else None,
             "batch_fn": None,
         }
         start = time.perf_counter()

@@ -95,14 +95,17 @@ def test_minutes_need_a_recovery_of_no_other_length(keywords):
 @pytest.mark.parametrize(("damage", "dtype"), [(0.3, torch.bfloat16), (1e-4, torch.float32)])
 def test_bfloat16_is_used_only_if_its_rounding_is_far_below_the_error(damage, dtype, monkeypatch):
     monkeypatch.setattr("tp_mtlasso.utils.compat.has_cpu_bfloat16", lambda: True)
-    dense, x, dtypes = mlp(256, 256, 4, activation=nn.Tanh), noise(600, 256), set()
+    dense, x, dtypes = mlp(256, 256, 4, activation=nn.Tanh), noise(600, 256), []
     slim = copy.deepcopy(dense)
     slim[0].weight.data *= 1 + damage
     slim[0].register_forward_hook(
         lambda layer, _, y: (
-            dtypes.add(y.dtype) if layer.weight.requires_grad and y.requires_grad else None
+            dtypes.append(y.dtype) if layer.weight.requires_grad and y.requires_grad else None
         )
     )
     report = mtl.recover(slim, dense, x, steps=100)
-    assert dtypes == {dtype} and slim[0].weight.dtype == torch.float32
+    # The first passes with gradients trace the model, and the last ones train it.
+    assert (
+        set(dtypes[-report.recovery.steps :]) == {dtype} and slim[0].weight.dtype == torch.float32
+    )
     assert report.output_error < 0.8 * report.recovery.output_error_before or damage < 0.1

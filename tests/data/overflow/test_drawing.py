@@ -58,10 +58,12 @@ def test_all_but_the_judging_samples_train_and_their_near_copies_do_not():
     trained, _ = watch(model)
     copies = torch.cat([judging, judging + 1e-3 * noise(100, 12, seed=2)])
     # A generator can be read only once.
-    step(model, iter(torch.cat([x, copies]).split(50)), validation=judging[:50], test=judging[50:])
-    kept_out = rows_of(copies) - trained
-    # A judging sample whose copy was drawn into memory is dropped, so the copy may train.
-    assert rows_of(x) <= trained and len(kept_out) > 0.7 * len(copies)
+    data = iter(torch.cat([x, copies]).split(50))
+    report = step(model, data, validation=judging[:50], test=judging[50:])
+    # A judging sample whose copy was drawn into memory is dropped, so its copies may train.
+    pairs = copies.view(2, 100, 12).transpose(0, 1)[50:]
+    assert sum(rows_of(pair).isdisjoint(trained) for pair in pairs) == report.verdict.samples > 25
+    assert rows_of(x) <= trained
 
 
 def test_no_sample_that_was_judged_has_trained():

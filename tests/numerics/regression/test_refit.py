@@ -120,7 +120,7 @@ def test_heeding_the_relu_gains_most_of_what_a_full_optimisation_gains():
         z = x[..., kept] @ weights[:, kept] + intercept
         return torch.where(y > 0, z - y, z.relu()).square().mean()
 
-    plain, heeding = (refit(regression_of(data, prior, rectified=r), kept) for r in ((), [data]))
+    plain, heeding = (refit(regression_of(data, prior, relu_rows=r), kept) for r in ((), [data]))
     best = [plain.weights.clone().requires_grad_(), plain.intercept.clone().requires_grad_()]
     optimizer = torch.optim.LBFGS(best, max_iter=50, line_search_fn="strong_wolfe")
     optimizer.step(lambda: (optimizer.zero_grad(), loss(*best).backward(), loss(*best))[-1])

@@ -307,7 +307,9 @@ class Sweep:
             if (layer := offer.layer) not in supports:
                 kept = find_kept_columns()
                 others = kept[~torch.isin(kept, offer.columns)]
-                terms = regression.selection_problems(offer.columns, others, damping)
+                terms = regression.selection_problems(
+                    offer.columns, others, damping, mixed=not layer.stream
+                )
                 choices[layer] = self._choose_neurons(
                     layer, terms, plan.widths[layer], offer.neurons
                 )

@@ -187,7 +187,8 @@ class Recoverer:
             steps = min(workload.count_steps(macs * calibration.processes.count), TUNING.max_steps)
         options = TrainingOptions(
             steps=math.ceil(effort * steps),
-            error=start.distance.signal_error,
+            # A model that was never refitted is far from any minimum, and gains from large steps.
+            error=start.distance.signal_error if start.sweep.errors else math.inf,
             seed=calibration.seed,
             processes=calibration.processes,
             split_batch=partial(_split_batch, calibration, estimate_training_bytes(student.model)),

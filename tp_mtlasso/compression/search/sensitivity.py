@@ -117,7 +117,7 @@ def measure_sensitivity(
                 columns = columns_of(port, regression)
                 others = complement(columns, regression.prior.shape[1])
                 result.terms.setdefault(layer, []).extend(
-                    regression.selection_problems(columns, others)
+                    regression.selection_problems(columns, others, mixed=not layer.stream)
                 )
                 if curves:
                     seen[layer].append((site, port, replace(regression, held_out=None)))

@@ -147,7 +147,7 @@ class Regression:
         )
 
     def selection_problems(
-        self, columns: Tensor, others: Tensor, damping: float | None = None
+        self, columns: Tensor, others: Tensor, damping: float | None = None, *, mixed: bool = True
     ) -> list[LeastSquares]:
         """Build the damped least-squares problems on which a hidden layer's neurons are selected.
 
@@ -156,6 +156,8 @@ class Regression:
             others: The indices of features that are certain to stay. They are eliminated from the
                 problem by a Schur complement.
             damping: The relative damping, or None for the default.
+            mixed: Whether to apply `mixing`. A residual stream is chosen without it, since the
+                directions that its readers ignore still count in the statistics of its norms.
 
         Returns:
             One problem for each group of the convolution, with the outputs weighted by importance.
@@ -185,7 +187,7 @@ class Regression:
         )
         gram = form.gram.to(torch.float32 if use_float32 else torch.float64, copy=True)
         gram.diagonal(dim1=1, dim2=2).add_(penalty)
-        cross = mix_outputs(cross.to(gram), self.mixing)
+        cross = mix_outputs(cross.to(gram), self.mixing if mixed else None)
         if len(others):
             count = columns.numel()
             factor = torch.linalg.cholesky(gram[:, count:, count:])

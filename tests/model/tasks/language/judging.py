@@ -63,8 +63,9 @@ def prune(model, fitted, unseen, batch_size=32, **options):
     """Prune `model` in place, hard enough to change its answers, and return the verdict."""
     parts = zip(*(tensor.split(batch_size) for tensor in fitted.values()), strict=True)
     batches = [dict(zip(fitted, part, strict=True)) for part in parts]
+    options = {"pruning_ratio": 0.5} | options
     pruner = mtl.MultiTaskLassoPruner(
-        model, batches[0], calibration=batches, validation=[unseen], pruning_ratio=0.5, **options
+        model, batches[0], calibration=batches, validation=[unseen], **options
     )
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The slim model is badly damaged|The decoder's inputs")

@@ -81,7 +81,7 @@ def test_every_fitted_candidate_is_a_rival_of_a_held_out_one():
     batch = make_pairs(list(range(24)) * 8)
     unseen, fitted = ({n: t[rows] for n, t in batch.items()} for rows in np.s_[:24, 24:])
     slim = copy.deepcopy(dense := reranker())
-    verdict = prune(slim, fitted, unseen, batch_size=8)
+    verdict = prune(slim, fitted, unseen, batch_size=8, pruning_ratio=0.9)
     ours, theirs = (model(**batch).logits.view(8, 24) for model in (slim, dense))
     gaps = theirs[1:] - theirs[0]
     kept = gaps.abs()[gaps * (ours[1:] - ours[0]) > 0].sum() / gaps.abs().sum()
