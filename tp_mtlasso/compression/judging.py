@@ -1,6 +1,6 @@
 """Judging a candidate in its task's terms during a search, on the validation samples."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tp_mtlasso.calibration.progress import report_line
 from tp_mtlasso.calibration.validation import Validation
@@ -19,8 +19,14 @@ class Judge:
     student: Student
     validation: Validation
 
-    def try_out(self, candidate: Candidate, kind: str, quality: Quality) -> tuple[Trial, float]:
-        """Return a record of a timed candidate, and the share of `quality`'s allowance it uses."""
+    def try_out(
+        self, candidate: Candidate, kind: str, quality: Quality, *, is_first: bool = False
+    ) -> tuple[Trial, float]:
+        """Return a record of a timed candidate, and the share of `quality`'s allowance it uses.
+
+        A search's first candidate was not picked for its luck, so with `is_first` the share has no
+        margin for that, unless the samples are too few to show that it is close.
+        """
         student, validation = self.student, self.validation
         with tentatively(student.model):
             candidate.commit()
@@ -35,8 +41,13 @@ class Judge:
             measure,
         )
         samples = sum(map(count_samples, validation.samples.measured))
+        criterion = find_criterion(found.task_name, measure)
         report_line(
             f"Tried {trial.macs:.0%} of the MACs ({kind}): {trial.speedup:.2f} times as fast. It "
-            f"{find_criterion(found.task_name, measure).describe(measure, samples)}"
+            f"{criterion.describe(measure, samples)}"
         )
+        if is_first and not criterion.is_undecided(measure):
+            found = replace(
+                found, measures=(replace(measure, low=measure.value, high=measure.value),)
+            )
         return trial, found.measure_strain(quality)

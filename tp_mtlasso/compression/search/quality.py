@@ -57,7 +57,9 @@ class QualitySearch:
     def _try_uncut(self) -> tuple[Candidate, float]:
         """Return the dense model as it would best ship, in int8 if that pays, and its strain."""
         shipper, dense = self._shipper, self._context.reconstructor.dense_candidate()
-        for max_error in TUNING.int8_error_limits if shipper.quantizer else ():
+        limits = list(TUNING.int8_error_limits) if shipper.quantizer else []
+        while limits:
+            max_error = limits.pop(0)
             uncut = shipper.time(shipper.quantize(dense, max_error=max_error))
             strain = self._record(uncut, "int8 alone")
             if shipper.options.int8 == "auto" and (uncut.speedup or 0) < MIN_GAIN:
@@ -65,6 +67,10 @@ class QualitySearch:
             if strain <= 1:
                 shipper.max_int8_error = max_error
                 return uncut, strain
+            # Each layer that stays in float32 costs much time, so a near miss is mended gently.
+            aimed_error = uncut.distance.signal_error * math.sqrt(TUNING.mended_strain / strain)
+            if max_error == math.inf and aimed_error > limits[0]:
+                limits.insert(0, aimed_error)
         if shipper.options.int8 is True:
             raise InfeasibleError(
                 f"No int8 file of this model is {self._quality}, even with nothing cut. Leave "
@@ -158,7 +164,10 @@ class QualitySearch:
 
     def _record(self, candidate: Candidate, kind: str) -> float:
         """Judge a timed candidate on the validation samples, note that, and return its strain."""
-        trial, strain = self._context.judge.try_out(candidate, kind, self._quality)
+        is_first = not self._trials and candidate.is_dense
+        trial, strain = self._context.judge.try_out(
+            candidate, kind, self._quality, is_first=is_first
+        )
         self._trials.append(trial)
         return strain
 

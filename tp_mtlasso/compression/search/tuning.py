@@ -77,6 +77,7 @@ class SearchTuning:
 
     # --- `quality`. A candidate's strain is the share of the grade's allowance that it uses. ---
     max_uncut_strain: float = 0.75  # If int8 alone uses more, no cut is tried.
+    mended_strain: float = 0.5  # If it uses more than all, the next int8 file aims for this.
     # A cut's depth is the logarithm of its predicted speed-up. The first has this one, unless the
     # error of int8 alone suggests another within the bounds.
     first_depth: float = 0.5

@@ -28,6 +28,8 @@ class Criterion:
         close_bound: The worst that the far end of the interval may be for a close model, or None.
         power: The power of the outputs' error to which the measure's shortfall is proportional. It
             is 1 for a share of changed answers, and 2 for a divergence or a squared error.
+        search_margin: How many standard errors worse than it is a search takes the measure to be,
+            since a search stops where its samples were lucky.
     """
 
     name: str
@@ -38,6 +40,7 @@ class Criterion:
     max_width: float = math.inf
     close_bound: float | None = None
     power: int = 1
+    search_margin: float = 1.0
 
     def severity(self, measure: Measure) -> int:
         """Return 0 if `measure` is close, 1 if it shows a change, and 2 if it shows damage."""
@@ -54,12 +57,12 @@ class Criterion:
     def measure_strain(self, measure: Measure, quality: Quality) -> float:
         """Return how much of the allowance for the grade `quality` is used up, where 1 is all.
 
-        The measure is taken one standard error worse than it is, since a search stops where its
-        samples were lucky. The result grows with the square of the outputs' error.
+        That includes the `search_margin`. The result grows with the square of the outputs' error.
         """
         ideal, worst = (1, measure.low) if self.close > self.damaged else (0, measure.high)
         limit = self.close if quality == "close" else self.damaged
-        share = ((measure.value + worst) / 2 - ideal) / (limit - ideal)
+        standard_error = (worst - measure.value) / 2
+        share = (measure.value + self.search_margin * standard_error - ideal) / (limit - ideal)
         return math.inf if math.isnan(share) else float(max(share, 0) ** (2 / self.power))
 
     def describe(self, measure: Measure, samples: int) -> str:

@@ -12,7 +12,10 @@ from tp_mtlasso.model.metrics.tally import OutputPair, Tally
 from tp_mtlasso.model.outputs.tensors import zero_masked_entries
 from tp_mtlasso.model.tasks.base import BaseTask
 
-NEIGHBOURS = Criterion("neighbours", 0.9, 0.7, "keeps {value} of the nearest neighbours", ".1%")
+# All queries share one gallery, whose luck their standard error leaves out. Hence the wide margin.
+NEIGHBOURS = Criterion(
+    "neighbours", 0.9, 0.7, "keeps {value} of the nearest neighbours", ".1%", search_margin=3.0
+)
 
 _MAX_EMBEDDINGS = 2048  # A process stops collecting held-out or fitted ones at this many.
 _MAX_NEIGHBOURS = 10
