@@ -44,7 +44,7 @@ from tp_mtlasso.data.splitting.division import Uses
 from tp_mtlasso.errors import ModelError
 from tp_mtlasso.io.onnx.int8.file import Int8File
 from tp_mtlasso.model.calling import Runner
-from tp_mtlasso.model.libraries.torchvision import before_postprocessing, is_detector
+from tp_mtlasso.model.libraries.detectors import choose_forward_fn
 from tp_mtlasso.model.packing import check_generation, check_packing, finalise_modules, unpack
 from tp_mtlasso.model.state import Snapshot, atomically, tentatively
 from tp_mtlasso.model.teacher import Teacher
@@ -134,7 +134,7 @@ def survey(model: nn.Module, example: Any, scope: Scope) -> Survey:
     """Return what could be cut in `model`, judging by one input. The model does not change."""
     example = read_example(example)
     data = Data(example, [example], 0.0)
-    run = Runner(model, before_postprocessing if is_detector(model) else None)
+    run = Runner(model, choose_forward_fn(model))
     with tentatively(model), transaction(model, partial(run, example)) as active_transaction:
         unpack(run, example, scope.unpacking, scope.ignored)
         teacher = Teacher.of(run, "all")

@@ -86,7 +86,11 @@ def test_sentence_transformers_opens_a_stock_folder_and_int8_is_set_beside_it(
 @pytest.mark.parametrize("stock", [["--stock"], []])
 def test_a_language_model_opens_and_generates_with_its_cache(stock, command, files, tmp_path):
     options = "--params", 0.6, "--length", 12, "--steps", 2, *stock, "-o", tmp_path / "slim"
-    command("prune", files / "llama", "--data", files / "text.txt", *options, "--fail-on", "never")
+    said = command(
+        "prune", files / "llama", "--data", files / "text.txt", *options, "--fail-on", "never"
+    )
+    assert ("convert_hf_to_gguf.py" if stock else "prune again with --stock") in said
+    assert "times as fast" not in said or "for reading a prompt" in said
     slim = (hf.AutoModelForCausalLM.from_pretrained if stock else mtl.load_pretrained)(
         tmp_path / "slim"
     )

@@ -60,3 +60,13 @@ def test_stock_is_refused_where_no_config_could_follow():
         prune(nn.Linear(2, 2), lambda count: torch.randn(count, 2), stock=True)
     with pytest.raises(mtl.ArgumentError, match="has factors"):
         prune(MODELS["bert"](), text, pruning_ratio=None, stock=True, factorize=True)
+
+
+@pytest.mark.filterwarnings("ignore::tp_mtlasso.MTLassoWarning")
+@pytest.mark.parametrize(("dense", "slim"), [(1024, (512, 768)), (160, (96, 128))])
+def test_a_generators_widths_are_whole_blocks_of_the_quantised_formats(dense, slim):
+    sizes = SIZES | {"intermediate_size": dense, "num_hidden_layers": 1}
+    prune(
+        model := hf.LlamaForCausalLM(hf.LlamaConfig(**sizes)), text, pruning_ratio=0.3, stock=True
+    )
+    assert model.config.intermediate_size in slim

@@ -6,6 +6,8 @@ import torch
 from hypothesis import strategies as st
 from torch import nn
 
+from tests.structure.graph.foreign import OwnLinear, PaddingConv, ScaledConv, ScaledLinear
+
 HOMOGENEOUS = {
     "relu": nn.ReLU,
     "relu_": lambda: nn.ReLU(inplace=True),
@@ -35,6 +37,7 @@ class Block:
     activation: str
     bias: bool
     norm: bool
+    kind: str = "torch"  # or a library's own class: "own", or "scaled" if it scales its weight
 
 
 @dataclass(frozen=True)
@@ -120,6 +123,12 @@ def _layer(inputs, outputs, kernel, block):
     else:
         layer = nn.Linear(inputs, outputs, bias=block.bias)
     nn.init.kaiming_normal_(layer.weight)
+    if block.kind == "own" and kernel:
+        layer = PaddingConv(inputs, outputs, kernel, groups=groups, bias=block.bias)
+    elif block.kind == "scaled" and kernel:
+        layer = ScaledConv(inputs, outputs, kernel, block.bias)
+    elif block.kind != "torch":
+        layer = (OwnLinear if block.kind == "own" else ScaledLinear)(inputs, outputs, block.bias)
     if not block.norm:
         return nn.Sequential(layer)
     norm = (nn.BatchNorm2d if kernel else nn.BatchNorm1d)(outputs)
@@ -141,6 +150,9 @@ def architectures(*, homogeneous_chains=False):
         activation=st.sampled_from(list(HOMOGENEOUS if homogeneous_chains else ACTIVATIONS)),
         bias=st.booleans(),
         norm=st.sampled_from([False, False, True]),
+        kind=st.sampled_from(
+            ["torch"] if homogeneous_chains else ["torch", "torch", "own", "scaled"]
+        ),
     )
     return st.builds(
         Architecture,

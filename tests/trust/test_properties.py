@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import tp_mtlasso as mtl
 from tests.trust.architectures import Architecture, Block, architectures
 from tests.trust.kinds import Stack, stacks
-from tests.trust.witness import are_equal, cost_of, error_between, macs_of, prune
+from tests.trust.witness import are_equal, cost_of, error_between, macs_of, prune, weight_of
 
 TARGETS = st.sampled_from(
     [
@@ -78,8 +78,8 @@ def check_pruning(architecture, target):
             continue
         made = layer.name + ".second_factor" * (layer.name in report.ranks)
         widths = [
-            len(dense.get_submodule(layer.name).weight),
-            len(model.get_submodule(made).weight),
+            len(weight_of(dense.get_submodule(layer.name))),
+            len(weight_of(model.get_submodule(made))),
         ]
         assert [layer.width_before, layer.width_after] == widths
     for name, rank in report.ranks.items():

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import tp_mtlasso as mtl
+from tests.structure.graph.foreign import OwnLinear, ScaledConv, ScaledLinear
 
 
 def prune(model, x, **options):
@@ -32,13 +33,19 @@ def cost_of(model):
 
 
 @torch.no_grad()
+def weight_of(layer):
+    """A layer's weight, with the outputs along its first axis."""
+    return layer.kernel.T if isinstance(layer, OwnLinear) else layer.weight
+
+
 def macs_of(model, sample):
     counts = []
 
     def count(layer, _, y):
-        counts.append(y.numel() * layer.weight[0].numel())
+        counts.append(y.numel() * weight_of(layer)[0].numel())
 
-    layers = [m for m in model.modules() if isinstance(m, nn.Linear | nn.Conv2d)]
+    kinds = nn.Linear | nn.Conv2d | OwnLinear | ScaledLinear | ScaledConv
+    layers = [m for m in model.modules() if isinstance(m, kinds)]
     hooks = [layer.register_forward_hook(count) for layer in layers]
     model(sample)
     for hook in hooks:

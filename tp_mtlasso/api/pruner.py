@@ -49,7 +49,7 @@ from tp_mtlasso.errors import ArgumentError, DataError, MTLassoWarning
 from tp_mtlasso.io.onnx.axes import DynamicShapes
 from tp_mtlasso.model.calling import Runner
 from tp_mtlasso.model.checks import check_model
-from tp_mtlasso.model.libraries.torchvision import before_postprocessing, is_detector
+from tp_mtlasso.model.libraries.detectors import choose_forward_fn
 from tp_mtlasso.model.metrics.criterion import Quality
 from tp_mtlasso.model.packing import finalise_modules, unpack
 from tp_mtlasso.model.state import Snapshot, atomically, tentatively
@@ -192,7 +192,8 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
             It is also called on parts of a batch.
         task: What the first output is: "classes", "multilabel", "tokens", "embeddings",
             "regression", "ranking" (one score for a pair of texts), "answers" (start and end
-            logits) or "transcripts" (of speech). By default it is inferred from the model.
+            logits), "transcripts" (of speech) or "detections" (a YOLO's boxes and scores).
+            By default it is inferred from the model.
         decayed: The parameters that the weight-decay cost counts: "all" (the default), "weights"
             (no biases or norms), or a predicate of `(name, parameter)`.
         max_cost_ratio: The most that the slim model's weight-decay cost may be, as a multiple of
@@ -283,8 +284,8 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
         check_choice("homogeneous_only", homogeneous_only, (True, False))
         check_choice("prune_hidden_size", prune_hidden_size, (True, False))
         check_stock(model, stock, factorize)
-        if is_detector(model) and keywords.get("forward_fn") is None:
-            keywords["forward_fn"] = before_postprocessing
+        if keywords.get("forward_fn") is None:
+            keywords["forward_fn"] = choose_forward_fn(model)
         if quality is not None:
             keywords.setdefault("validation", DATA_TUNING.verdict_search_share)
         elif int8 == "auto":

@@ -44,7 +44,7 @@ def make_regression_rows(
         slack = split_groups(
             (site.apply_norm(targets) + skip).clamp_(max=0).mul_(-_inverse_gain(site))
         )
-    if subtract_bias and (bias := site.adapter.bias(site.module)) is not None:
+    if subtract_bias and (bias := site.adapter.intercept(site.module)) is not None:
         targets -= bias
     return RegressionRows(features, split_groups(targets), weights.to(features), slack)
 

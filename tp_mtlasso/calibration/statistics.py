@@ -253,7 +253,7 @@ def _moments_for_unused_expert(request: _RowRequest) -> Moments:
     They are the moments of faint white noise as the input, with the layer's own outputs as targets.
     """
     site = request.sampling.site
-    weights, bias = site.matrix(), site.adapter.bias(site.module)
+    weights, bias = site.matrix(), site.adapter.intercept(site.module)
     gram = torch.diag_embed(torch.full_like(weights[..., 0], _UNUSED_EXPERT_VARIANCE))
     mean = torch.zeros_like(weights[:, :1])
     if bias is not None and not request.subtract_bias:

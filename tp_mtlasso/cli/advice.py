@@ -5,6 +5,8 @@ there is no such flag, the advice that names the keyword is dropped, since nobod
 """
 
 import re
+import shlex
+from pathlib import Path
 from typing import Any
 
 _NO_RATIO = "a target other than --ratio"
@@ -151,3 +153,24 @@ def _translate(match: re.Match[str]) -> str:
     words = _TRANSLATIONS.get(match["quoted"] or match["bare"], match[0])
     begins_sentence = match.start() == 0 and match.string.endswith(".")
     return words[0].upper() + words[1:] if begins_sentence and words != match[0] else words
+
+
+def describe_serving(folder: Path, onnx_file: str, stock: bool) -> str:
+    """Return the advice on how to generate text with the language model in `folder`."""
+    opening = (
+        f"{folder / onnx_file} has no key-value cache, so it suits scoring texts and not "
+        "generating them."
+    )
+    if not stock:
+        return (
+            f"{opening} `tp_mtlasso.load_pretrained` opens a model that generates in PyTorch. For "
+            "llama.cpp or ONNX Runtime GenAI, prune again with --stock, which keeps to the shapes "
+            "that they can convert."
+        )
+    path = shlex.quote(str(folder))
+    return (
+        f"{opening} To serve generation, convert the folder for llama.cpp or for ONNX Runtime "
+        "GenAI, if they support its architecture:\n"
+        f"  python llama.cpp/convert_hf_to_gguf.py {path} --outtype q8_0 --outfile slim.gguf\n"
+        f"  python -m onnxruntime_genai.models.builder -i {path} -o slim-genai -p int4 -e cpu"
+    )

@@ -9,7 +9,7 @@ import tp_mtlasso as mtl
 from tp_mtlasso.api.delivery import check_output
 from tp_mtlasso.api.file_checks import INT8_FILE, ONNX_FILE
 from tp_mtlasso.api.labels.fingerprints import FITTED_FILE
-from tp_mtlasso.cli.advice import rephrase
+from tp_mtlasso.cli.advice import describe_serving, rephrase
 from tp_mtlasso.cli.common import (
     load_source,
     open_output,
@@ -22,6 +22,7 @@ from tp_mtlasso.cli.pruning import make_pruner_keywords, prune_source
 from tp_mtlasso.cli.ranks import Team
 from tp_mtlasso.compression.shipping import FileMeasurement
 from tp_mtlasso.data.samples import spread_batches
+from tp_mtlasso.model.libraries.transformers import is_text_generator
 from tp_mtlasso.utils.interruption.journal import keeping_journal
 from tp_mtlasso.utils.tables import Table
 
@@ -73,7 +74,9 @@ def run_prune(options: PruneOptions) -> bool:
         delivery.passed = report.verdict.grade not in _FAILING_GRADES[options.fail_on]
         warn_if_diverted(publication := delivery.run(pruned.pruner, report), options.output)
     _print_results(report, delivery)
-    if delivery.passed and report.verdict.grade != "damaged":
+    if is_text_generator(source.model):
+        click.echo(describe_serving(publication.folder, _choose_file(report), options.stock))
+    elif delivery.passed and report.verdict.grade != "damaged":
         click.echo(f"The file to ship is {publication.folder / _choose_file(report)}.")
     return delivery.passed
 

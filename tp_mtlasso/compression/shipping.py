@@ -15,6 +15,7 @@ from tp_mtlasso.data.pieces import count_samples
 from tp_mtlasso.data.processes import Processes
 from tp_mtlasso.io.onnx.export import count_weight_bytes
 from tp_mtlasso.io.onnx.int8.file import Int8File
+from tp_mtlasso.model.libraries.transformers import is_text_generator
 
 if TYPE_CHECKING:
     from tp_mtlasso.compression.int8.quantizer import Quantizer
@@ -108,10 +109,13 @@ class Shipper:
             return "by `latency_fn`"
         import onnxruntime
 
-        return (
+        timing = (
             f"in ONNX Runtime {onnxruntime.__version__}, on {self.options.threads} CPU thread(s), "
             f"at a batch size of {count_samples(self.exporter.student.example)}"
         )
+        if is_text_generator(self.exporter.student.model):
+            return f"{timing}. That is for reading a prompt, and not for generating tokens"
+        return timing
 
     def compare_files(self, candidate: Candidate) -> tuple[FileMeasurement, ...]:
         """Measure the dense file and the candidate's two files, if it has an int8 one."""

@@ -15,7 +15,7 @@ from tp_mtlasso.structure.blocks import Block
 from tp_mtlasso.structure.graph.adapters import find_adapter
 from tp_mtlasso.structure.graph.factors import Factorable
 from tp_mtlasso.structure.graph.layer import HiddenLayer, Port, Role
-from tp_mtlasso.structure.graph.tracing import Node, Trace, operation_name, shape_of
+from tp_mtlasso.structure.graph.tracing import Node, Trace, find_weight, operation_name, shape_of
 from tp_mtlasso.structure.size import CountedWhen, Size
 from tp_mtlasso.utils import compat
 
@@ -170,9 +170,7 @@ def _mac_items(trace: Trace, samples: int, table: _WidthTable) -> Iterator[_Item
     for module, macs in trace.packed_macs.items():
         yield _Item(macs / samples, module, inputs=False, outputs=False)
     for node in trace.nodes():
-        if (macs := _functional_macs(node)) and (
-            weight := _find_weight(node.grad_fn)
-        ) not in counted:
+        if (macs := _functional_macs(node)) and (weight := find_weight(node)) not in counted:
             yield _Item(macs / samples, weight, inputs=False, outputs=False)
 
 
@@ -224,11 +222,3 @@ def _functional_macs(node: Node) -> int:
         case _:
             return 0
     return int(inner) * math.prod(shape_of(node))
-
-
-def _find_weight(product: Any) -> Any:
-    """Return the parameter behind the second operand of the autograd node `product`, or None."""
-    node = product.next_functions[2 if product.name().startswith("Addmm") else 1][0]
-    while node is not None and len(node.next_functions) == 1:
-        node = node.next_functions[0][0]
-    return getattr(node, "variable", None)

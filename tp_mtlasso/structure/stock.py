@@ -12,7 +12,12 @@ import torch
 from torch import nn
 
 from tp_mtlasso.model.calling import find_failing
-from tp_mtlasso.model.libraries.transformers import configs_of, own_configs, pretrained_in
+from tp_mtlasso.model.libraries.transformers import (
+    configs_of,
+    is_text_generator,
+    own_configs,
+    pretrained_in,
+)
 from tp_mtlasso.model.packing import finalise_modules
 from tp_mtlasso.model.pretrained import update_config
 from tp_mtlasso.model.replacement.stand_ins import remove
@@ -22,6 +27,11 @@ from tp_mtlasso.structure.graph.layer import HiddenLayer, cut
 
 # This is the reason that is reported for a layer that is skipped because of `stock=True`.
 UNDESCRIBED = "no configuration describes the cut, and `stock` is set"
+
+# Generation runtimes quantise a matrix's rows in blocks: of 256 in llama.cpp's K formats, and of
+# 32 in its others and in ONNX Runtime GenAI.
+_BLOCK_SIZES = (256, 32)
+_MIN_BLOCKS = 4  # With fewer blocks in a layer, there would be too few widths to choose from.
 
 
 def stock_layers(model: nn.Module, layers: Sequence[HiddenLayer]) -> list[HiddenLayer]:
@@ -39,6 +49,8 @@ def stock_layers(model: nn.Module, layers: Sequence[HiddenLayer]) -> list[Hidden
     heads = math.lcm(*(getattr(config, "num_attention_heads", 1) for config in configs_of(model)))
     for first, *others in sorted(kinds.values(), key=lambda kind: not kind[0].heads):
         step = heads if first.stream else 1
+        if is_text_generator(model) and not first.heads:
+            step = math.lcm(step, _choose_block_size(first.width * first.unit))
         widths = [
             width for width in range(first.width - 1, 0, -1) if width * first.unit % step == 0
         ]
@@ -82,6 +94,11 @@ def update_stock_config(model: nn.Module) -> bool:
     own_configs(model)
     pretrained = pretrained_in(model)
     return pretrained is not None and update_config(pretrained)
+
+
+def _choose_block_size(width: int) -> int:
+    """Return the largest block size of the quantised formats that suits a dense `width`, or 1."""
+    return next((n for n in _BLOCK_SIZES if width % n == 0 and width >= _MIN_BLOCKS * n), 1)
 
 
 def _can_describe_cut(model: nn.Module, layers: list[HiddenLayer], width: int) -> bool:

@@ -5,6 +5,7 @@ import re
 from dataclasses import replace
 
 import onnx
+import onnxruntime
 import pytest
 import torch
 from torch import nn
@@ -235,3 +236,16 @@ def test_a_layer_left_in_float32_has_the_weights_that_the_others_were_rounded_fo
     model[4].weight.data *= 100  # Rebalancing then moves the torch model far from the dense one.
     model[4].bias.data.zero_()
     assert make_pruner(model, pruning_ratio=0).step().output_error < 0.03
+
+
+def test_onnx_runtime_does_not_fuse_a_sum_into_its_slow_kernel_for_layer_norms(tmp_path):
+    layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True).eval()
+    x, aside = noise(64, 5, 16), noise(32, 5, 16, seed=1)
+    pruner = make_pruner(copy.deepcopy(layer), x, aside, pruning_ratio=0)
+    pruner.step()
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "optimised.onnx")
+    onnxruntime.InferenceSession(path := pruner.export_onnx(tmp_path / "slim.onnx"), options)
+    kinds = {node.op_type for node in onnx.load(tmp_path / "optimised.onnx").graph.node}
+    assert "LayerNormalization" in kinds and "SkipLayerNormalization" not in kinds
+    assert relative_error(run_file(path, aside)[0], layer(aside).detach()) < 0.03

@@ -2,6 +2,7 @@
 
 import copy
 import re
+from dataclasses import replace
 
 import onnxruntime
 import pytest
@@ -12,6 +13,7 @@ import tp_mtlasso as mtl
 from tests.networks import _digits, digits, mlp, parameters, same_state, trained_mlp
 from tests.stock import noise
 from tp_mtlasso.compression.judging import Judge
+from tp_mtlasso.compression.shipping import Shipper
 
 X, UNSEEN = digits()
 LABELS = _digits()[1][len(X) :]
@@ -60,8 +62,8 @@ def test_the_verdict_is_on_samples_that_neither_the_search_nor_recovery_saw(monk
     model.register_forward_pre_hook(lambda _, x: seen.update(map(tuple, x[0].tolist())))
     counts = []
 
-    def counting(*arguments):
-        result = try_out(*arguments)
+    def counting(*arguments, **keywords):
+        result = try_out(*arguments, **keywords)
         counts.append(len(seen))
         return result
 
@@ -132,3 +134,23 @@ def test_few_samples_are_said_not_to_resolve_a_point():
 def test_bad_arguments_are_named(keywords, cause):
     with pytest.raises(mtl.ArgumentError, match=cause):
         search(mlp(64, 8, 2), **keywords)
+
+
+def test_int8_alone_is_made_again_with_fewer_errors_after_a_near_miss(monkeypatch):
+    strains, limits, quantize = iter([1.1, 0.8]), [], Shipper.quantize
+
+    def noting(shipper, candidate, max_error=None):
+        limits.append(max_error)
+        rounded = quantize(shipper, candidate, max_error=max_error)
+        return replace(rounded, distance=replace(rounded.distance, signal_error=0.2))
+
+    try_out = Judge.try_out
+    monkeypatch.setattr(Shipper, "quantize", noting)
+    monkeypatch.setattr(Judge, "try_out", lambda *a, **k: (try_out(*a, **k)[0], next(strains)))
+    report = search(trained_mlp(), int8=True, latency_fn=times_files(0.4)).step()
+    assert len(report.trials) == 2 and 0.1 < limits[1] < 0.2 < limits[0]
+
+
+def test_the_verdict_is_on_all_of_the_users_test_data():
+    report = search(trained_mlp(), test=UNSEEN).step()
+    assert report.verdict.unseen and 0.95 * len(UNSEEN) < report.verdict.samples <= len(UNSEEN)

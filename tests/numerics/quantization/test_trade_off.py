@@ -48,3 +48,9 @@ def test_no_time_is_spent_on_a_negligible_error():
     layers = [[Option(1.0, 0.02**2), Option(1.01, 0.0)]]
     assert choose_options(layers, Preference(24.0, 0.03)) == [0]
     assert choose_options(layers, Preference(24.0, 0.0)) == [1]
+
+
+def test_an_error_that_the_model_has_anyway_makes_remedies_worth_less():
+    layers = [[Option(1.0, 0.1**2), Option(1.2, 0.0)]]
+    assert choose_options(layers, Preference(4.0, 0.0)) == [1]
+    assert choose_options(layers, Preference(4.0, 0.0, other_error=0.4)) == [0]

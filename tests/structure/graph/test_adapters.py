@@ -10,8 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 import tp_mtlasso as mtl
 from tests.structure.graph.toys import distance, prune, twin, vectors
-from tp_mtlasso.structure.graph import adapters
-from tp_mtlasso.structure.graph.adapters import adapter_of
+from tp_mtlasso.structure.graph.adapters import adapter_of, lookup
 
 CONVOLUTIONS = {1: nn.Conv1d, 2: nn.Conv2d, 3: nn.Conv3d}
 TRANSPOSED = {1: nn.ConvTranspose1d, 2: nn.ConvTranspose2d, 3: nn.ConvTranspose3d}
@@ -81,6 +80,7 @@ class Dense(nn.Module):
         self.units = units
         self.kernel = nn.Parameter(torch.randn(inputs, units) / inputs**0.5)
         self.offset = nn.Parameter(torch.randn(units))
+        self.spare = nn.Parameter(torch.zeros(()))  # With this, no experiment is made on it.
 
     def forward(self, x):
         return x @ self.kernel + self.offset
@@ -94,7 +94,7 @@ class DenseAdapter(mtl.Adapter):
 
 @pytest.fixture
 def model(monkeypatch):
-    monkeypatch.setattr(adapters, "_ADAPTERS", dict(adapters._ADAPTERS))
+    monkeypatch.setattr(lookup, "_ADAPTERS", dict(lookup._ADAPTERS))
     model = nn.Sequential(Dense(6, 8), nn.ReLU(), Dense(8, 3))
     twin(model[0].kernel, axis=1)
     twin(model[0].offset)

@@ -138,11 +138,14 @@ class Conversion:
 
 
 def _find_sites_by_weight(model: nn.Module) -> dict[str, Site]:
-    """Return the model's linear and convolutional layers, under each name that their weight has."""
+    """Return the model's linear and convolutional layers, under each name that their weight has.
+
+    A layer that scales its weight is left out, since the graph multiplies other values.
+    """
     by_weight = {
         adapter.weight(module): Site(name, module)
         for name, module in model.named_modules()
-        if (adapter := find_adapter(module)) is not None
+        if (adapter := find_adapter(module)) is not None and adapter.gain == 1
     }
     named = model.named_parameters(remove_duplicate=False)
     return {name: by_weight[weight] for name, weight in named if weight in by_weight}

@@ -80,8 +80,8 @@ def write_refit(site: Site, refit: Refit, frozen: Collection[Tensor]) -> None:
         # The intercept must not go into the norm's bias. In train mode the norm subtracts the
         # batch's mean, so the correction in its bias would remain as an error.
         assign(site.norm.running_mean, site.norm.running_mean - refit.intercept.flatten())
-    elif moves_bias(site, frozen) and (bias := site.adapter.bias(site.module)) is not None:
-        assign(bias, refit.intercept.flatten())
+    elif moves_bias(site, frozen):
+        site.adapter.set_intercept(site.module, refit.intercept.flatten())
 
 
 def moves_bias(site: Site, frozen: Collection[Tensor]) -> bool:

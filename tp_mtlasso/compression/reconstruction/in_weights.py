@@ -147,7 +147,7 @@ def _is_plain_linear(site: Site, frozen: Collection[Tensor]) -> bool:
         bias is not None and bias not in frozen and adapter.weight(site.module) not in frozen
     )
     is_standalone = site.calls == 1 and site.norm is None and not site.residual and not site.routed
-    return is_unfrozen and is_standalone and adapter.channel_axis(site.module) == -1
+    return is_unfrozen and is_standalone and adapter.is_plain_product
 
 
 def _select_relu_only(

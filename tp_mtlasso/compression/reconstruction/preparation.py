@@ -34,6 +34,7 @@ from tp_mtlasso.model.tasks.schema import OutputSchema
 from tp_mtlasso.model.transaction import Transaction
 from tp_mtlasso.structure.blocks import find_blocks
 from tp_mtlasso.structure.counts import Sizes
+from tp_mtlasso.structure.fusing import FusingTrials
 from tp_mtlasso.structure.graph.adapters import find_adapter
 from tp_mtlasso.structure.graph.factors import Factorable, find_factorable
 from tp_mtlasso.structure.graph.layer import HiddenLayer
@@ -161,6 +162,7 @@ class TracedModel:
     short_probe: Any  # The probe, shortened where that is possible, for trial cuts.
     structure: Structure
     schedule: Schedule
+    fusing: FusingTrials
 
 
 def trace_model(
@@ -174,7 +176,9 @@ def trace_model(
     with saving_shapes() if in_half else nullcontext():
         structure = find_structure(run, example, short_probe, scope)
     schedule = make_schedule(run, structure.sites.values(), samples, probe.output)
-    return TracedModel(run, example, short_probe, structure, schedule)
+    return TracedModel(
+        run, example, short_probe, structure, schedule, FusingTrials.of(run, short_probe)
+    )
 
 
 def select_layers(
@@ -196,6 +200,7 @@ def select_layers(
     """
     structure, model = traced.structure, traced.run.model
     skipped = structure.skipped | _find_layers_off_route(structure.layers, traced.schedule)
+    skipped |= traced.fusing.explain_layers(structure.layers)
     if must_reach_logits:
         skipped |= _find_layers_missing_logits(traced, schema, samples.probe, processes)
     if skip_rare_experts:
@@ -230,6 +235,7 @@ def make_student(
         else ([], {})
     )
     blocks, unremovable = find_blocks(run, probe, ignored) if scope.prune_blocks else ([], {})
+    blocks, needed_to_fuse = traced.fusing.select_blocks(blocks)
     if scope.stock:
         blocks = stock_blocks(model, blocks)
 
@@ -250,7 +256,7 @@ def make_student(
         original=Snapshot(model),
         factorable=factorable,
         blocks=blocks,
-        intact_reasons=unfactorable | unremovable,
+        intact_reasons=unfactorable | unremovable | needed_to_fuse,
         example=example,
         retrace=retrace,
     )
@@ -270,7 +276,10 @@ def _find_factorable_layers(
     reasons |= dict.fromkeys(
         too_large, "it is not factorised, because its factors would not fit in `memory_limit`"
     )
-    return [layer for layer in layers if layer.name not in too_large], reasons
+    layers, unfusable = traced.fusing.select_factorable(
+        [layer for layer in layers if layer.name not in too_large]
+    )
+    return layers, reasons | unfusable
 
 
 def _find_layers_off_route(layers: Iterable[HiddenLayer], schedule: Schedule) -> dict[str, str]:

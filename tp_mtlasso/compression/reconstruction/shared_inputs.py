@@ -15,7 +15,6 @@ from tp_mtlasso.calibration.statistics import Collector
 from tp_mtlasso.compression.reconstruction.fitting import kept_columns, moves_bias, write_refit
 from tp_mtlasso.compression.reconstruction.tuning import TUNING
 from tp_mtlasso.numerics.regression.refit import Refit, refit
-from tp_mtlasso.structure.graph.adapters import Adapter
 from tp_mtlasso.structure.graph.sites import Site
 
 
@@ -71,7 +70,7 @@ def _is_plain_linear(site: Site) -> bool:
     is_standalone = (
         site.calls == 1 and site.norm is None and not site.residual and not site.rectified
     )
-    return is_standalone and type(site.adapter).features is Adapter.features
+    return is_standalone and site.adapter.is_plain_product
 
 
 def _is_worth_sharing(group: list[Site], penalised: bool) -> bool:

@@ -63,5 +63,7 @@ def _collect_reasons(student: Student) -> dict[Any, str]:
 
 def _look_up_reason(reasons: dict[Any, str], owner: Any, *parameters: Any) -> str:
     """Return the entry of `reasons` for a module or else its parameters, or a generic reason."""
+    if owner is None:
+        return "it is a product of two activations, which has no weights to cut"
     known = (reasons[part] for part in (owner, *parameters) if part in reasons)
     return next(known, f"no cut of a hidden layer reaches this {type(owner).__name__}")

@@ -125,7 +125,8 @@ class QualitySearch:
             if len(seen) >= (TUNING.quality_cuts if is_narrow else TUNING.max_quality_cuts):
                 break
             seen.append(try_at(seen[0].path, proposal))
-        if self._context.recoverer is not None:
+        is_within_reach = min(x.strain for x in seen) < TUNING.hopeless_strain
+        if self._context.recoverer is not None and is_within_reach:
             self._try_recovered_cuts(guide, seen, partial(try_at, seen[0].path, recovered=True))
 
     def _try_recovered_cuts(

@@ -178,7 +178,7 @@ def _refit_for_trial(site: Site, regression: Regression, kept: Tensor) -> Refit:
     if regression.taps == 1:
         return fitted
     weights = fitted.weights.unflatten(2, (regression.taps, -1)).transpose(1, 2).flatten(1, 2)
-    bias = site.adapter.bias(site.module) if site.norm is None else None
+    bias = site.adapter.intercept(site.module) if site.norm is None else None
     return Refit(weights, torch.zeros_like(weights[:, :1]) if bias is None else bias)
 
 

@@ -91,6 +91,7 @@ class SearchTuning:
     strain_exponent: float = 2.0  # The strain that a cut adds grows with this power of its depth.
     # The first cut that is recovered has about this strain before. The next depends on how it does.
     recoverable_strain: float = 1.8
+    hopeless_strain: float = 6.0  # If even the mildest cut has this, none is recovered.
     recovered_cuts: int = 2  # They share the steps or the time for recovery.
 
     # --- `speedup` ---

@@ -20,6 +20,8 @@ from tp_mtlasso.utils.files import PathLike, as_path, writing_atomically
 from tp_mtlasso.utils.fingerprint import fingerprint
 
 FORMAT_VERSION = 4
+# The versions that brought these kinds of replacement. The other kinds came with version 3.
+_FIRST_VERSIONS = {"factors": 2, "foldable factors": 4}
 _VERSION_KEY = "tp_mtlasso_format"
 # These sections were added in versions 2 and 4, and are left out of the file when they are empty.
 _OPTIONAL_SECTIONS = ("replaced", "extra")
@@ -55,7 +57,7 @@ def write_checkpoint(checkpoint: Checkpoint, path: PathLike) -> None:
         if section not in _OPTIONAL_SECTIONS or getattr(checkpoint, section)
     }
     metadata["checksum"] = _checksum(metadata, checkpoint.values)
-    versions = (2 if new["by"] == "factors" else 3 for new in checkpoint.replaced.values())
+    versions = (_FIRST_VERSIONS.get(new["by"], 3) for new in checkpoint.replaced.values())
     # The file states the oldest version that can describe the model, so that older releases can
     # open as many files as possible.
     version = 4 if checkpoint.extra else max(versions, default=1)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -15,7 +16,7 @@ from tp_mtlasso.model.libraries.transformers import (
 )
 from tp_mtlasso.model.replacement.attention import Attention, avoid_nested_tensors
 from tp_mtlasso.model.replacement.experts import Experts
-from tp_mtlasso.model.replacement.factors import empty_factors, is_factorised
+from tp_mtlasso.model.replacement.factors import FoldableFactors, empty_factors, is_factorised
 from tp_mtlasso.model.replacement.modules import replace_module
 from tp_mtlasso.model.replacement.stand_ins import (
     StandIn,
@@ -45,7 +46,8 @@ def describe_replacements(
         if is_factorised(module):
             first = module[0]
             rank = initial_widths.get(first) or adapter_of(first).get_out_channels(first)
-            described[name] = {"by": "factors", "rank": rank}
+            kind = "foldable factors" if isinstance(module, FoldableFactors) else "factors"
+            described[name] = {"by": kind, "rank": rank}
         elif (stand_in := stand_in_of(module)) is not None:
             described[name] = {"by": "stand-in", **asdict(stand_in)}
         elif isinstance(module, Attention | Experts):
@@ -72,13 +74,15 @@ def replace_modules(model: nn.Module, replaced: Mapping[str, Replacement]) -> It
     close_gaps(model)
 
 
-def _replace_by_factors(model: nn.Module, _: str, module: nn.Module, rank: int) -> bool:
+def _replace_by_factors(
+    model: nn.Module, _: str, module: nn.Module, rank: int, foldable: bool = False
+) -> bool:
     """Replace `module` by two empty factors of this rank, and return whether it is factorised."""
     if not can_be_factorised(module):
         return is_factorised(module)
     adapter = adapter_of(module)
     inputs, outputs = adapter.get_in_channels(module), adapter.get_out_channels(module)
-    replace_module(model, module, empty_factors(module, inputs, rank, outputs))
+    replace_module(model, module, empty_factors(module, inputs, rank, outputs, foldable=foldable))
     return True
 
 
@@ -124,6 +128,7 @@ def _set_head_count(_: nn.Module, __: str, module: nn.Module, count: int) -> boo
 # returns whether the module could be replaced.
 _REPLACERS: dict[str, Callable[..., bool]] = {
     "factors": _replace_by_factors,
+    "foldable factors": partial(_replace_by_factors, foldable=True),
     "stand-in": _replace_by_stand_in,
     "fewer layers": _delete_removed_layers,
     "plain layers": _unpack_module,

@@ -20,6 +20,8 @@ from tp_mtlasso.io.onnx.runtime import named_outputs
 from tp_mtlasso.model.calling import call, overriding_attributes
 from tp_mtlasso.model.libraries.transformers import exportable_experts
 from tp_mtlasso.model.replacement.stand_ins import Removals
+from tp_mtlasso.model.shape_caches import empty_shape_caches
+from tp_mtlasso.model.state import tentatively
 from tp_mtlasso.utils.process import Muted, suppressing_warnings
 from tp_mtlasso.utils.trees import tensors, with_tensors
 
@@ -65,7 +67,9 @@ def trace(signature: Signature, example: Any, output: Any, axes: Axes) -> ir.Mod
         # The lock in `suppressing_warnings` stops two exports from running at once. Standard error
         # is muted because a failed export prints its whole graph there.
         experts = overriding_attributes(exportable_experts(signature.model))
-        with suppressing_warnings(), redirect_stderr(cast(Any, Muted(sys.stderr))), experts:
+        muted = redirect_stderr(cast(Any, Muted(sys.stderr)))
+        with suppressing_warnings(), muted, experts, tentatively(signature.model):
+            empty_shape_caches(signature.model, lambda: signature(example))
             program = torch.onnx.export(
                 _FlatModel(signature, example),
                 (flat,),

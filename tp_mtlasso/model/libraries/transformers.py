@@ -87,6 +87,12 @@ def pretrained_in(model: nn.Module) -> nn.Module | None:
     return next(filter(is_pretrained, model.modules()), None)
 
 
+def is_text_generator(model: nn.Module) -> bool:
+    """Return whether `model` is or contains a transformers language model without an encoder."""
+    core: Any = pretrained_in(model)
+    return core is not None and core.can_generate() and not core.config.is_encoder_decoder
+
+
 def size_keys(config: Any) -> Iterator[tuple[tuple[str, str], Any]]:
     """Yield `((part, key), value)` for each width or head count in a configuration.
 

@@ -24,6 +24,7 @@ TaskName = Literal[
     "ranking",
     "answers",
     "transcripts",
+    "detections",
 ]
 
 
@@ -41,6 +42,7 @@ class OutputInfo:
         tagging: What is known of the classes, if the output may give one to each token or pixel.
         text_format: How to find the texts in a batch, if the task's measures need them.
         frame_format: How to read the frames, if the output is that of a CTC model.
+        detected_classes: The number of scores after each box, if the output is a detector's.
         joined: The names of the outputs that make one answer together, if this is one of them.
             They are judged as one, with their columns side by side in this order.
     """
@@ -54,6 +56,7 @@ class OutputInfo:
     tagging: TagScheme | None = None
     text_format: TextFormat | None = None
     frame_format: FrameFormat | None = None
+    detected_classes: int = 0
     joined: tuple[str, ...] = ()
 
     def units_for(self, rows: Tensor) -> Units | None:

@@ -6,11 +6,34 @@ from typing import Any
 from torch import Tensor, nn
 
 FACTORS = ("first_factor", "second_factor")
+_FOLDED = ("weight", "bias")
+
+
+class FoldableFactors(nn.Sequential):
+    """Two factors, into which a BatchNorm that follows can be folded as if they were one layer.
+
+    Folding only scales and shifts the outputs, so `weight` and `bias` are the second factor's.
+    """
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self[1], name) if name in _FOLDED else super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _FOLDED:
+            setattr(self[1], name, value)
+        else:
+            super().__setattr__(name, value)
 
 
 def is_factorised(module: nn.Module) -> bool:
     """Return whether `module` is the `nn.Sequential` of two factors that replaced one layer."""
-    return type(module) is nn.Sequential and tuple(dict(module.named_children())) == FACTORS
+    return isinstance(module, nn.Sequential) and tuple(dict(module.named_children())) == FACTORS
+
+
+def join_factors(first: nn.Module, second: nn.Module, *, foldable: bool) -> nn.Sequential:
+    """Return the module that runs both factors. Unless `foldable`, it is of PyTorch's own class."""
+    named = OrderedDict(zip(FACTORS, (first, second), strict=True))
+    return FoldableFactors(named) if foldable else nn.Sequential(named)
 
 
 def first_axes(layer: nn.Module) -> int:
@@ -24,7 +47,9 @@ def first_axes(layer: nn.Module) -> int:
     return extended[0] + 1 if len(extended) > 1 else len(kernel)
 
 
-def empty_factors(layer: Any, inputs: int, rank: int, outputs: int) -> nn.Sequential:
+def empty_factors(
+    layer: Any, inputs: int, rank: int, outputs: int, *, foldable: bool = False
+) -> nn.Sequential:
     """Return two uninitialised layers, `inputs` → `rank` → `outputs` wide, to replace `layer`.
 
     A convolution's kernel size, stride, dilation and padding are divided between the two by axis.
@@ -46,9 +71,9 @@ def empty_factors(layer: Any, inputs: int, rank: int, outputs: int) -> nn.Sequen
     else:
         first = nn.Linear(inputs, rank, bias=False, **common)
         second = nn.Linear(rank, outputs, bias=layer.bias is not None, **common)
-    factors = nn.Sequential(OrderedDict(zip(FACTORS, (first, second), strict=True)))
     return (
-        factors.to_empty(device=weight.device)
+        join_factors(first, second, foldable=foldable)
+        .to_empty(device=weight.device)
         .train(layer.training)
         .requires_grad_(weight.requires_grad)
     )

@@ -7,6 +7,7 @@ from tp_mtlasso.model.metrics.intervals import Measure
 from tp_mtlasso.model.outputs.description import OutputInfo, TaskName
 from tp_mtlasso.model.tasks.base import SIGNAL_ERROR, BaseTask, Clues
 from tp_mtlasso.model.tasks.classes import Classes
+from tp_mtlasso.model.tasks.detections import Detections
 from tp_mtlasso.model.tasks.embeddings import Embeddings
 from tp_mtlasso.model.tasks.language.answers import Answers
 from tp_mtlasso.model.tasks.language.generation import Generation
@@ -31,6 +32,7 @@ TASKS: tuple[type[BaseTask], ...] = (
     Ranking,
     Answers,
     Transcripts,
+    Detections,
 )
 
 

@@ -120,6 +120,11 @@ def _guess_head_layers(
         raise Unsupported(
             f"its heads are coupled to {trace.name(unknown[0])!r}, which cannot be cut"
         )
+    if inner := [d.target for d in boundary if role_of(trace, d) is Role.CARRIER]:
+        raise Unsupported(
+            f"its heads pass through {trace.name(inner[0])!r}, such as a depthwise convolution, "
+            "and not straight between its projections; `factorize=True` can still thin those"
+        )
     boundary.sort(key=lambda dependency: order.index(dependency.target.module))
     producers = [d for d in boundary if role_of(trace, d) is Role.PRODUCER]
     consumers = [d for d in boundary if role_of(trace, d) is Role.CONSUMER]
@@ -127,6 +132,7 @@ def _guess_head_layers(
     shares_table = len(consumers) > 1 and bool(tables)
     if (
         len(widths) != 1
+        or not producers
         or (len(consumers) > 1 and not shares_table)
         or any(operation_name(n) == "Output" for n in inside)
     ):

@@ -42,6 +42,7 @@ class Factorable:
             weights.
         second_share: The second factor's share per unit of rank, which is the same for MACs and for
             weights.
+        foldable: Whether the model's own `fuse` or the like needs to fold a norm into the factors.
     """
 
     site: Site
@@ -49,6 +50,7 @@ class Factorable:
     first_macs: float
     first_parameters: float
     second_share: float
+    foldable: bool = False
 
     @property
     def name(self) -> str:
@@ -113,7 +115,9 @@ def factorise(model: nn.Module, layer: Factorable, rank: int, frozen: Collection
     module, adapter = layer.site.module, layer.site.adapter
     matrix, bias = adapter.matrix(module)[0], adapter.bias(module)
     halves = balanced_factors(matrix.contiguous(), Rank(layer.taps, rank))
-    factors = empty_factors(module, adapter.get_in_channels(module), rank, matrix.shape[1])
+    factors = empty_factors(
+        module, adapter.get_in_channels(module), rank, matrix.shape[1], foldable=layer.foldable
+    )
     excess = sum(map(sum_of_squares, halves)) / max(sum_of_squares(matrix), 1e-300)
     scale = _shrink_norm_statistics(layer.site, 1 / excess, frozen) if excess > 1 else 1.0
     for factor, half in zip(factors, halves, strict=True):

@@ -20,7 +20,7 @@ from tp_mtlasso.structure.graph.adapters import adapter_of, find_adapter
 from tp_mtlasso.structure.graph.channels import ChannelFollower, CoupledGroup, Owners
 from tp_mtlasso.structure.graph.cutting import is_joint_norm
 from tp_mtlasso.structure.graph.layer import HiddenLayer, Port, Role
-from tp_mtlasso.structure.graph.tracing import Node, Trace, operation_name, shape_of
+from tp_mtlasso.structure.graph.tracing import Node, Trace, find_weight, operation_name, shape_of
 from tp_mtlasso.utils import compat
 
 _WIDTH_ATTRIBUTE = re.compile("chan|dim|size|feat|width|hidden|planes|d_model")
@@ -77,12 +77,37 @@ def find_candidate_groups(
         )
         taken.update(member for member in members if isinstance(member, nn.Module))
         if any(operation_name(node) == "Output" for node, _ in group.owners):
-            yield CandidateGroup(name, members, reason=OUTPUTS)
+            yield CandidateGroup(name, members, reason=_explain_outputs(trace, node))
             continue
         try:
             yield CandidateGroup(name, members, _guess_hidden_layers(trace, name, group, streams))
         except Unsupported as reason:
             yield CandidateGroup(name, members, reason=str(reason))
+
+
+def _explain_outputs(trace: Trace, root: Node) -> str:
+    """Return why the layer at `root`, whose channels seem to be the outputs, cannot be narrowed.
+
+    The graph follows channels through a product that is no layer, though they end there.
+    """
+    pending, seen, weights = list(root.outputs), set(), set()
+    while pending:
+        if (node := pending.pop()) in seen or find_adapter(node.module):
+            continue
+        if operation_name(node) == "Output":
+            return OUTPUTS
+        seen.add(node)
+        if (weight := find_weight(node)) is None:
+            pending += node.outputs
+        else:
+            weights.add(weight)
+    names = [name for name, parameter in trace.model.named_parameters() if parameter in weights]
+    if not names:
+        return OUTPUTS
+    return (
+        f"these channels are multiplied by {names[0]!r} outside a linear layer, so nothing can be "
+        "refitted to make up for a cut; apply that weight by calling an `nn.Linear`"
+    )
 
 
 def members_losing_outputs(trace: Trace, dependencies: list[Any]) -> list[Any]:
@@ -114,15 +139,16 @@ def role_of(trace: Trace, dependency: Any, *, in_stream: bool = False) -> Role:
         type(module) in trace.CUSTOMIZED_PRUNERS and cuts_inputs and cuts_outputs
     ):
         raise Unsupported(
-            f"these channels reach {name!r} ({type(module).__name__}), which has no adapter; if "
-            "it is a matrix product, see `register_adapter`"
+            f"these channels reach {name!r} ({type(module).__name__}), which has no adapter and "
+            "does not act as a plain matrix product or convolution; if it holds one, move that "
+            "into an `nn.Linear` or a convolution, or see `register_adapter`"
         )
     if isinstance(module, nn.Embedding) and not in_stream:
         raise Unsupported(f"these channels come from the embedding {name!r}; {_HIDDEN_SIZE_ADVICE}")
     if module in trace.irregular:
         raise Unsupported(
             f"{name!r} does not just apply its own weight (it is parametrized, weight-normed, "
-            "masked or hooked, or has a forward of its own); fold that into a plain layer first"
+            "masked or hooked, or its forward does more); fold that into a plain layer first"
         )
     if trace.shared.intersection(module.parameters()) and in_stream:
         return Role.CARRIER  # A head that is tied to the embedding is cut with it, not refitted.

@@ -231,7 +231,10 @@ def _explain_untraced_layers(trace: Trace) -> dict[str, str]:
                 "add one of them to the example"
             )
         else:
-            reasons[name] = f"this {type(module).__name__} is not called as a module in eval()"
+            reasons[name] = (
+                f"this {type(module).__name__} is not called as a module in eval(), and only its "
+                "weight is used; call the layer itself"
+            )
     return reasons
 
 

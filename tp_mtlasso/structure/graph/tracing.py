@@ -22,7 +22,6 @@ from tp_mtlasso.structure.graph.cutting import (
     is_joint_norm,
 )
 from tp_mtlasso.utils import compat
-from tp_mtlasso.utils.linalg import product
 from tp_mtlasso.utils.process import suppressing_warnings
 from tp_mtlasso.utils.trees import tensors
 
@@ -248,6 +247,26 @@ def shape_of(node: Node, output: int = 0) -> tuple[int, ...]:
     return compat.output_shapes(node.grad_fn)[output]
 
 
+def find_weight(node: Node) -> Tensor | None:
+    """Return the parameter by which the operation at `node` multiplies, outside any layer.
+
+    The result is None unless `node` is a matrix product or a convolution whose second operand is
+    computed from parameters alone. If there are several, the largest is returned.
+    """
+    place = {"Mm": 1, "Convolution": 1, "Addmm": 2}.get(operation_name(node))
+    pending = [] if place is None else [node.grad_fn.next_functions[place][0]]
+    seen, found = set(), []
+    while pending:
+        if (step := pending.pop()) is None or step in seen:
+            continue
+        if step.name().startswith(_Opaque.__name__):
+            return None
+        seen.add(step)
+        found += [step.variable] if hasattr(step, "variable") else []
+        pending += [parent for parent, _ in step.next_functions]
+    return max(found, key=Tensor.numel, default=None)
+
+
 def _clone_outputs(output: Any, transform: Callable[[Any], Any] | None) -> list[Tensor]:
     """Return clones of the model's differentiable outputs, including those that `transform` gives.
 
@@ -286,10 +305,9 @@ def _matches_adapter(layer: nn.Module, adapter: Adapter, x: Tensor, y: Tensor) -
         .to(y.device)
     )
     try:
-        features, matrix = adapter.features(layer, x, positions, rows), adapter.matrix(layer)
-        expected = product(features, matrix).transpose(0, 1).flatten(1)
-        if (bias := adapter.bias(layer)) is not None:
-            expected = expected + bias
+        expected = adapter.predict(layer, x, positions, rows)
+        if (intercept := adapter.intercept(layer)) is not None:
+            expected = expected + intercept
         error = (adapter.outputs(layer, y, rows) - expected).norm()
     except (RuntimeError, IndexError):
         return False

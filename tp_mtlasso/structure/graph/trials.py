@@ -194,7 +194,7 @@ class Trials:
             """Note whether a consumer's output `y` is wrong, and replace it by the expected one."""
             trailing = [1] * (-1 - adapter_of(module).channel_axis(module))
             gain = gains.get(module, torch.ones(1, device="cpu")).to(y).view(-1, *trailing)
-            reference, bias = next(expected[module]), adapter_of(module).bias(module)
+            reference, bias = next(expected[module]), adapter_of(module).intercept(module)
             offset = 0.0 if bias is None else bias.view(-1, *trailing) / gain
             if y.shape != reference.shape or not self._is_close(y / gain, reference, offset):
                 mismatched.add(module)
