@@ -57,7 +57,7 @@ def test_a_norm_folds_into_factors_also_after_they_are_saved_and_loaded(tmp_path
         model,
         x[:2],
         calibration=x,
-        pruning_ratio_dict={model[0]: 0, model[1]: 0, model[2]: 0},
+        ignored_layers=[nn.BatchNorm2d],
         **FACTORS,
     )
     report = pruner.step()

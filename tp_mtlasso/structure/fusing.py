@@ -122,7 +122,7 @@ class FusingTrials:
     def _fuses_rightly(self) -> bool:
         """Return whether a fused copy of the model, as it is now, gives the same outputs."""
         expected = self.run(self.probe)
-        fused = replace(self.run, model=fuse(copy.deepcopy(self.run.model)).eval())
+        fused = replace(self.run, model=fuse(copy.deepcopy(self.run.model).eval()).eval())
         tolerance = _FOLDING_SLACK * rounding_tolerance(self.run.model)
         return output_error(fused, self.probe, expected) <= tolerance
 

@@ -112,6 +112,30 @@ class _ToleranceSearch:
                 guess += 1 if guess == passing else -1
             elif not passing < guess < failing:
                 guess = (passing + failing) // 2
+        if best is not None and failing == passing + 1:
+            return self._skip_failing_step(
+                best, path, failing, TUNING.tolerance_candidates - len(seen)
+            )
+        return best
+
+    def _skip_failing_step(
+        self, best: Candidate, path: Path, failing: int, tries: int
+    ) -> Candidate:
+        """Use room that is left by taking the path's later steps, in the layers that can bear it.
+
+        In a narrow layer, the one neuron that goes at the position `failing` may be too much.
+        """
+        widths, is_stuck = path[failing - 1], path[failing] != path[failing - 1]
+        for position in range(failing + 1, len(path)):
+            if tries <= 0 or best.error >= TUNING.tolerance_unused * self._tolerance:
+                break
+            narrower = np.where(is_stuck, widths, path[position])
+            if (narrower == widths).all():
+                continue
+            candidate, tries = self._ship(self._search.build_candidate(narrower)), tries - 1
+            if self._bound_error(candidate) > self._tolerance:
+                break
+            best, widths = candidate, narrower
         return best
 
     def _ship(self, candidate: Candidate) -> Candidate:

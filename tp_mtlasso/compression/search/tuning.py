@@ -52,6 +52,7 @@ class SearchTuning:
     # --- `tolerance` ---
     # After this many candidates, the first that passes ends the search.
     tolerance_candidates: int = 7
+    tolerance_unused: float = 0.8  # Below this share of it, a step that fails is gone around.
     tolerance_near_enough: float = 0.96  # An error of this share of the tolerance ends the search.
     # The search also ends once the passing and failing sizes are within this share of each other.
     tolerance_resolution: float = 0.01
