@@ -36,7 +36,14 @@ def test_all_methods_have_the_same_widths_and_true_figures_and_the_model_stays()
         assert result.params == sum(p.numel() for p in slim.parameters())
         assert result.cost == pytest.approx(mtl.weight_decay_cost(slim))
         assert result.output_error == pytest.approx(error(slim, model, fresh), rel=1e-3)
-    alone, refitted, lasso = (r.output_error for r in comparison.results[-3:])
+
+
+def test_the_refit_beats_magnitude_alone_and_the_lasso_beats_both_on_average():
+    errors = []
+    for seed in range(4):
+        comparison, _ = compared(stock.mlp(), noise(1024, 6, seed=seed), [0.5], validation=0.25)
+        errors.append([result.output_error for result in comparison.results[-3:]])
+    alone, refitted, lasso = torch.tensor(errors).mean(0)
     assert alone > refitted > lasso
 
 

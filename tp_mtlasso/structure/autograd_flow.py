@@ -60,7 +60,9 @@ class AutogradGraph:
         """Run the model once on `probe`, and index the resulting graph."""
         self.model = run.model
         self.names = {module: name for name, module in run.model.named_modules()}
-        module_calls, pending = _record_calls(run, probe)
+        # The outputs are kept, since in torch 2.10 only they keep a custom function's node alive.
+        module_calls, self._outputs = _record_calls(run, probe)
+        pending = [y.grad_fn for y in self._outputs]
         self._inputs: dict[Any, list[Any]] = {}
         while pending:
             if (node := pending.pop()) is not None and node not in self._inputs:
@@ -146,7 +148,7 @@ def _record_calls(run: Runner, probe: Any) -> tuple[dict[nn.Module, list[Any]], 
     """Run the model on `probe` with gradients on, and record every call of every module.
 
     Returns:
-        The calls of each module, and the autograd nodes of the model's outputs. A call is its
+        The calls of each module, and the model's output tensors. A call is its
         input's node, its output's node, a stand-in that passes the input on, and the pair of their
         shapes. All these are None unless the input and the output are tensors.
     """
@@ -184,9 +186,9 @@ def _record_calls(run: Runner, probe: Any) -> tuple[dict[nn.Module, list[Any]], 
         for module in run.model.modules():
             module.register_forward_pre_hook(enter, with_kwargs=True)
             module.register_forward_hook(leave, with_kwargs=True)
-        output_nodes = [y.grad_fn for y in tensors(run(probe))]
+        outputs = tensors(run(probe))
     for call, y, version in results:
         # The output was later written in place. Through `nn.Identity`, that would change the input.
         if compat.version(y) != version:
             call[2] = replace(call[2], plain=False)
-    return calls, output_nodes
+    return calls, outputs

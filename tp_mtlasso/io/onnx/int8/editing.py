@@ -97,5 +97,9 @@ def tidy(model: ir.Model) -> None:
     common.RemoveUnusedNodesPass()(model)
     store_tables_in_float16(model.graph)
     common.RemoveUnusedNodesPass()(model)
+    for value in model.graph.initializers.values():
+        # A layer in float32 still has a transposed view, which onnx-ir 0.2 cannot hash.
+        if value.const_value is not None and not value.const_value.numpy().flags.c_contiguous:
+            value.const_value = ir.tensor(value.const_value.numpy().copy(), name=value.name)
     common.DeduplicateHashedInitializersPass()(model)
     common.NameFixPass()(model)
