@@ -74,7 +74,7 @@ def run_prune(options: PruneOptions) -> bool:
         delivery.passed = report.verdict.grade not in _FAILING_GRADES[options.fail_on]
         warn_if_diverted(publication := delivery.run(pruned.pruner, report), options.output)
     _print_results(report, delivery)
-    if is_text_generator(source.model):
+    if delivery.passed and is_text_generator(source.model):
         click.echo(describe_serving(publication.folder, _choose_file(report), options.stock))
     elif delivery.passed and report.verdict.grade != "damaged":
         click.echo(f"The file to ship is {publication.folder / _choose_file(report)}.")
