@@ -32,6 +32,7 @@ class QualitySearch:
         self._limits, self._quality = limits, quality
         self._trials: list[Trial] = []
         self._best: Candidate | None = None  # This is the fastest candidate that has passed.
+        self._recovery_gains = True  # If it did not, the plain cuts have shown all there is.
 
     def find_fastest(self) -> Candidate:
         """Return the fastest candidate that passes, with a record of all that were tried.
@@ -142,14 +143,17 @@ class QualitySearch:
         seen: list[Outcome] = []
         while depth is not None and depth > passing + RESOLUTION:
             seen.append(try_at(depth))
-            if self._is_asked_to_stop() or len(seen) == TUNING.recovered_cuts:
+            is_over = len(seen) == TUNING.recovered_cuts or not self._recovery_gains
+            if self._is_asked_to_stop() or is_over:
                 break
             depth = guide.propose_depth(seen, 1.0)
 
     def _try_cut(self, candidate: Candidate, *, recovered: bool) -> tuple[float, float]:
         """Finish `candidate`, keep it if it is the best so far, and return strain and speed-up."""
         if recovered:
+            before = candidate.distance.signal_error
             candidate = recover(candidate, self._context, 1 / TUNING.recovered_cuts)
+            self._recovery_gains = candidate.distance.signal_error < before
         candidate = self._shipper.time(self._shipper.quantize(candidate))
         strain = self._record(candidate, "recovered" if recovered else "cut")
         if strain <= 1 and self._is_worth_more(candidate):
