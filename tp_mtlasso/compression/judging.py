@@ -13,20 +13,29 @@ from tp_mtlasso.model.tasks.registry import find_criterion
 
 
 @dataclass(frozen=True)
+class Judgement:
+    """What one candidate's trial showed.
+
+    Attributes:
+        strain: The share of the grade's allowance that it uses, with a margin for having been
+            picked among others by its luck.
+        has_grade: Whether it has the grade as it was measured, without that margin.
+    """
+
+    trial: Trial
+    strain: float
+    has_grade: bool
+
+
+@dataclass(frozen=True)
 class Judge:
     """A measurer of candidates. It never sees the samples that the final verdict is on."""
 
     student: Student
     validation: Validation
 
-    def try_out(
-        self, candidate: Candidate, kind: str, quality: Quality, *, is_first: bool = False
-    ) -> tuple[Trial, float]:
-        """Return a record of a timed candidate, and the share of `quality`'s allowance it uses.
-
-        A search's first candidate was not picked for its luck, so with `is_first` the share has no
-        margin for that, unless the samples are too few to show that it is close.
-        """
+    def try_out(self, candidate: Candidate, kind: str, quality: Quality) -> Judgement:
+        """Return a record of a timed candidate, and the share of `quality`'s allowance it uses."""
         student, validation = self.student, self.validation
         with tentatively(student.model):
             candidate.commit()
@@ -46,8 +55,7 @@ class Judge:
             f"Tried {trial.macs:.0%} of the MACs ({kind}): {trial.speedup:.2f} times as fast. It "
             f"{criterion.describe(measure, samples)}"
         )
-        if is_first and not criterion.is_undecided(measure):
-            found = replace(
-                found, measures=(replace(measure, low=measure.value, high=measure.value),)
-            )
-        return trial, found.measure_strain(quality)
+        exact = replace(found, measures=(replace(measure, low=measure.value, high=measure.value),))
+        has_grade = exact.measure_strain(quality) <= 1
+        has_grade &= quality != "close" or not criterion.is_undecided(measure)
+        return Judgement(trial, found.measure_strain(quality), has_grade)

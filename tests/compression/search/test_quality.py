@@ -62,8 +62,8 @@ def test_the_verdict_is_on_samples_that_neither_the_search_nor_recovery_saw(monk
     model.register_forward_pre_hook(lambda _, x: seen.update(map(tuple, x[0].tolist())))
     counts = []
 
-    def counting(*arguments, **keywords):
-        result = try_out(*arguments, **keywords)
+    def counting(*arguments):
+        result = try_out(*arguments)
         counts.append(len(seen))
         return result
 
@@ -146,7 +146,9 @@ def test_int8_alone_is_made_again_with_fewer_errors_after_a_near_miss(monkeypatc
 
     try_out = Judge.try_out
     monkeypatch.setattr(Shipper, "quantize", noting)
-    monkeypatch.setattr(Judge, "try_out", lambda *a, **k: (try_out(*a, **k)[0], next(strains)))
+    monkeypatch.setattr(
+        Judge, "try_out", lambda *a: replace(try_out(*a), strain=next(strains), has_grade=False)
+    )
     report = search(trained_mlp(), int8=True, latency_fn=times_files(0.4)).step()
     assert len(report.trials) == 2 and 0.1 < limits[1] < 0.2 < limits[0]
 
@@ -154,3 +156,10 @@ def test_int8_alone_is_made_again_with_fewer_errors_after_a_near_miss(monkeypatc
 def test_the_verdict_is_on_all_of_the_users_test_data():
     report = search(trained_mlp(), test=UNSEEN).step()
     assert report.verdict.unseen and 0.95 * len(UNSEEN) < report.verdict.samples <= len(UNSEEN)
+
+
+def test_int8_alone_ships_and_no_cut_is_tried_if_the_samples_leave_no_margin(monkeypatch):
+    try_out = Judge.try_out
+    monkeypatch.setattr(Judge, "try_out", lambda *a: replace(try_out(*a), strain=1.5))
+    report = search(trained_mlp(), int8=True, latency_fn=times_files(0.4)).step()
+    assert [trial.kind for trial in report.trials] == ["int8 alone"] and report.int8

@@ -7,6 +7,7 @@ from functools import partial
 
 from tp_mtlasso.compression.context import Context
 from tp_mtlasso.compression.finishing import recover
+from tp_mtlasso.compression.judging import Judgement
 from tp_mtlasso.compression.reconstruction.candidates import Candidate, Trial
 from tp_mtlasso.compression.search.allocation import Path
 from tp_mtlasso.compression.search.depth import RESOLUTION, DepthGuide, Outcome, find_bracket
@@ -62,10 +63,12 @@ class QualitySearch:
         while limits:
             max_error = limits.pop(0)
             uncut = shipper.time(shipper.quantize(dense, max_error=max_error))
-            strain = self._record(uncut, "int8 alone")
+            judgement = self._record(uncut, "int8 alone")
+            strain = judgement.strain
             if shipper.options.int8 == "auto" and (uncut.speedup or 0) < MIN_GAIN:
                 break
-            if strain <= 1:
+            # The first file was not picked among others, so it needs no margin for its luck.
+            if strain <= 1 or (judgement.has_grade and len(self._trials) == 1):
                 shipper.max_int8_error = max_error
                 return uncut, strain
             # Each layer that stays in float32 costs much time, so a near miss is mended gently.
@@ -92,7 +95,7 @@ class QualitySearch:
             self._context.reconstructor.dense_candidate(), harmless_error=harmless
         )
         faster = shipper.time(faster)
-        if self._record(faster, "int8 alone") <= 1 and self._is_worth_more(faster):
+        if self._record(faster, "int8 alone").strain <= 1 and self._is_worth_more(faster):
             self._best = faster
 
     def _is_asked_to_stop(self) -> bool:
@@ -155,7 +158,7 @@ class QualitySearch:
             candidate = recover(candidate, self._context, 1 / TUNING.recovered_cuts)
             self._recovery_gains = candidate.distance.signal_error < before
         candidate = self._shipper.time(self._shipper.quantize(candidate))
-        strain = self._record(candidate, "recovered" if recovered else "cut")
+        strain = self._record(candidate, "recovered" if recovered else "cut").strain
         if strain <= 1 and self._is_worth_more(candidate):
             self._best = candidate
         return strain, candidate.speedup or 1.0
@@ -167,14 +170,11 @@ class QualitySearch:
         margin = MIN_GAIN if self._best.is_dense else 1.0
         return (candidate.speedup or 0) > margin * (self._best.speedup or 1)
 
-    def _record(self, candidate: Candidate, kind: str) -> float:
-        """Judge a timed candidate on the validation samples, note that, and return its strain."""
-        is_first = not self._trials and candidate.is_dense
-        trial, strain = self._context.judge.try_out(
-            candidate, kind, self._quality, is_first=is_first
-        )
-        self._trials.append(trial)
-        return strain
+    def _record(self, candidate: Candidate, kind: str) -> Judgement:
+        """Judge a timed candidate on the validation samples, and note that for the report."""
+        judgement = self._context.judge.try_out(candidate, kind, self._quality)
+        self._trials.append(judgement.trial)
+        return judgement
 
     def _explain_no_gain(self) -> str:
         """Return the warning for a search in which nothing helped."""
