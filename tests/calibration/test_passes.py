@@ -79,6 +79,7 @@ def test_a_tight_limit_trades_time_for_memory_and_nothing_else(monkeypatch):
 
 
 @pytest.mark.parametrize("share", [0.03, 0.1, 0.3])
+@pytest.mark.slow
 def test_any_room_gives_the_same_model_and_cached_outputs_spare_the_dense_pass(share, monkeypatch):
     monkeypatch.setattr(batching, "_ACTIVATION", 1 << 14)
     few_rows = replace(shapes.TUNING, min_row_quota=256, rows_per_feature=8)
@@ -109,6 +110,7 @@ def test_a_problem_that_cannot_fit_is_refused_with_its_size():
         prune(model, x, pruning_ratio=0.5, memory_limit="20MB")
 
 
+@pytest.mark.slow
 def test_a_backward_pass_that_would_not_fit_is_made_in_parts():
     x, tight = torch.randn(2000, 8), mlp(8, *[32] * 40, 4, activation=nn.Tanh)
     for layer in tight[::2]:

@@ -51,6 +51,7 @@ def test_recovery_trains_on_the_rest_of_the_data_but_not_on_what_judges(
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="It needs SIGKILL.")
+@pytest.mark.slow
 def test_the_same_command_goes_on_after_a_kill(command, digit_net, tmp_path, monkeypatch):
     # The widths of this target depend on timings, which the second run must not take anew.
     options = "--speedup", 1.5, "--batch-size", 256, "--steps", 240, "--fail-on", "never"
@@ -72,6 +73,7 @@ def test_the_same_command_goes_on_after_a_kill(command, digit_net, tmp_path, mon
     assert [path.name for path in tmp_path.iterdir()] == ["slim"]
 
 
+@pytest.mark.slow
 def test_two_ranks_share_the_work_and_the_first_one_writes(digit_net, tmp_path):
     launcher = sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"
     program = "--local-addr=127.0.0.1", "--no-python", Path(sys.executable).with_name("tp-mtlasso")

@@ -57,6 +57,7 @@ def test_a_factory_is_pruned_reopened_and_verified(command, digit_net, files, tm
     )
 
 
+@pytest.mark.slow
 def test_sentence_transformers_opens_a_stock_folder_and_int8_is_set_beside_it(
     command, files, tmp_path
 ):
@@ -104,6 +105,7 @@ def test_a_language_model_opens_and_generates_with_its_cache(stock, command, fil
     torch.testing.assert_close(found, slim(ids).logits, atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_timm_model_is_pruned_on_a_folder_of_images(command, files, tmp_path):
     save_model(dense := timm.create_model("test_resnet"), weights := tmp_path / "net.safetensors")
     options = (

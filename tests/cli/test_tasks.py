@@ -110,6 +110,7 @@ def assert_has_the_same_verdict_without_labels(labelled, unlabelled):
     assert measures(unlabelled) == pytest.approx(measures(labelled))
 
 
+@pytest.mark.slow
 def test_a_classifier_of_pairs_gets_its_accuracy_without_the_pruned_rows(prune):
     names = ["Same", "Other", "Unsure"]
     config = hf.BertConfig(**SIZES, id2label=dict(enumerate(names)))
@@ -247,6 +248,7 @@ def test_a_language_model_is_judged_by_kl_and_perplexity_on_chats_and_on_prose(p
         assert measures(report)["kl"] > 0 and "perplexity" in report["output"]
 
 
+@pytest.mark.slow
 def test_a_translator_is_judged_by_its_texts_with_or_without_targets(prune):
     model = hf.BartForConditionalGeneration(hf.BartConfig(**SEQ2SEQ, forced_eos_token_id=None))
     model.generation_config.max_length = 8

@@ -38,6 +38,7 @@ class Named(torch.nn.Sequential):
         return super().forward(x)
 
 
+@pytest.mark.slow
 def test_the_headline_scores_the_files_that_it_times(tmp_path):
     dense, x = trained_mlp(), torch.cat(digits())
     case = cases.classifier("digits", Named(*dense), x, dense(x).argmax(1))

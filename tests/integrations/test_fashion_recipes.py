@@ -13,6 +13,7 @@ def test_the_stock_pruner_recipe_has_help(capsys):
     assert stop.value.code == 0 and "--samples" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_the_stock_pruner_recipe_refits_and_narrows_turn_by_turn(fashion_folder, capsys):
     stock_pruner.main([f"--data={fashion_folder}", "--steps=20", "--turns=2", "--tuning-steps=4"])
     printed = capsys.readouterr().out

@@ -55,6 +55,7 @@ def test_the_file_is_portable_accurate_and_as_reported(tmp_path, architecture, t
     check_int8(architecture, target, tmp_path)
 
 
+@pytest.mark.slow
 def test_it_holds_with_depthwise_convolutions_and_hard_swish(tmp_path):
     blocks = (
         Block("chain", 0, 0, 12, "hardswish", bias=False, norm=True),

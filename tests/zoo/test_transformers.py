@@ -57,6 +57,7 @@ def unpadded(batch):
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama"])
+@pytest.mark.slow
 def test_uneven_heads_generate_with_a_cache_and_deploy(name, tmp_path):
     model = ZOO[name].model(**{"num_key_value_heads": 1} if name == "llama" else {})
     first = model.base_model.h[0] if name == "gpt2" else model.base_model.layers[0]

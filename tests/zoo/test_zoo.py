@@ -37,6 +37,7 @@ LARGE |= {"llama", "gpt2"}  # whose exports `test_transformers.py` checks
 
 
 @pytest.mark.parametrize("name", ZOO)
+@pytest.mark.slow
 def test_needless_neurons_go_and_the_model_trains_and_deploys(name, tmp_path):
     entry = ZOO[name]
     model = entry.model()

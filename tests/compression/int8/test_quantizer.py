@@ -115,6 +115,7 @@ def test_the_file_meets_a_tolerance_at_the_kernels_widths(tmp_path):
     assert model[0].out_features in (16, 32, 48)
 
 
+@pytest.mark.slow
 def test_the_file_meets_a_largest_drop(tmp_path):
     pruner = make_pruner(mlp(64), max_drop=0.1, evaluate=negative_error)
     report = pruner.step()
@@ -123,6 +124,7 @@ def test_the_file_meets_a_largest_drop(tmp_path):
     assert error <= 0.1 and report.macs_after < report.macs_before
 
 
+@pytest.mark.slow
 def test_the_file_meets_a_speedup_by_the_users_clock(tmp_path, monkeypatch):
     def count_bytes(graph):
         return sum(x.ByteSize() for x in graph.initializer if len(x.dims) == 2)
@@ -206,6 +208,7 @@ def test_a_memory_limit_that_is_too_low_names_one_that_is_enough(tmp_path):
     check_file(pruner, mlp(512), tmp_path)
 
 
+@pytest.mark.slow
 def test_an_encoder_decoder_is_judged_along_the_decoders_given_inputs(tmp_path, monkeypatch):
     # With no price on error, every layer is rounded, whatever its measured time.
     monkeypatch.setattr(quantizer, "TUNING", replace(TUNING, prices={}, default_price=0.0))

@@ -137,6 +137,7 @@ def test_splitting_batches_changes_only_the_rounding(student, teacher):
     assert unseen_error(in_parts, teacher) == pytest.approx(unseen_error(student, teacher), 0.05)
 
 
+@pytest.mark.slow
 def test_the_loop_imports_nothing_of_the_search():
     script = "import sys, tp_mtlasso.compression.recovery.training; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()

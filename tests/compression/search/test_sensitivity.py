@@ -51,6 +51,7 @@ def test_the_budget_goes_to_the_layer_whose_channels_are_copies(options, monkeyp
     "wide",
     [lambda: nn.Conv2d(128, 16, 3, padding=1), lambda: nn.ConvTranspose2d(128, 16, 3, stride=2)],
 )
+@pytest.mark.slow
 def test_taps_that_padding_or_a_stride_skips_do_not_mislead_it(wide, monkeypatch):
     dense = nn.Sequential(nn.Conv2d(3, 128, 1), nn.ReLU(), wide(), nn.ReLU(), nn.Conv2d(16, 4, 1))
     x = torch.randn(512, 3, 3, 3)

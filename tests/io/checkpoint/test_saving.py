@@ -123,6 +123,7 @@ def test_after_two_pruners_the_original_loads_unless_strict(tmp_path):
         mtl.load(stock.mlp(width=4), path, ROWS, strict=False)
 
 
+@pytest.mark.slow
 def test_another_process_loads_it_without_pickle(saved, tmp_path):
     script = (
         "import pickle, sys, torch, tp_mtlasso as mtl; from tests import stock\n"

@@ -67,6 +67,7 @@ def test_the_right_file_passes(exported):
 
 @settings(max_examples=60, deadline=None, derandomize=True)
 @given(st.data())
+@pytest.mark.slow
 def test_a_change_that_moves_any_output_fails(exported, data):
     (model, path), graph = exported, onnx.load(exported[1])
     weight = data.draw(st.sampled_from([w for w in graph.graph.initializer if w.data_type == 1]))

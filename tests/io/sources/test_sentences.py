@@ -163,6 +163,7 @@ def test_a_saved_model_with_a_dense_module_gives_the_pruned_models_embeddings(
         assert SentenceTransformer(str(out))[1].get_embedding_dimension() == width < 16
 
 
+@pytest.mark.slow
 def test_a_cross_encoder_keeps_its_activation_and_its_prompt(tmp_path):
     config = hf.BertConfig(**SIZES, num_labels=1)
     hf.BertForSequenceClassification(config).save_pretrained(plain := tmp_path / "plain")

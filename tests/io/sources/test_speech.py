@@ -79,6 +79,7 @@ def whisper(tmp_path):
 
 
 @pytest.mark.parametrize("masked", [pytest.param(False, marks=pytest.mark.slow), True])
+@pytest.mark.slow
 def test_wav2vec2s_file_takes_any_length_and_its_folder_opens_in_a_pipeline(
     masked, recordings, tmp_path
 ):
@@ -110,6 +111,7 @@ def test_whisper_is_inspected_even_without_its_feature_extractor(whisper):
     assert "fc1" in command("inspect", whisper)
 
 
+@pytest.mark.slow
 def test_whisper_is_pruned_and_saved_with_its_feature_extractor(whisper, recordings, tmp_path):
     hf.WhisperFeatureExtractor(feature_size=8, chunk_length=1).save_pretrained(whisper)
     prune(whisper, recordings, out := tmp_path / "slim")

@@ -55,6 +55,7 @@ def test_a_detector_is_measured_before_its_post_processing_and_the_report_says_s
 
 
 @pytest.mark.parametrize("name", ["test_resnet", "test_efficientnet", "mobilenetv3_small_050"])
+@pytest.mark.slow
 def test_timms_stated_widths_follow_a_cut_and_a_load(name, tmp_path):
     model, x = timm.create_model(name, num_classes=4).eval(), photos(24)
     pruner = mtl.MultiTaskLassoPruner(model, x[:2], calibration=x, pruning_ratio=0.25, validation=0)

@@ -173,6 +173,7 @@ def mixture():
     return model
 
 
+@pytest.mark.slow
 def test_each_stacked_expert_loses_its_own_idle_neurons(tmp_path):
     dense, _ = prune(model := mixture(), text, samples=256)
     assert model.model.layers[1].mlp.experts.down_proj.shape == (4, 16, 8)

@@ -80,6 +80,7 @@ def test_rebalancing_keeps_the_parameters_that_an_optimizer_holds():
 
 
 @pytest.mark.parametrize("depth", [10, 100])
+@pytest.mark.slow
 def test_a_chain_is_balanced_in_few_sweeps_at_any_depth(depth, monkeypatch):
     monkeypatch.setattr("tp_mtlasso.structure.balance.scales.TUNING", BalanceTuning(max_passes=40))
     model = mlp(6, *[16] * depth, 4)

@@ -41,20 +41,22 @@ class NeighbourTally(Tally[tuple[bool, Tensor]]):
         """Start an empty tally, which skips outputs with fewer than `min_columns` columns."""
         super().__init__()
         self._min_columns = min_columns
+        self._collected = {False: 0, True: 0}  # The held-out and the fitted embeddings so far.
 
     def add(self, pair: OutputPair) -> None:
         """Record whether the batch was fitted, and each sample's unit embedding in both models.
 
         The embeddings are samples × 2 × columns, the slim model's first. Positions are pooled.
         """
-        collected = sum(len(vectors) for fitted, vectors in self.records if fitted == pair.fitted)
-        if pair.dense.values.shape[1] < self._min_columns or collected >= _MAX_EMBEDDINGS:
+        is_full = self._collected[pair.fitted] >= _MAX_EMBEDDINGS
+        if pair.dense.values.shape[1] < self._min_columns or is_full:
             return
         both = torch.stack(
             [zero_masked_entries(pair.slim.values), zero_masked_entries(pair.dense.values)], 1
         )
         pooled = pair.dense.sum_by_sample(both)[:_MAX_EMBEDDINGS]
         self.records.append((pair.fitted, F.normalize(pooled, dim=2)))
+        self._collected[pair.fitted] += len(pooled)
 
     def measure(self, records: list[tuple[bool, Tensor]]) -> list[Measure]:
         """Return the share of neighbours kept, or nothing if there are under three samples."""
