@@ -9,6 +9,7 @@ from torch import nn
 import tp_mtlasso as mtl
 from tests.networks import digits, error, prune, same_state, trained_mlp, trained_resnet, widths
 from tp_mtlasso.compression.timing import clocks
+from tp_mtlasso.io.onnx.latency import measure_shortest_times
 
 X, UNSEEN = digits()
 
@@ -112,3 +113,11 @@ def test_the_function_gets_the_model_in_its_own_precision():
 def test_bad_arguments_are_named(keywords, cause):
     with pytest.raises(mtl.ArgumentError, match=cause):
         prune(trained_mlp(), X, **keywords)
+
+
+def test_a_glitch_of_the_clock_is_not_taken_for_the_shortest_time():
+    class Idle:
+        order_inputs = execute = staticmethod(lambda _: None)
+
+    ticks = iter([0, 1.1, 0, 0, 0, 1.0, 0, 0.1, 0, 1.3])
+    assert measure_shortest_times([Idle()], {}, 5, 0.0, ticks.__next__) == [1.0]

@@ -66,3 +66,11 @@ def test_one_score_and_probabilities_count_like_two_logits():
 def test_a_small_loss_is_not_close_while_its_interval_reaches_two_points():
     grades = [EXPECTED_LOSS.severity(Measure("loss", 0.8, 0, high)) for high in (1.9, 2.1)]
     assert grades == [0, 1]
+
+
+@pytest.mark.parametrize("classes", [2, 10])
+@pytest.mark.parametrize("scale", [0.2, 0.01])
+def test_small_logits_do_not_make_every_flip_look_like_a_near_tie(classes, scale):
+    dense = 6 * draw(4000, classes, seed=0)
+    slim = dense + 2 * draw(4000, classes, seed=1)
+    assert estimate(scale * slim, scale * dense).value > 0.7 * true_loss(slim, dense, dense)

@@ -233,7 +233,7 @@ class _Loop:
         ended_between_checks = ending in (Ending.INTERRUPTED, Ending.OUT_OF_BATCHES)
         if ended_between_checks and state.steps_since_restart:
             self._check_progress(state)
-        self._keep(state, 1.0)
+        self._keep(state, state.progress if ending is Ending.INTERRUPTED else 1.0)
         return TrainingResult(state.best, state.steps, ending)
 
     def _start(self, optimizer: WhitenedAdam) -> _State:
@@ -343,6 +343,8 @@ class _Loop:
         )
         has_gained = min(x.total for x in history) < first.total
         has_gained &= state.best_loss < first.deciding or options.has_new_data
+        # A run that was resumed after its trial has passed that already.
+        has_gained |= options.start is not None and options.start.steps > options.trial_steps
         # The first checks follow each other too closely to show that the gains have ended.
         is_gaining = len(earlier) < TUNING.patience or any(
             min(x[term] for x in recent) < (1 - TUNING.min_gain) * min(x[term] for x in earlier)

@@ -217,7 +217,10 @@ class PruningReport:
                 f"These figures are the int8 file's, but int8 is no faster here: it runs at "
                 f"{gain:.2f} times the speed of float32. {layers}"
             )
-        return f"These figures are the int8 file's, at {gain:.2f} times float32's speed. {layers}"
+        return (
+            f"These figures are the int8 file's, at {gain:.2f} times the speed of the same model "
+            f"in float32. {layers}"
+        )
 
     def _layer_table(self, details: bool) -> Table:
         """Return a table of the hidden and factorised layers, with all columns if `details`."""

@@ -6,7 +6,7 @@ from dataclasses import replace
 from tp_mtlasso.compression.context import Context
 from tp_mtlasso.compression.reconstruction.candidates import Candidate
 from tp_mtlasso.compression.reconstruction.ranks import Ranks
-from tp_mtlasso.compression.report.advice import add_advice_on_speed
+from tp_mtlasso.compression.report.advice import add_advice_on_speed, explain_no_cut
 from tp_mtlasso.compression.report.doubts import find_doubts
 from tp_mtlasso.compression.report.layers import LayerReport
 from tp_mtlasso.compression.report.parts import list_parts
@@ -68,7 +68,7 @@ def summarise(best: Candidate, context: Context) -> PruningReport:
         ],
         untried=["factorize"]
         * (bool(best.losses) and not student.factorable and not student.intact_reasons)
-        + ["recover"] * (best.recovery is None and bool(best.sweep.choices)),
+        + ["recover"] * (context.recoverer is None and bool(best.sweep.choices)),
     )
     if best.is_dense and best.file is not None:
         verdict = replace(verdict, remedies="Nothing was cut, so to do better, leave `int8` out.")
@@ -85,6 +85,7 @@ def summarise(best: Candidate, context: Context) -> PruningReport:
         },
         out_of_reach=find_unprunable_macs(student),
         notes=(NOTE,) * (student.run.forward_fn is before_postprocessing)
+        + explain_no_cut(best)
         + (_TIMED_ON_THE_CPU,) * (is_timed_in_onnx and device_of(student.model).type != "cpu"),
         ranks={layer.name: rank for layer, rank in best.ranks.items()},
         recovery=best.recovery,

@@ -16,7 +16,7 @@ from tp_mtlasso.compression.search.speed import SpeedSearch
 from tp_mtlasso.compression.search.tuning import TUNING
 from tp_mtlasso.compression.search.widths import Limits
 from tp_mtlasso.compression.shipping import MIN_GAIN
-from tp_mtlasso.errors import InfeasibleError
+from tp_mtlasso.errors import InfeasibleError, ModelError
 from tp_mtlasso.model.metrics.criterion import Quality
 from tp_mtlasso.utils.interruption.safeguard import SAFEGUARD
 
@@ -115,6 +115,10 @@ class QualitySearch:
             try:
                 strain, speedup = self._try_cut(search.build_candidate(widths), recovered=recovered)
             except InfeasibleError:  # Factors may cost more than the cap allows.
+                strain, speedup = math.inf, 1.0
+            except ModelError:  # One shape that cannot be exported must not cost a passing model.
+                if self._best is None or (self._best.is_dense and self._best.file is None):
+                    raise
                 strain, speedup = math.inf, 1.0
             return Outcome(path, guide.depth_of(widths), strain, speedup / (uncut.speedup or 1))
 

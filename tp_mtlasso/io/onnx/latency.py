@@ -1,6 +1,6 @@
 """Time ONNX files against each other in ONNX Runtime."""
 
-import math
+import statistics
 from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Any
@@ -12,6 +12,8 @@ from tp_mtlasso.utils.arguments import check_integer
 from tp_mtlasso.utils.files import PathLike, as_path
 from tp_mtlasso.utils.trees import map_tensors, named_tensors
 
+_LEAST_PLAUSIBLE_SHARE = 0.5  # No run is faster than this share of the median.
+_CLOCK_RESOLUTION = 1e-9
 _MAX_EXTRA_ROUNDS = 1000
 
 
@@ -52,14 +54,23 @@ def measure_shortest_times(
     Timing goes on for at least `rounds` rounds, and until all runs add up to at least `seconds`
     or there have been so many that more would not help.
     """
-    shortest = [math.inf] * len(runtimes)
+    times: list[list[float]] = [[] for _ in runtimes]
     while rounds > 0 or (seconds > 0 and rounds > -_MAX_EXTRA_ROUNDS):
         for position, runtime in enumerate(runtimes):
             given = runtime.order_inputs(inputs)
             start = timer()
             runtime.execute(given)
             elapsed = timer() - start
-            shortest[position] = min(shortest[position], elapsed)
+            times[position].append(elapsed)
             seconds -= elapsed
         rounds -= 1
-    return shortest
+    return [_find_shortest_plausible(readings) for readings in times]
+
+
+def _find_shortest_plausible(readings: list[float]) -> float:
+    """Return the least reading that is no glitch of the clock.
+
+    In a virtual machine, a thread's clock now and then misses most of a run, or all of it.
+    """
+    floor = max(_LEAST_PLAUSIBLE_SHARE * statistics.median(readings), _CLOCK_RESOLUTION)
+    return min((seconds for seconds in readings if seconds >= floor), default=floor)

@@ -4,8 +4,9 @@ If the dense model's probabilities are right, a changed answer loses the probabi
 answer less that of the slim one. A near tie that flips thus costs almost nothing.
 
 Two corrections make that usable. A model that is sure of everything, as most are on their own
-training data, has its probabilities softened. And few samples flip at all, so their count is noisy:
-each sample is judged many times, with the same random offsets added to both models' logits.
+training data, has its probabilities softened, and one that is sure of nothing has them sharpened.
+And few samples flip at all, so their count is noisy: each sample is judged many times, with the
+same random offsets added to both models' logits.
 """
 
 import math
@@ -92,16 +93,19 @@ def _keep_leading_classes(slim: Tensor, dense: Tensor) -> Tensor:
 
 
 def _find_temperature(dense: Tensor) -> float:
-    """Return the least temperature, from 1 up, at which the dense model is not overconfident."""
+    """Return the temperature nearest to 1 at which the dense model's confidence is plausible."""
 
-    def excess(log_temperature: float) -> float:
-        confidence = (dense / math.exp(log_temperature)).softmax(1).amax(1).mean()
-        return float(confidence) - TUNING.max_confidence
+    def measure_confidence(log_temperature: float) -> float:
+        return float((dense / math.exp(log_temperature)).softmax(1).amax(1).mean())
 
-    highest = math.log(TUNING.max_temperature)
-    if excess(0) <= 0 or excess(highest) >= 0:
-        return 1.0 if excess(0) <= 0 else TUNING.max_temperature
-    return math.exp(brentq(excess, 0, highest, xtol=1e-3))
+    least, most = TUNING.confidence_bounds
+    if least <= (confidence := measure_confidence(0)) <= most:
+        return 1.0
+    wanted, sign = (most, 1) if confidence > most else (least, -1)
+    furthest = sign * math.log(TUNING.max_temperature)
+    if sign * (measure_confidence(furthest) - wanted) >= 0:
+        return math.exp(furthest)
+    return math.exp(brentq(lambda x: measure_confidence(x) - wanted, 0, furthest, xtol=1e-3))
 
 
 def _expect_losses(logits: Tensor) -> Tensor:

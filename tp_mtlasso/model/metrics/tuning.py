@@ -8,9 +8,10 @@ class MetricTuning:
     """Numbers that decide how the expected loss of a classifier is estimated."""
 
     leading_classes: int = 10  # The other classes hardly ever become the answer.
-    # The dense model's probabilities are softened until its mean confidence is at most this.
-    max_confidence: float = 0.92
-    max_temperature: float = 100.0
+    # The dense model's logits are scaled until its mean confidence is within these bounds. The
+    # lower one is high, since small logits would otherwise make every flip look like a near tie.
+    confidence_bounds: tuple[float, float] = (0.85, 0.92)
+    max_temperature: float = 1000.0  # Its reciprocal is the lowest.
     # Each sample is judged with this many random offsets of this standard deviation, in logits.
     offset_draws: int = 256
     offset_scale: float = 1.0
