@@ -77,6 +77,9 @@ class _Convolved(Exception):
 class _StopAtConvolution(compat.DispatchMode):
     """A context in which a convolution raises `_Convolved` instead of running."""
 
+    def __init__(self) -> None:
+        super().__init__()
+
     def __torch_dispatch__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is torch.ops.aten.convolution.default:
             raise _Convolved(compat.arguments_of(function, args, kwargs or {}))
@@ -184,7 +187,7 @@ class _Experiment:
         if gain == bias_gain == 1:
             return guess
         scaled = _Scaled() if weight.dim() == 2 else _ScaledConvolution()
-        vars(scaled).update(vars(guess), gain=gain, bias_gain=bias_gain)
+        scaled.__dict__.update(vars(guess), gain=gain, bias_gain=bias_gain)
         return scaled
 
     def _run(self, x: Tensor) -> tuple[Tensor, Tensor]:
