@@ -119,5 +119,5 @@ def test_a_glitch_of_the_clock_is_not_taken_for_the_shortest_time():
     class Idle:
         order_inputs = execute = staticmethod(lambda _: None)
 
-    ticks = iter([0, 1.1, 0, 0, 0, 1.0, 0, 0.1, 0, 1.3])
+    ticks = iter([0, 1.1, 0, 0, 0, 1.0, 0, 1.2, 0, 1.3])
     assert measure_shortest_times([Idle()], {}, 5, 0.0, ticks.__next__) == [1.0]

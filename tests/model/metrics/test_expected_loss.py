@@ -73,4 +73,5 @@ def test_a_small_loss_is_not_close_while_its_interval_reaches_two_points():
 def test_small_logits_do_not_make_every_flip_look_like_a_near_tie(classes, scale):
     dense = 6 * draw(4000, classes, seed=0)
     slim = dense + 2 * draw(4000, classes, seed=1)
-    assert estimate(scale * slim, scale * dense).value > 0.7 * true_loss(slim, dense, dense)
+    # A model that is graded close, at one point, must not truly have lost more than two.
+    assert estimate(scale * slim, scale * dense).value > 0.5 * true_loss(slim, dense, dense)

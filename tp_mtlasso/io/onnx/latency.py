@@ -1,6 +1,5 @@
 """Time ONNX files against each other in ONNX Runtime."""
 
-import statistics
 from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Any
@@ -12,7 +11,6 @@ from tp_mtlasso.utils.arguments import check_integer
 from tp_mtlasso.utils.files import PathLike, as_path
 from tp_mtlasso.utils.trees import map_tensors, named_tensors
 
-_LEAST_PLAUSIBLE_SHARE = 0.5  # No run is faster than this share of the median.
 _CLOCK_RESOLUTION = 1e-9
 _MAX_EXTRA_ROUNDS = 1000
 
@@ -64,13 +62,5 @@ def measure_shortest_times(
             times[position].append(elapsed)
             seconds -= elapsed
         rounds -= 1
-    return [_find_shortest_plausible(readings) for readings in times]
-
-
-def _find_shortest_plausible(readings: list[float]) -> float:
-    """Return the least reading that is no glitch of the clock.
-
-    In a virtual machine, a thread's clock now and then misses most of a run, or all of it.
-    """
-    floor = max(_LEAST_PLAUSIBLE_SHARE * statistics.median(readings), _CLOCK_RESOLUTION)
-    return min((seconds for seconds in readings if seconds >= floor), default=floor)
+    # In a virtual machine, a thread's clock now and then misses a whole run, and reads zero.
+    return [min(filter(None, readings), default=_CLOCK_RESOLUTION) for readings in times]

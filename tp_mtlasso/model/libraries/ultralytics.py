@@ -1,10 +1,10 @@
 """Support for ultralytics' YOLO models. That package is never imported: they are known by name."""
 
+from contextlib import ExitStack
 from typing import Any
 
 from torch import Tensor, nn
 
-from tp_mtlasso.model.calling import as_arguments, overriding_attributes
 from tp_mtlasso.utils.trees import tensors
 
 
@@ -31,11 +31,14 @@ def before_suppression(model: nn.Module, batch: Any) -> Tensor | list[Tensor]:
     Its feature maps are left out, since no output is ever narrowed. Any masks' prototypes follow.
     So do the raw outputs of a second head, which would otherwise be cut without being refitted.
     """
-    head, inputs = find_yolo_head(model), as_arguments(batch)
+    head: Any = find_yolo_head(model)
     has_both_heads = all(getattr(head, name, None) is not None for name in ("cv2", "one2one_cv2"))
-    # An end-to-end head would keep only the best anchors, in an order that any change upsets.
-    with overriding_attributes([(head, "end2end", False)] * has_both_heads):
-        decoded, raw = model(**inputs) if isinstance(inputs, dict) else model(*inputs)
+    with ExitStack() as undo:
+        # An end-to-end head would keep only the best anchors, in an order that any change upsets.
+        if has_both_heads and head.end2end:
+            undo.callback(setattr, head, "end2end", True)
+            head.end2end = False
+        decoded, raw = model(tensors(batch)[0])
     second = {n: y for n, y in raw["one2one"].items() if n != "feats"} if has_both_heads else {}
     outputs = tensors([decoded, second])
     return outputs[0] if len(outputs) == 1 else outputs

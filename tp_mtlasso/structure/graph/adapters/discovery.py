@@ -77,9 +77,6 @@ class _Convolved(Exception):
 class _StopAtConvolution(compat.DispatchMode):
     """A context in which a convolution raises `_Convolved` instead of running."""
 
-    def __init__(self) -> None:
-        super().__init__()
-
     def __torch_dispatch__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is torch.ops.aten.convolution.default:
             raise _Convolved(compat.arguments_of(function, args, kwargs or {}))
@@ -93,7 +90,7 @@ def _observe_convolution(layer: nn.Module, x: Tensor) -> dict[str, Any]:
         RuntimeError: The layer computes none.
     """
     try:
-        with torch.inference_mode(False), _StopAtConvolution():
+        with torch.inference_mode(False), _StopAtConvolution():  # type: ignore[no-untyped-call]
             type(layer).forward(layer, x)  # This skips the hooks that a sweep has put on it.
     except _Convolved as signal:
         return signal.arguments
