@@ -94,15 +94,19 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parser.parse_args(argv)
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
+    mismatches = []
     for folder in args.folders:
         with tempfile.TemporaryDirectory() as scratch:
             if args.llama_cpp:
                 text, speed = try_llama_cpp(folder, Path(scratch), args.llama_cpp)
             else:
                 text, speed = try_genai(folder, Path(scratch))
-        if text.strip() != (expected := generate_in_pytorch(folder)).strip():
-            raise SystemExit(f"{folder} writes {text!r}, but {expected!r} in PyTorch.")
-        print(f"{folder}: {speed:.1f} tokens a second, and the same text as in PyTorch: {text!r}")
+        print(f"{folder}: {speed:.1f} tokens a second. It writes {text.strip()!r}.")
+        if text.strip() != (expected := generate_in_pytorch(folder).strip()):
+            mismatches.append(f"{folder} writes {expected!r} in PyTorch.")
+    if mismatches:
+        raise SystemExit("\n".join(mismatches))
+    print("Each model writes the same text as in PyTorch.")
 
 
 if __name__ == "__main__":

@@ -53,6 +53,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     tokenizer = hf.AutoTokenizer.from_pretrained(args.model)
     model = hf.AutoModelForSequenceClassification.from_pretrained(args.model)
     table = pd.read_csv(args.table).sample(frac=1, random_state=0)
+    if not table.label.isin(classes := range(model.config.num_labels)).all():
+        parser.error(f"Every label must be the index of a class, from 0 to {classes[-1]}.")
     rows = [{**tokenizer(r.text, truncation=True), "label": r.label} for r in table.itertuples()]
     texts = list(table.text[len(table) // 10 :][:CALIBRATION_TEXTS])
     batches = [

@@ -65,6 +65,8 @@ def compress(weights: Path, images: Tensor, output: Path, **target: Any) -> mtl.
     graph = onnx.load(int8_file)
     graph.metadata_props.extend(onnx.load(float_file).metadata_props)
     onnx.save(graph, int8_file)
+    _, exact, rounded = report.int8
+    print(f"The faster file is {int8_file if rounded.speedup > exact.speedup else float_file}.")
     return report
 
 
@@ -84,7 +86,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("weights", type=Path, help="a trained detector that you trust (.pt)")
     parser.add_argument("--images", type=Path, required=True, help="a folder of typical images")
     parser.add_argument("-o", "--output", type=Path, required=True, help="a new folder")
-    parser.add_argument("--macs", type=float, help="the share to keep (default: what stays close)")
+    parser.add_argument("--quality", choices=("close", "changed"), default="close")
+    parser.add_argument("--macs", type=float, help="the share to keep, in place of a quality")
     parser.add_argument("--size", type=int, default=640, help="the images' side in pixels")
     parser.add_argument("--samples", type=int, default=256, help="images to prune and judge on")
     parser.add_argument("--data", type=Path, help="a labelled data set's YAML, to fine-tune on")
@@ -95,7 +98,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     images, slim = read_images(args.images, args.size, args.samples), args.output / "slim.pt"
     args.output.mkdir(parents=True, exist_ok=True)
-    target = {"quality": "close"} if args.macs is None else {"target_macs": args.macs}
+    target = {"quality": args.quality} if args.macs is None else {"target_macs": args.macs}
     compress(args.weights, images, slim, factorize=True, **target)
     if args.data:
         best = fine_tune(slim, args.data, args.size, args.epochs)

@@ -25,9 +25,10 @@ class LatestShape(nn.Conv2d):
 class TableOfShapes(nn.Conv2d):
     def forward(self, x):
         grids = vars(self).setdefault("grids", {})
-        if tuple(x.shape) not in grids:
-            grids[tuple(x.shape)] = make_grid(x)
-        return super().forward(x) + grids[tuple(x.shape)]
+        for scale in (1, 2):
+            if (*x.shape, scale) not in grids:
+                grids[*x.shape, scale] = scale * make_grid(x)
+        return super().forward(x) * grids[*x.shape, 1] + grids[*x.shape, 2]
 
 
 @pytest.mark.parametrize("kind", [LatestShape, TableOfShapes])

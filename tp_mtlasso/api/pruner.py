@@ -58,7 +58,12 @@ from tp_mtlasso.model.transaction import transaction
 from tp_mtlasso.pipeline import StepResult, analyse, apply, explore, prune
 from tp_mtlasso.structure.balance.regularizer import Regularizer
 from tp_mtlasso.structure.counts import Sizes
-from tp_mtlasso.structure.graph.adapters import adapter_of, find_adapter, pruning_functions
+from tp_mtlasso.structure.graph.adapters import (
+    adapter_of,
+    find_adapter,
+    forget_discoveries,
+    pruning_functions,
+)
 from tp_mtlasso.structure.graph.layer import Supports
 from tp_mtlasso.structure.graph.structure import Scope
 from tp_mtlasso.utils import compat
@@ -337,6 +342,7 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
         self.current_step = 0
         self.iterative_pruning_ratio_scheduler = iterative_pruning_ratio_scheduler
         self.report: PruningReport | None = None
+        forget_discoveries(model)
         adapters = {m: adapter for m in model.modules() if (adapter := find_adapter(m))}
         self.layer_init_in_ch = {m: a.get_in_channels(m) for m, a in adapters.items()}
         self.layer_init_out_ch = {m: a.get_out_channels(m) for m, a in adapters.items()}

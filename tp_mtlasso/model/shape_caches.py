@@ -6,6 +6,7 @@ empty, the values are computed in the graph instead, for whatever size arrives.
 
 import dis
 import inspect
+from collections import UserDict
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -18,21 +19,17 @@ from tp_mtlasso.model.state import tentatively
 Attribute = tuple[nn.Module, str]
 
 
-class _Forgetful(dict[Any, Any]):
-    """A table that claims to hold nothing, but gives back the latest value that was stored."""
+class _TableByText(UserDict[Any, Any]):
+    """A table that files each key under its text, since symbolic sizes cannot be hashed."""
 
-    def __contains__(self, _: object) -> bool:
-        return False
+    def __contains__(self, key: object) -> bool:
+        return repr(key) in self.data
 
-    def get(self, _: Any, default: Any = None) -> Any:
-        """Return `default`, without hashing the key, which may hold symbolic sizes."""
-        return default
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.data[repr(key)] = value
 
-    def __setitem__(self, _: Any, value: Any) -> None:
-        self._latest = value
-
-    def __getitem__(self, _: Any) -> Any:
-        return self._latest
+    def __getitem__(self, key: Any) -> Any:
+        return self.data[repr(key)]
 
 
 def empty_shape_caches(model: nn.Module, run: Callable[[], object]) -> None:
@@ -55,7 +52,7 @@ def empty_shape_caches(model: nn.Module, run: Callable[[], object]) -> None:
             run()
             after = [vars(module)[name] for module, name in chosen]
         return all(
-            hasattr(new, "_latest") if isinstance(old, dict) else new == old
+            len(new) > 0 if isinstance(old, dict) else new == old
             for old, new in zip(before, after, strict=True)
         )
 
@@ -64,9 +61,9 @@ def empty_shape_caches(model: nn.Module, run: Callable[[], object]) -> None:
 
 
 def _empty(attributes: list[Attribute]) -> None:
-    """Set each noted size to None, and replace each table with one that never has an entry."""
+    """Set each noted size to None, and replace each table with an empty one for symbolic sizes."""
     for module, name in attributes:
-        vars(module)[name] = _Forgetful() if isinstance(vars(module)[name], dict) else None
+        vars(module)[name] = _TableByText() if isinstance(vars(module)[name], dict) else None
 
 
 def _is_size(value: object) -> bool:

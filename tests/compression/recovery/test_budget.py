@@ -60,7 +60,9 @@ def test_the_teacher_runs_once_on_each_sample_unless_they_are_augmented():
 
 
 def test_training_that_gains_nothing_stops_early(monkeypatch):
-    gaining = mtl.recover(cut(), trained_mlp(), X).recovery.steps
+    # A milder cut would soon be good enough, which also ends training.
+    deeper = by_magnitude(trained_mlp(), X[:1], pruning_ratio=0.85)
+    gaining = mtl.recover(deeper, trained_mlp(), X).recovery.steps
     monkeypatch.setattr(WhitenedAdam, "step", lambda *_: None)
     assert mtl.recover(cut(), trained_mlp(), X).recovery.steps <= 64 < gaining / 3
 

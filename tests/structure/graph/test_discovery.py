@@ -39,7 +39,8 @@ def test_twins_go_and_the_model_is_saved_and_rounded(kind, tmp_path):
     pruner.step()
     assert model[0](x).shape[1] == getattr(model[0], "out_channels", 4) == 4
     assert getattr(model[2], "in_channels", 4) == 4 and distance(model, dense, x) < 1e-3
-    assert distance(mtl.load(build(kind), mtl.save(pruner, tmp_path / "slim"), x), model, x) == 0
+    for fresh in (build(kind), build(kind).to("meta")):
+        assert distance(mtl.load(fresh, mtl.save(pruner, tmp_path / "slim"), x), model, x) == 0
     [rounded] = run_file(pruner.export_onnx(tmp_path / "slim.onnx"), x)
     assert relative_error(rounded, dense(x).detach()) < 0.05
 
@@ -49,6 +50,12 @@ def test_a_scaled_bias_takes_over_from_neurons_that_are_constant():
     model[0].weight.data[4:], model[0].bias.data[4:] = 0, 2
     dense, _ = prune(model, vectors, max_cost_ratio=None)
     assert len(model[0].weight) == 4 and distance(model, dense, vectors(64)) < 1e-3
+
+
+def test_a_layer_is_tried_afresh_after_its_scale_has_changed():
+    find_adapter((model := build("scaled linear"))[2])
+    model[2].scale *= 3
+    assert not prune(model, vectors)[1].skipped and len(model[0].weight) == 4
 
 
 class Activated(ScaledLinear):

@@ -108,7 +108,9 @@ def _setting_mismatches(
     `strict`, the module's widths must be the saved dense widths. `label` names the module in the
     messages.
     """
-    if strict and saved.dense_widths and (widths := widths_of(module)) != saved.dense_widths:
+    # A library's own layer has no known widths on the meta device, where it cannot be tried out.
+    widths = widths_of(module)
+    if strict and saved.dense_widths and widths not in (None, saved.dense_widths):
         yield (
             f"{label} has [inputs, outputs] {widths}, but had {saved.dense_widths} before the "
             "file's cuts (if an earlier pruner had narrowed it, pass strict=False)"

@@ -4,6 +4,7 @@ from tp_mtlasso.structure.graph.adapters.base import Adapter, Conv1DAdapter
 from tp_mtlasso.structure.graph.adapters.lookup import (
     adapter_of,
     find_adapter,
+    forget_discoveries,
     pruning_functions,
     register_adapter,
 )
@@ -13,6 +14,7 @@ __all__ = [
     "Conv1DAdapter",
     "adapter_of",
     "find_adapter",
+    "forget_discoveries",
     "pruning_functions",
     "register_adapter",
 ]

@@ -177,8 +177,8 @@ class _Experiment:
             bias_gain = _find_multiple(at_zero, bias.expand_as(at_zero))
             assign(bias, 0 * bias)
         gain = _find_multiple(*self._run(x))
-        # A layer that standardises its weight gives a multiple too, but not a constant one.
-        assign(weight, 2 * weight)
+        # A layer that normalises or clamps its weight may give a multiple, but not a constant one.
+        assign(weight, 16 * weight)
         if not gain or not bias_gain or gain != _find_multiple(*self._run(x)):
             return None
         if gain == bias_gain == 1:

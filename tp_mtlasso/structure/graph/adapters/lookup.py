@@ -54,7 +54,7 @@ def find_adapter(layer: object) -> Adapter | None:
     """Return the adapter that describes `layer`, or None if it is not a matrix layer.
 
     An adapter for the layer's type or a base class comes first, unless that is one of PyTorch's
-    layers and the subclass has a `forward` of its own. Other layers are tried out, once each.
+    layers and the subclass has a `forward` of its own. Other layers are tried out.
     """
     kind, listed = _find_listed_adapter(type(layer))
     origin = getattr(getattr(type(layer), "forward", None), "__module__", None) or "torch."
@@ -68,6 +68,12 @@ def find_adapter(layer: object) -> Adapter | None:
         _DISCOVERED[layer] = None  # The layer's hooks may ask again during the experiment.
         _DISCOVERED[layer] = discover_adapter(layer)
     return _DISCOVERED[layer] or listed
+
+
+def forget_discoveries(model: nn.Module) -> None:
+    """Have the model's layers tried out afresh, since their constants may have been changed."""
+    for layer in model.modules():
+        _DISCOVERED.pop(layer, None)
 
 
 def _find_listed_adapter(layer_type: type) -> tuple[type | None, Adapter | None]:
