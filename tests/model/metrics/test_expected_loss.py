@@ -68,7 +68,7 @@ def test_a_small_loss_is_not_close_while_its_interval_reaches_two_points():
     assert grades == [0, 1]
 
 
-@pytest.mark.parametrize("classes", [2, 10])
+@pytest.mark.parametrize("classes", [2, 10, 1000])
 @pytest.mark.parametrize("scale", [0.2, 0.01])
 def test_small_logits_do_not_make_every_flip_look_like_a_near_tie(classes, scale):
     dense = 6 * draw(4000, classes, seed=0)

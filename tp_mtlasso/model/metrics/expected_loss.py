@@ -34,7 +34,7 @@ _ABSENT = -1e4  # The logit of a class that cannot be the answer. It is finite, 
 _ROWS_AT_ONCE = 256
 
 
-class LossTally(Tally[tuple[Tensor, Tensor]]):
+class LossTally(Tally[tuple[Tensor, Tensor, int]]):
     """Measures the expected loss in points, from the leading logits of both models.
 
     Args:
@@ -48,22 +48,24 @@ class LossTally(Tally[tuple[Tensor, Tensor]]):
         self._probabilities, self._choices = probabilities, choices
 
     def add(self, pair: OutputPair) -> None:
-        """Record each held-out choice's leading logits, and the sample that it belongs to."""
+        """Record each held-out choice's leading logits and its sample, and the count of classes."""
         if not pair.fitted:
             slim, dense = (self._to_logits(rows.values) for rows in (pair.slim, pair.dense))
             samples = pair.dense.samples.repeat_interleave(self._choices)
-            self.records.append((_keep_leading_classes(slim, dense).cpu(), samples.cpu()))
+            leading = _keep_leading_classes(slim, dense)
+            self.records.append((leading.cpu(), samples.cpu(), dense.shape[1]))
 
-    def measure(self, records: list[tuple[Tensor, Tensor]]) -> list[Measure]:
+    def measure(self, records: list[tuple[Tensor, Tensor, int]]) -> list[Measure]:
         """Return the mean expected loss over the samples, in points."""
         if not records:
             return []
-        logits = torch.cat([leading for leading, _ in records])
-        logits = logits / _find_temperature(logits[:, 1])
+        leading, owners, classes = zip(*records, strict=True)
+        logits = torch.cat(leading)
+        logits = logits / _find_temperature(logits[:, 1], max(classes))
         losses = torch.cat([_expect_losses(part) for part in logits.split(_ROWS_AT_ONCE)])
-        parts = zip(losses.split([len(samples) for _, samples in records]), records, strict=True)
-        sums = torch.cat([samples.bincount(part.double()) for part, (_, samples) in parts])
-        counts = torch.cat([samples.bincount() for _, samples in records])
+        parts = zip(losses.split(list(map(len, owners))), owners, strict=True)
+        sums = torch.cat([samples.bincount(part.double()) for part, samples in parts])
+        counts = torch.cat([samples.bincount() for samples in owners])
         return [estimate_mean(EXPECTED_LOSS.name, 100 * sums, counts.double())]
 
     def _to_logits(self, values: Tensor) -> Tensor:
@@ -92,13 +94,14 @@ def _keep_leading_classes(slim: Tensor, dense: Tensor) -> Tensor:
     return F.pad(both, (0, count - both.shape[2]), value=_ABSENT)
 
 
-def _find_temperature(dense: Tensor) -> float:
+def _find_temperature(dense: Tensor, classes: int) -> float:
     """Return the temperature nearest to 1 at which the dense model's confidence is plausible."""
 
     def measure_confidence(log_temperature: float) -> float:
         return float((dense / math.exp(log_temperature)).softmax(1).amax(1).mean())
 
     least, most = TUNING.confidence_bounds
+    least = TUNING.least_confidence_among_many if classes > TUNING.many_classes else least
     if least <= (confidence := measure_confidence(0)) <= most:
         return 1.0
     wanted, sign = (most, 1) if confidence > most else (least, -1)

@@ -11,6 +11,9 @@ class MetricTuning:
     # The dense model's logits are scaled until its mean confidence is within these bounds. The
     # lower one is high, since small logits would otherwise make every flip look like a near tie.
     confidence_bounds: tuple[float, float] = (0.85, 0.92)
+    # Among more classes than this, good models are right less often, and rightly less sure.
+    many_classes: int = 100
+    least_confidence_among_many: float = 0.65
     max_temperature: float = 1000.0  # Its reciprocal is the lowest.
     # Each sample is judged with this many random offsets of this standard deviation, in logits.
     offset_draws: int = 256
