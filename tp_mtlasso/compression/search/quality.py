@@ -67,8 +67,8 @@ class QualitySearch:
             strain = judgement.strain
             if shipper.options.int8 == "auto" and (uncut.speedup or 0) < MIN_GAIN:
                 break
-            # The first file was not picked among others, so it needs no margin for its luck.
-            if strain <= 1 or (judgement.has_grade and len(self._trials) == 1):
+            # Each file is more exact than the last, so one that passes needs no margin for luck.
+            if strain <= 1 or judgement.has_grade:
                 shipper.max_int8_error = max_error
                 return uncut, strain
             # Each layer that stays in float32 costs much time, so a near miss is mended gently.
