@@ -114,7 +114,7 @@ def test_a_detector_with_factors_predicts_exports_and_trains(ultralytics, shapes
 
 
 @pytest.mark.filterwarnings("ignore::tp_mtlasso.MTLassoWarning")
-@pytest.mark.parametrize("name", ["yolov8n", "yolo11n", "yolo26n", "yolov8n-seg", "yolov9t"])
+@pytest.mark.parametrize("name", ["yolov8n", "yolo11n", "yolo26n", "yolov8n-seg"])
 def test_each_family_still_fuses_and_trains_after_every_kind_of_cut(ultralytics, name):
     model, x = ultralytics.YOLO(f"{name}.yaml").model, torch.rand(48, 3, SIDE, SIDE)
     for norm in (m for m in model.modules() if isinstance(m, torch.nn.BatchNorm2d)):

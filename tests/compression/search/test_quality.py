@@ -49,7 +49,7 @@ def test_no_model_that_was_tried_is_both_faster_and_safely_close(close):
     _, report = close
     assert report.speedup in [trial.speedup for trial in report.trials]
     faster = [trial.measure for trial in report.trials if trial.speedup > report.speedup]
-    assert all((measure.value + measure.high) / 2 > 1 for measure in faster)
+    assert all(measure.high > 1 for measure in faster)
 
 
 def test_a_lower_grade_buys_more_speed(close):

@@ -29,6 +29,7 @@ EXPECTED_LOSS = Criterion(
     style=".1f",
     close_bound=2.0,
     power=2,
+    search_margin=2.0,  # The verdict has samples of its own, which may be as unlucky again.
 )
 _ABSENT = -1e4  # The logit of a class that cannot be the answer. It is finite, to keep sums so.
 _ROWS_AT_ONCE = 256
