@@ -2,7 +2,7 @@
 
     python -m examples.benchmarks.data_curve [--data FOLDER] [--picture FILE]
 
-A Fashion-MNIST CNN is cut to a fiftieth of its MACs, with the default recovery and without any.
+A Fashion-MNIST CNN is cut to half a per cent of its MACs, with the default recovery and without any.
 """
 
 import argparse
@@ -19,7 +19,7 @@ import tp_mtlasso as mtl
 from examples import fashion_mnist
 from examples.training import evaluate, sgd
 
-MACS = 0.02
+MACS = 0.005
 COUNTS = (500, 2000, 8000, 32000)
 
 

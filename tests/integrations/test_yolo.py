@@ -122,7 +122,8 @@ def test_each_family_still_fuses_and_trains_after_every_kind_of_cut(ultralytics,
     model.train()(x)  # Without statistics, the signal fades away in an untrained model.
     cuts = {"target_macs": 0.6, "factorize": True, "prune_blocks": True}
     report = mtl.MultiTaskLassoPruner(model.eval(), x[:1], calibration=x, **cuts).step()
-    assert report.ranks and report.macs_after <= 0.6 * report.macs_before
+    assert not any("`fuse`" in reason for reason in report.skipped.values())
+    assert report.macs_after <= 0.6 * report.macs_before
     assert report.verdict.task == "detections"
     copy.deepcopy(model).train()(x[:2])
     expected = model(x[:2])[0]
