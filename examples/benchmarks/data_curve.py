@@ -2,7 +2,7 @@
 
     python -m examples.benchmarks.data_curve [--data FOLDER] [--picture FILE]
 
-A Fashion-MNIST CNN is cut to half a per cent of its MACs, with the default recovery and without any.
+A Fashion-MNIST CNN is cut to half a per cent of its MACs, with and without the default recovery.
 """
 
 import argparse
