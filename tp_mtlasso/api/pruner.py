@@ -61,7 +61,6 @@ from tp_mtlasso.structure.counts import Sizes
 from tp_mtlasso.structure.graph.adapters import (
     adapter_of,
     find_adapter,
-    forget_discoveries,
     pruning_functions,
 )
 from tp_mtlasso.structure.graph.layer import Supports
@@ -342,7 +341,6 @@ class MultiTaskLassoPruner(tp.pruner.BasePruner):  # type: ignore[misc]
         self.current_step = 0
         self.iterative_pruning_ratio_scheduler = iterative_pruning_ratio_scheduler
         self.report: PruningReport | None = None
-        forget_discoveries(model)
         adapters = {m: adapter for m in model.modules() if (adapter := find_adapter(m))}
         self.layer_init_in_ch = {m: a.get_in_channels(m) for m, a in adapters.items()}
         self.layer_init_out_ch = {m: a.get_out_channels(m) for m, a in adapters.items()}

@@ -211,8 +211,7 @@ def main() -> None:
 @click.option(
     "--steps",
     type=click.IntRange(1),
-    help="The number of training steps in recovery, in place of --minutes. It gives the same "
-    "result on every run.",
+    help="The number of training steps in recovery, in place of --minutes.",
 )
 @click.option(
     "--int8/--no-int8",

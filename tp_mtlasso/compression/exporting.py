@@ -14,12 +14,12 @@ from tp_mtlasso.data.signature import Signature
 from tp_mtlasso.errors import ModelError
 from tp_mtlasso.io.onnx.axes import Axes, dynamic_axes, propose_dynamic_shapes
 from tp_mtlasso.io.onnx.export import trace_with_axes
-from tp_mtlasso.model.calling import overriding_attributes
 from tp_mtlasso.model.libraries.transformers import plain_attention_overrides
 from tp_mtlasso.model.packing import finalise_modules, unpack
 from tp_mtlasso.model.replacement.attention import Attention
 from tp_mtlasso.model.state import tentatively
 from tp_mtlasso.model.transaction import transaction
+from tp_mtlasso.utils.attributes import overriding_attributes
 
 if TYPE_CHECKING:
     import onnx_ir as ir

@@ -40,6 +40,9 @@ class DataTuning:
     max_judging_samples: int = 1200
     # Under that search or with recovery, the refit uses no more than this. Recovery gets the rest.
     enough_fitted_images: int = 512
+    # Small images give each layer few rows and cost little, so as many are taken as have this many
+    # values together. That is 512 colour images of 100 × 100 pixels.
+    enough_fitted_values: int = 15_360_000
     enough_fitted_tokens: int = 16_000
     fitted_tokens_per_feature: int = 8  # A model with wide layers needs this many, if that is more.
     min_fitted_samples: int = 32

@@ -1,7 +1,7 @@
 """Calling a model on a batch reproducibly, whatever the signature of its `forward` is."""
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from tp_mtlasso.utils.attributes import Switch, overriding_attributes
 from tp_mtlasso.utils.dispatch.noise import Noise
 from tp_mtlasso.utils.dispatch.rehearsal import raising_device_asserts
 from tp_mtlasso.utils.trees import map_tensors, tensors
@@ -16,7 +17,6 @@ from tp_mtlasso.utils.trees import map_tensors, tensors
 T = TypeVar("T")
 Inputs = tuple[Any, ...] | dict[str, Any]
 ForwardFn = Callable[[nn.Module, Any], Any]
-Switch = tuple[object, str, object]  # An object, the name of an attribute, and the value to set.
 
 
 def as_arguments(batch: Any) -> Inputs:
@@ -180,16 +180,6 @@ def inference_state(model: nn.Module) -> Iterator[None]:
         )
         model.eval()
         undo.enter_context(overriding_attributes(plain_forward_overrides(model)))
-        yield
-
-
-@contextmanager
-def overriding_attributes(switches: Iterable[Switch]) -> Iterator[None]:
-    """Set each `(object, attribute, value)` inside the block, then restore the old values."""
-    with ExitStack() as undo:
-        for owner, name, value in switches:
-            undo.callback(setattr, owner, name, getattr(owner, name))
-            setattr(owner, name, value)
         yield
 
 

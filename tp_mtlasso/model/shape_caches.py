@@ -5,7 +5,6 @@ empty, the values are computed in the graph instead, for whatever size arrives.
 """
 
 import dis
-import inspect
 from collections import UserDict
 from collections.abc import Callable
 from functools import cache
@@ -15,6 +14,7 @@ from torch import nn
 
 from tp_mtlasso.model.calling import find_failing
 from tp_mtlasso.model.state import tentatively
+from tp_mtlasso.utils.attributes import iterate_methods
 
 Attribute = tuple[nn.Module, str]
 
@@ -86,11 +86,9 @@ def _is_table_by_size(value: object) -> bool:
 @cache
 def _find_names_assigned_later(kind: type) -> set[str]:
     """Return the attributes that the class's own methods assign to, other than its constructor."""
-    classes = (base for base in kind.__mro__ if not base.__module__.startswith("torch.nn"))
-    methods = (m for base in classes for name, m in vars(base).items() if name != "__init__")
     return {
         step.argval
-        for method in filter(inspect.isfunction, methods)
-        for step in dis.get_instructions(inspect.unwrap(method))
-        if step.opname == "STORE_ATTR"
+        for name, method in iterate_methods(kind, leave_out="torch.nn")
+        for step in dis.get_instructions(method)
+        if name != "__init__" and step.opname == "STORE_ATTR"
     }

@@ -10,9 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from tp_mtlasso.model.calling import (
-    Switch,
     inference_state,
-    overriding_attributes,
     plain_forward_overrides,
     result_or_error,
 )
@@ -25,6 +23,7 @@ from tp_mtlasso.model.state import (
     named_state,
     tentatively,
 )
+from tp_mtlasso.utils.attributes import Switch, overriding_attributes
 from tp_mtlasso.utils.half import HALF_PRECISION, HalfLayers, to_float32
 
 OptimizerT = TypeVar("OptimizerT", bound=Optimizer)

@@ -11,7 +11,8 @@ import torch
 from torch import nn
 
 from tests.networks import same_state
-from tp_mtlasso.compression.recovery.training import Ending, TrainingOptions, train
+from tp_mtlasso.compression.recovery.stopping import Ending
+from tp_mtlasso.compression.recovery.training import TrainingOptions, train
 from tp_mtlasso.utils.interruption.safeguard import SAFEGUARD
 
 

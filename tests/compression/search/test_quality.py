@@ -163,3 +163,25 @@ def test_int8_alone_ships_and_no_cut_is_tried_if_the_samples_leave_no_margin(mon
     monkeypatch.setattr(Judge, "try_out", lambda *a: replace(try_out(*a), strain=1.5))
     report = search(trained_mlp(), int8=True, latency_fn=times_files(0.4)).step()
     assert [trial.kind for trial in report.trials] == ["int8 alone"] and report.int8
+
+
+def test_steps_of_recovery_that_were_asked_for_and_never_taken_are_reported(monkeypatch):
+    try_out = Judge.try_out
+    monkeypatch.setattr(Judge, "try_out", lambda *a: replace(try_out(*a), strain=1.5))
+    pruner = search(trained_mlp(), int8=True, latency_fn=times_files(0.4), recover=20)
+    with pytest.warns(mtl.MTLassoWarning, match="Recovery was not run"):
+        assert pruner.step().recovery is None
+
+
+def test_recovery_starts_from_the_cut_that_only_just_missed(monkeypatch):
+    try_out = Judge.try_out
+
+    def judge_by_size(*arguments):
+        judgement = try_out(*arguments)
+        strain = 1.5 if judgement.trial.macs < 0.5 and judgement.trial.kind == "cut" else 0.6
+        return replace(judgement, strain=strain)
+
+    monkeypatch.setattr(Judge, "try_out", judge_by_size)
+    trials = search(trained_mlp(), recover=4).step().trials
+    missed = [trial.macs for trial in trials if trial.kind == "cut" and trial.macs < 0.5]
+    assert next(trial.macs for trial in trials if trial.kind == "recovered") in missed

@@ -65,6 +65,11 @@ def kept_columns(regression: Regression, inputs: Inputs, supports: Supports) -> 
         for layer, port in inputs
         if layer in supports
     ]
+    return columns_except(regression, dropped)
+
+
+def columns_except(regression: Regression, dropped: list[Tensor]) -> Tensor:
+    """Return the indices of the regression's features that are in none of the `dropped` lists."""
     empty = torch.zeros(0, dtype=torch.long, device=regression.prior.device)
     return complement(torch.cat([empty, *dropped]), regression.prior.shape[1])
 

@@ -18,6 +18,7 @@ from tp_mtlasso.calibration.statistics import Collector, collecting
 from tp_mtlasso.compression.reconstruction.fitting import (
     Inputs,
     build_regression,
+    columns_except,
     find_layer_inputs,
     write_refit,
 )
@@ -300,8 +301,7 @@ class Sweep:
 
         def find_kept_columns() -> Tensor:
             dropped = [x.columns_outside(supports[x.layer]) for x in offers if x.layer in supports]
-            empty = torch.zeros(0, dtype=torch.long, device=regression.prior.device)
-            return complement(torch.cat([empty, *dropped]), regression.prior.shape[1])
+            return columns_except(regression, dropped)
 
         for offer in offers:
             if (layer := offer.layer) not in supports:

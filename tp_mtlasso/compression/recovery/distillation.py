@@ -21,15 +21,15 @@ from tp_mtlasso.compression.recovery.augmentation import (
     default_augmentation,
 )
 from tp_mtlasso.compression.recovery.budget import Workload
+from tp_mtlasso.compression.recovery.learning_rate import Weights
 from tp_mtlasso.compression.recovery.loss import Loss
 from tp_mtlasso.compression.recovery.minibatches import Minibatches
+from tp_mtlasso.compression.recovery.stopping import Ending
 from tp_mtlasso.compression.recovery.targets import TargetStore
 from tp_mtlasso.compression.recovery.training import (
-    Ending,
     Milestone,
     TrainingOptions,
     TrainingResult,
-    Weights,
     estimate_training_bytes,
     set_weights,
     train,
@@ -87,6 +87,11 @@ class RecoveryOptions:
                 "`augment` cannot be honoured: only `recover` uses it. Turn `recover` on, or leave "
                 "`augment` out."
             )
+
+    @property
+    def has_set_length(self) -> bool:
+        """Whether the user has chosen the minutes or the steps."""
+        return self.minutes is not None or not isinstance(self.recover, bool)
 
 
 def check_recovery(student: Student, calibration: Calibration, options: RecoveryOptions) -> None:

@@ -11,7 +11,7 @@ from tp_mtlasso.compression.recovery.tuning import TUNING
 from tp_mtlasso.data.pieces import Piece, group_by_kind, join_pieces, split_into_pieces
 from tp_mtlasso.data.processes import Processes
 from tp_mtlasso.data.samples import Samples
-from tp_mtlasso.data.splitting.holdout import drop_copies
+from tp_mtlasso.data.splitting.holdout import drop_related_pieces
 from tp_mtlasso.utils.trees import tensors, with_tensors
 
 
@@ -54,7 +54,7 @@ class Minibatches:
         overflow, padding = self._samples.overflow, self._samples.padding
         for pieces in overflow.iterate_rest(epoch) if overflow else ():
             if pieces:
-                yield drop_copies(pieces, self._judging, padding, Processes())
+                yield drop_related_pieces(pieces, self._judging, padding)
         yield self._resident
 
     def _split(self, batches: list[Any]) -> list[Piece]:

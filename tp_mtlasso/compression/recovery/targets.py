@@ -32,6 +32,7 @@ class TargetStore:
 
         A response that is looked up is on the CPU.
         """
+        # Among thousands of batches two could share a 32-bit `fingerprint`, and so a response.
         digest = hashlib.sha256(f"{name} {map_tensors(Tensor.size, batch)}".encode())
         for tensor in tensors(batch):
             digest.update(tensor.contiguous().numpy().data)

@@ -4,19 +4,19 @@ The loop knows nothing of pruning. `distillation.py` applies it to the search's 
 """
 
 import math
-import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from enum import Enum, auto
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from tp_mtlasso.compression.recovery.learning_rate import Weights, estimate_learning_rate
 from tp_mtlasso.compression.recovery.optimizer import WhitenedAdam
+from tp_mtlasso.compression.recovery.stopping import Ending, Losses, has_gained, is_still_gaining
 from tp_mtlasso.compression.recovery.tuning import TUNING
 from tp_mtlasso.compression.recovery.whitening import measure_whitenings
 from tp_mtlasso.data.pieces import count_samples
@@ -28,25 +28,11 @@ from tp_mtlasso.model.transaction import Transaction, allow_recurrent_backward, 
 from tp_mtlasso.utils.interruption.safeguard import SAFEGUARD
 
 TeacherT = TypeVar("TeacherT")
-Weights = dict[Tensor, Tensor]  # A value for each trained parameter.
+
 
 # Training keeps this many copies of each weight: the gradient, Adam's two moments, the average,
 # the best weights, a whitening matrix, and the copy that a step makes.
 _WEIGHT_COPIES = 7
-
-
-class Ending(Enum):
-    """The reason why training ended."""
-
-    COMPLETED = auto()  # All the steps were taken, or the time is up.
-    NO_GAIN = auto()  # The held-out loss did not fall, or has stopped falling.
-    GOOD_ENOUGH = auto()
-    OUT_OF_BATCHES = auto()
-    INTERRUPTED = auto()  # A signal such as Ctrl-C arrived, and `SAFEGUARD` deferred it.
-    STALLED = auto()  # The held-out loss kept rising, even at lower learning rates.
-    NAN_GRADIENTS = auto()
-    BACKWARD_FAILS = auto()
-    NOTHING_TO_TRAIN = auto()  # The student has no unfrozen linear or convolutional layer.
 
 
 @dataclass(frozen=True)
@@ -166,19 +152,12 @@ def set_weights(weights: Weights) -> None:
         parameter.data = value
 
 
-class _Losses(NamedTuple):
-    """A loss summed over samples: its first term, and the sum of all its terms."""
-
-    deciding: float
-    total: float
-
-
 @dataclass
 class _State:
     """All that changes during training, apart from the student and the optimizer."""
 
     learning_rate: float  # The peak rate, before the warm-up and the decay.
-    history: list[_Losses]  # The held-out losses of the initial weights, and at each later check.
+    history: list[Losses]  # The held-out losses of the initial weights, and at each later check.
     best_loss: float
     best: Weights
     average: Weights  # A running average, which is less noisy than the latest weights.
@@ -336,21 +315,10 @@ class _Loop:
             return None
         if state.best_loss < options.good_enough * history[0].deciding:
             return Ending.GOOD_ENOUGH
-        first, earlier, recent = (
-            history[0],
-            history[: -TUNING.patience],
-            history[-TUNING.patience :],
-        )
-        has_gained = min(x.total for x in history) < first.total
-        has_gained &= state.best_loss < first.deciding or options.has_new_data
         # A run that was resumed after its trial has passed that already.
-        has_gained |= options.start is not None and options.start.steps > options.trial_steps
-        # The first checks follow each other too closely to show that the gains have ended.
-        is_gaining = len(earlier) < TUNING.patience or any(
-            min(x[term] for x in recent) < (1 - TUNING.min_gain) * min(x[term] for x in earlier)
-            for term in range(len(first))
-        )
-        return None if has_gained and is_gaining else Ending.NO_GAIN
+        is_resumed = options.start is not None and options.start.steps > options.trial_steps
+        has_passed_trial = is_resumed or has_gained(history, has_new_data=options.has_new_data)
+        return None if has_passed_trial and is_still_gaining(history) else Ending.NO_GAIN
 
     def _keep(self, state: _State, progress: float) -> None:
         """Hand the best weights so far to the caller, as a milestone at this `progress`."""
@@ -367,45 +335,14 @@ class _Loop:
         set_weights(state.best)
 
     def _estimate_learning_rate(self, optimizer: WhitenedAdam) -> float:
-        """Estimate the initial learning rate, from the loss after a random step and from its size.
-
-        A random step hardly moves a model with few outputs, whereas one along the gradient does.
-        That changes a neuron's output by about its relative size times the root of its inputs.
-        """
-        noise = optimizer.random_step(torch.Generator().manual_seed(self._options.seed))
-        sizes = {
-            p: float(step.norm() / p.detach().norm().clamp(min=1e-30)) for p, step in noise.items()
-        }
-        effect = statistics.median(
-            size * p[0].numel() ** 0.5 for p, size in sizes.items() if p.dim() > 1
-        )
-        by_loss = self._find_harmless_rate(
-            noise, TUNING.first_trial_size / statistics.median_low(sizes.values())
-        )
-        return min(by_loss, TUNING.max_step_effect * self._options.error / effect)
-
-    def _find_harmless_rate(self, noise: Weights, rate: float) -> float:
-        """Return the rate at which the step `noise` adds little to the loss. Try `rate` first."""
+        """Return the initial learning rate, as a random step shows it on a part of the probe."""
         count = math.ceil(TUNING.trial_probe_share * sum(map(count_samples, self._probe)))
         batches = take_first_batches(self._probe, count)
-        initial_loss = self._measure_losses(batches).deciding
-        if not initial_loss:
-            return 0.0
-        lowest, highest = TUNING.trusted_rises
-        for _ in range(TUNING.max_trials):
-            # Stepping both ways cancels the loss's linear term, and leaves the quadratic one.
-            perturbed = (
-                {p: p.data + sign * rate * step for p, step in noise.items()} for sign in (1, -1)
-            )
-            total = sum(self._measure_losses_at(weights, batches).deciding for weights in perturbed)
-            rise = total / (2 * initial_loss) - 1
-            if lowest < rise < highest:
-                return rate * math.sqrt(TUNING.noise_loss_share / rise)
-            if math.isfinite(rise):
-                rate *= min(math.sqrt(TUNING.trial_rise / max(rise, 1e-3)), 10)
-            else:
-                rate *= 0.1
-        return rate * math.sqrt(TUNING.noise_loss_share / TUNING.trial_rise)
+        return estimate_learning_rate(
+            optimizer.random_step(torch.Generator().manual_seed(self._options.seed)),
+            lambda weights: self._measure_losses_at(weights, batches).deciding,
+            self._options.error,
+        )
 
     def _compute_gradients(self, optimizer: WhitenedAdam, batch: Any) -> bool:
         """Set the gradients for `batch`, summed over the ranks. Return whether they are usable."""
@@ -435,18 +372,18 @@ class _Loop:
             except RuntimeError:  # An activation was overwritten, or an operator has no derivative.
                 self._backward_fails = True
 
-    def _measure_losses_at(self, weights: Weights, batches: Sequence[Any]) -> _Losses:
+    def _measure_losses_at(self, weights: Weights, batches: Sequence[Any]) -> Losses:
         """Return the losses on `batches` that the student would have with `weights`."""
         with Values(self._student).active():
             set_weights(weights)
             return self._measure_losses(batches)
 
-    def _measure_losses(self, batches: Sequence[Any]) -> _Losses:
+    def _measure_losses(self, batches: Sequence[Any]) -> Losses:
         """Return the losses summed over the samples of `batches` on all ranks."""
         with torch.no_grad():
             terms = [count_samples(batch) * self._loss(batch).flatten() for batch in batches]
         sums = sum(float(x[0]) for x in terms), sum(float(x.sum()) for x in terms)
-        return _Losses(*map(self._processes.sum, sums))
+        return Losses(*map(self._processes.sum, sums))
 
 
 def _copy_weights(weights: Weights) -> Weights:

@@ -4,6 +4,9 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
+
+import numpy as np
 
 from tp_mtlasso.compression.context import Context
 from tp_mtlasso.compression.finishing import recover
@@ -18,7 +21,20 @@ from tp_mtlasso.compression.search.widths import Limits
 from tp_mtlasso.compression.shipping import MIN_GAIN
 from tp_mtlasso.errors import InfeasibleError, ModelError
 from tp_mtlasso.model.metrics.criterion import Quality
+from tp_mtlasso.structure.size import Widths
 from tp_mtlasso.utils.interruption.safeguard import SAFEGUARD
+
+_NOT_RECOVERED = (
+    "Recovery was not run, although its length was set. The search found no deeper cut that "
+    "recovery could be expected to bring back."
+)
+
+
+class _Miss(NamedTuple):
+    """A cut that did not pass, as it was before int8, and its strain."""
+
+    candidate: Candidate
+    strain: float
 
 
 class QualitySearch:
@@ -33,6 +49,7 @@ class QualitySearch:
         self._limits, self._quality = limits, quality
         self._trials: list[Trial] = []
         self._best: Candidate | None = None  # This is the fastest candidate that has passed.
+        self._nearest_miss: _Miss | None = None  # It is kept so that recovery can start from it.
         self._recovery_gains = True  # If it did not, the plain cuts have shown all there is.
 
     def find_fastest(self) -> Candidate:
@@ -54,6 +71,9 @@ class QualitySearch:
             )
         if (best.speedup or 1) < MIN_GAIN and best.is_dense:
             best = replace(best, warnings=(*best.warnings, self._explain_no_gain()))
+        recoverer, kinds = self._context.recoverer, {trial.kind for trial in self._trials}
+        if recoverer and recoverer.options.has_set_length and "recovered" not in kinds:
+            best = replace(best, warnings=(*best.warnings, _NOT_RECOVERED))
         return replace(best, trials=tuple(self._trials), is_final=True)
 
     def _try_uncut(self) -> tuple[Candidate, float]:
@@ -110,10 +130,16 @@ class QualitySearch:
         latency, options = speed.fit_latency_model(), search.options_after_global_ratios()
         guide = DepthGuide(latency, floor)
 
+        def build(widths: Widths) -> Candidate:
+            miss = self._nearest_miss
+            if miss and np.array_equal(miss.candidate.widths(search.student), widths):
+                return miss.candidate
+            return search.build_candidate(widths)
+
         def try_at(path: Path, depth: float, *, recovered: bool = False) -> Outcome:
             widths = guide.find_widths(path, depth)
             try:
-                strain, speedup = self._try_cut(search.build_candidate(widths), recovered=recovered)
+                strain, speedup = self._try_cut(build(widths), recovered=recovered)
             except InfeasibleError:  # Factors may cost more than the cap allows.
                 strain, speedup = math.inf, 1.0
             except ModelError:  # One shape that cannot be exported must not cost a passing model.
@@ -126,7 +152,9 @@ class QualitySearch:
             options, latency, lambda widths: guide.depth_of(widths) >= TUNING.first_depth
         )
         depth = guide.guess_first_depth(paths[0], search.predict_error, uncut.distance.error)
-        seen = [min((try_at(path, depth) for path in paths), key=guide.rate)]
+        seen = [try_at(paths[0], depth)]
+        if seen[0].strain > TUNING.rival_strain:
+            seen = [min([*seen, *(try_at(path, depth) for path in paths[1:])], key=guide.rate)]
         while (proposal := guide.propose_depth(seen, 1.0)) is not None:
             passing, failing = find_bracket(seen, 1.0)
             is_narrow = failing - passing < TUNING.narrow_bracket
@@ -144,9 +172,10 @@ class QualitySearch:
         if self._best is not None:
             SAFEGUARD.protect()  # From here on, the command has a model to save.
         passing, _ = find_bracket(plain, 1.0)
-        depth = guide.propose_depth(plain, TUNING.recoverable_strain)
-        if depth is None:  # A cut that was tried is about that deep already.
-            depth, _ = find_bracket(plain, TUNING.recoverable_strain)
+        # A near miss has been refitted already, and is the cut that recovery is likeliest to save.
+        depths = (x.depth for x in plain if 1 < x.strain <= TUNING.recoverable_strain)
+        depth = min((x for x in depths if x > passing + RESOLUTION), default=None)
+        depth = depth or guide.propose_depth(plain, TUNING.recoverable_strain)
         seen: list[Outcome] = []
         while depth is not None and depth > passing + RESOLUTION:
             seen.append(try_at(depth))
@@ -161,11 +190,14 @@ class QualitySearch:
             before = candidate.distance.signal_error
             candidate = recover(candidate, self._context, 1 / TUNING.recovered_cuts)
             self._recovery_gains = candidate.distance.signal_error < before
-        candidate = self._shipper.time(self._shipper.quantize(candidate))
-        strain = self._record(candidate, "recovered" if recovered else "cut").strain
-        if strain <= 1 and self._is_worth_more(candidate):
-            self._best = candidate
-        return strain, candidate.speedup or 1.0
+        finished = self._shipper.time(self._shipper.quantize(candidate))
+        strain = self._record(finished, "recovered" if recovered else "cut").strain
+        if strain <= 1 and self._is_worth_more(finished):
+            self._best = finished
+        nearest = self._nearest_miss.strain if self._nearest_miss else math.inf
+        if self._context.recoverer is not None and not recovered and 1 < strain < nearest:
+            self._nearest_miss = _Miss(candidate, strain)
+        return strain, finished.speedup or 1.0
 
     def _is_worth_more(self, candidate: Candidate) -> bool:
         """Return whether `candidate` is measurably faster than the best that has passed."""

@@ -102,11 +102,19 @@ class Copies:
 
         Of unfitted samples that are near-copies of each other, only the first is returned.
         """
-        is_fitted = np.array([digest in fitted for digest in self.digests])
-        order = np.argsort(~is_fitted, kind="stable")
-        count = len(is_fitted)
-        is_first = _find_first_linked(self._link(order), count) == np.arange(count)
-        return {self.digests[number] for number in order[is_first & ~is_fitted[order]]}
+        earliest = self._find_earliest_copies(fitted)
+        return {digest for digest, copy in earliest.items() if copy == digest} - fitted
+
+    def find_unrelated(self, others: set[bytes]) -> set[bytes]:
+        """Return the digests of the samples that are not among `others`, nor near any of them."""
+        earliest = self._find_earliest_copies(others)
+        return {digest for digest, copy in earliest.items() if copy not in others}
+
+    def _find_earliest_copies(self, first: set[bytes]) -> dict[bytes, bytes]:
+        """Map each sample to the earliest of its near-copies and itself, with `first` put first."""
+        order = np.argsort([digest not in first for digest in self.digests], kind="stable")
+        earliest = order[_find_first_linked(self._link(order), len(order))]
+        return {self.digests[a]: self.digests[b] for a, b in zip(order, earliest, strict=True)}
 
     def _link(self, order: NDArray[np.intp]) -> Links:
         """Return pairs of near-copies as a 2 × pairs array of positions in `order`.

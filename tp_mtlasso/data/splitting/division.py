@@ -5,12 +5,13 @@ is honest only on samples that chose nothing.
 """
 
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any
 
 from tp_mtlasso.data.pieces import Piece
 from tp_mtlasso.data.processes import Processes
 from tp_mtlasso.data.splitting.holdout import drop_copies, hold_out
+from tp_mtlasso.data.splitting.topics import find_topics
 from tp_mtlasso.data.tuning import TUNING
 from tp_mtlasso.errors import DataError
 from tp_mtlasso.model.padding import Padding
@@ -84,7 +85,8 @@ def divide_samples(
     fit, spare = _divide_fitted(fit, widest, processes) if is_limited else (fit, [])
     # An explicit target is a promise about the user's validation data, so all of that must count.
     if not has_test and (chooses_by_verdict or not isinstance(validation, list)):
-        held_out, test = _divide_held_out(held_out, processes.sum(len(fit)), processes, uses)
+        topics = find_topics(held_out, padding, processes)
+        held_out, test = _divide_held_out(held_out, topics, processes.sum(len(fit)), uses)
     return Division(fit, held_out, test, spare, processes.sum(dropped), all_copies)
 
 
@@ -94,16 +96,17 @@ def limit_held_out_share(share: float, count: int) -> float:
 
 
 def _divide_held_out(
-    held_out: list[Piece], fitted: int, processes: Processes, uses: Uses
+    held_out: list[Piece], topics: list[list[bytes]], fitted: int, uses: Uses
 ) -> tuple[list[Piece], list[Piece]]:
     """Divide held-out samples into those that guide the search, and those that judge its result.
 
     The second list is empty if there are too few for both.
 
     Args:
+        topics: The digests of all processes' held-out samples, in groups that stay together.
         fitted: The number of fitted samples in all processes.
     """
-    digests = sorted(processes.gather_lists([piece.digest for piece in held_out]))
+    digests = list(chain(*topics))
     if uses.chooses_by_verdict:
         count = max(min(len(digests) // 2, TUNING.max_choosing_samples), TUNING.min_part_samples)
         least = TUNING.min_part_samples
@@ -114,6 +117,9 @@ def _divide_held_out(
         least = TUNING.enough_choosing_samples
     if len(digests) - count < least:
         return held_out, []
+    # The division moves back to the start of a topic, unless one topic would take most samples.
+    start = max(end for end in accumulate(map(len, topics), initial=0) if end <= count)
+    count = start if 2 * start > count else count
     judging = set(digests[count:])
     return (
         [piece for piece in held_out if piece.digest not in judging],
@@ -134,7 +140,11 @@ def _divide_fitted(
         tokens = max(TUNING.enough_fitted_tokens, TUNING.fitted_tokens_per_feature * widest)
         shares = [ids.numel() / tokens for ids in first]
     else:
-        shares = [len(x) * (x.dim() > 2) / TUNING.enough_fitted_images for x in first]
+        shares = [
+            (x.dim() > 2)
+            * min(len(x) / TUNING.enough_fitted_images, x.numel() / TUNING.enough_fitted_values)
+            for x in first
+        ]
     count = sum(total * processes.count < 1 for total in accumulate(shares)) + 1
     count = max(count, TUNING.min_fitted_samples)
     return pieces[:count], pieces[count:]

@@ -40,7 +40,7 @@ def hold_out(pieces: list[Piece], share: float, padding: Padding, processes: Pro
         DataError: There are too few distinct samples to fill both sides.
     """
     copies = Copies.of(pieces, padding, processes)
-    groups = sorted(copies.find_groups(), key=_group_sort_key)
+    groups = sorted(copies.find_groups(), key=sort_key_of_group)
     size_limit = max(TUNING.large_group_share * len(copies.digests), TUNING.large_group_size)
     eligible = [group for group in groups if len(group) <= size_limit]
     is_mostly_large_groups = 2 * sum(map(len, eligible)) < len(copies.digests)
@@ -75,6 +75,13 @@ def drop_copies(
     return _keep_one_per_digest(held_out, counted, processes)
 
 
+def drop_related_pieces(pieces: list[Piece], judging: list[Piece], padding: Padding) -> list[Piece]:
+    """Return `pieces` without the copies of `judging` ones. Copies of each other all stay."""
+    copies = Copies.of(judging + pieces, padding, Processes())
+    unrelated = copies.find_unrelated({piece.digest for piece in judging})
+    return [piece for piece in pieces if piece.digest in unrelated]
+
+
 def split_samples(samples: list[Any], share: float, seed: int) -> tuple[list[Any], list[Any]]:
     """Split one-sample batches into a fitted and a held-out list, keeping near-copies together.
 
@@ -96,7 +103,7 @@ def split_samples(samples: list[Any], share: float, seed: int) -> tuple[list[Any
     return [s for s in samples if id(s) in fitted], [s for s in samples if id(s) not in fitted]
 
 
-def _group_sort_key(group: list[bytes]) -> bytes:
+def sort_key_of_group(group: list[bytes]) -> bytes:
     """Return a pseudo-random sort key for a sorted group of digests, whatever the group's size.
 
     The smallest digest itself would put the largest groups first, so it is reversed.

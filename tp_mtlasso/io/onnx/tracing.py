@@ -17,11 +17,12 @@ from tp_mtlasso.errors import ModelError, first_line
 from tp_mtlasso.io.onnx.axes import Axes
 from tp_mtlasso.io.onnx.initializers import REMOVALS
 from tp_mtlasso.io.onnx.runtime import named_outputs
-from tp_mtlasso.model.calling import call, overriding_attributes
+from tp_mtlasso.model.calling import call
 from tp_mtlasso.model.libraries.transformers import exportable_experts
 from tp_mtlasso.model.replacement.stand_ins import Removals
 from tp_mtlasso.model.shape_caches import empty_shape_caches
 from tp_mtlasso.model.state import tentatively
+from tp_mtlasso.utils.attributes import overriding_attributes
 from tp_mtlasso.utils.process import Muted, suppressing_warnings
 from tp_mtlasso.utils.trees import tensors, with_tensors
 

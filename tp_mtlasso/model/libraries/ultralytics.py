@@ -1,10 +1,10 @@
 """Support for ultralytics' YOLO models. That package is never imported: they are known by name."""
 
-from contextlib import ExitStack
 from typing import Any
 
 from torch import Tensor, nn
 
+from tp_mtlasso.utils.attributes import overriding_attributes
 from tp_mtlasso.utils.trees import tensors
 
 
@@ -33,11 +33,9 @@ def before_suppression(model: nn.Module, batch: Any) -> Tensor | list[Tensor]:
     """
     head: Any = find_yolo_head(model)
     has_both_heads = all(getattr(head, name, None) is not None for name in ("cv2", "one2one_cv2"))
-    with ExitStack() as undo:
-        # An end-to-end head would keep only the best anchors, in an order that any change upsets.
-        if has_both_heads and head.end2end:
-            undo.callback(setattr, head, "end2end", True)
-            head.end2end = False
+    # An end-to-end head would keep only the best anchors, in an order that any change upsets.
+    is_end_to_end = has_both_heads and head.end2end
+    with overriding_attributes([(head, "end2end", False)] if is_end_to_end else []):
         decoded, raw = model(tensors(batch)[0])
     second = {n: y for n, y in raw["one2one"].items() if n != "feats"} if has_both_heads else {}
     outputs = tensors([decoded, second])

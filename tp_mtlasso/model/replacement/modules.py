@@ -1,7 +1,6 @@
 """Replacing a module or its `forward`, and checking whether a replacement is safe."""
 
 import dis
-import inspect
 import re
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -10,6 +9,8 @@ from itertools import pairwise
 from typing import Any
 
 from torch import nn
+
+from tp_mtlasso.utils.attributes import iterate_methods
 
 # Methods with these words in their names are assumed not to run during inference.
 _NOT_AT_RUN_TIME = re.compile("init|reset|prune|load|resize|repr|fuse|reparam")
@@ -38,15 +39,11 @@ def _children_with_attributes_read(parent: type) -> set[str]:
 
     This scans the bytecode for chained attribute reads, since no single run takes every branch.
     """
-    classes = (kind for kind in parent.__mro__ if kind is not nn.Module)
-    methods = (
-        m for kind in classes for n, m in vars(kind).items() if not _NOT_AT_RUN_TIME.search(n)
-    )
-    functions = (inspect.unwrap(m) for m in methods if inspect.isfunction(m))
     return {
         child.argval
-        for function in filter(inspect.isfunction, functions)
-        for child, attribute in pairwise(dis.get_instructions(function))
+        for name, method in iterate_methods(parent, leave_out=nn.Module.__module__)
+        if not _NOT_AT_RUN_TIME.search(name)
+        for child, attribute in pairwise(dis.get_instructions(method))
         if child.opname == attribute.opname == "LOAD_ATTR"
     }
 

@@ -15,13 +15,12 @@ from tp_mtlasso.structure.graph.cutting import is_joint_norm
 from tp_mtlasso.structure.graph.grouping import (
     CandidateGroup,
     Unsupported,
-    common_ancestor,
-    integer_attributes,
     members_losing_outputs,
     role_of,
 )
 from tp_mtlasso.structure.graph.layer import HiddenLayer, Port, Role
 from tp_mtlasso.structure.graph.tracing import Node, Trace, operation_name, shape_of
+from tp_mtlasso.structure.graph.width_attributes import common_ancestor, integer_attributes
 
 # These are the names under which attention modules commonly store their sizes.
 _HEAD_COUNTS = ("num_heads", "num_attention_heads", "n_heads", "n_head", "nhead", "heads")

@@ -1,8 +1,6 @@
 """Code that turns the dependency graph into candidate hidden layers, which are not yet tested."""
 
-import inspect
 import math
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,15 +13,17 @@ from scipy.sparse.csgraph import connected_components
 from torch import nn
 
 from tp_mtlasso.model.libraries.peft import makes_rank
-from tp_mtlasso.model.replacement.modules import ancestors
 from tp_mtlasso.structure.graph.adapters import adapter_of, find_adapter
 from tp_mtlasso.structure.graph.channels import ChannelFollower, CoupledGroup, Owners
 from tp_mtlasso.structure.graph.cutting import is_joint_norm
 from tp_mtlasso.structure.graph.layer import HiddenLayer, Port, Role
 from tp_mtlasso.structure.graph.tracing import Node, Trace, find_weight, operation_name, shape_of
+from tp_mtlasso.structure.graph.width_attributes import (
+    guess_split_attributes,
+    guess_width_attributes,
+)
 from tp_mtlasso.utils import compat
 
-_WIDTH_ATTRIBUTE = re.compile("chan|dim|size|feat|width|hidden|planes|d_model")
 OUTPUTS = "its channels are the model's outputs"
 _HIDDEN_SIZE_ADVICE = "pass `prune_hidden_size=True` to narrow it"
 
@@ -178,22 +178,6 @@ def joint_axis(node: Node, size: int) -> int | None:
     return 1 if channels_first or shape_of(node)[-1] != size else -1
 
 
-def common_ancestor(model: nn.Module, names: list[str]) -> nn.Module:
-    """Return the innermost module of `model` that strictly contains everything in `names`."""
-    paths = zip(*(name.split(".")[:-1] for name in names), strict=False)
-    shared = []
-    for parts in paths:
-        if len(set(parts)) > 1:
-            break
-        shared.append(parts[0])
-    return model.get_submodule(".".join(shared))
-
-
-def integer_attributes(module: nn.Module) -> dict[str, int]:
-    """Return the module's instance attributes that are plain integers, by name."""
-    return {name: value for name, value in vars(module).items() if type(value) is int}
-
-
 def _guess_hidden_layers(
     trace: Trace, name: str, group: CoupledGroup, streams: bool
 ) -> list[HiddenLayer]:
@@ -238,10 +222,10 @@ def _guess_hidden_layers(
         except Unsupported as error:
             errors.append(error)
             continue
-        guesses += _guess_split_attributes(
+        guesses += guess_split_attributes(
             trace, layer, {channels // count for count in group.splits}
         )
-        guesses += _guess_width_attributes(trace, layer, channels)
+        guesses += guess_width_attributes(trace, layer, channels)
     if not guesses:
         raise errors[0]
     return guesses
@@ -284,66 +268,6 @@ def _build_hidden_layer(
     if not layer.consumers:
         raise Unsupported("no linear or convolutional layer reads these channels as a module")
     return layer
-
-
-def _guess_width_attributes(trace: Trace, layer: HiddenLayer, channels: int) -> list[HiddenLayer]:
-    """Return a copy of `layer` that also updates the attributes which seem to hold its width.
-
-    A module around the layer may assert the width, reshape to it, or create a state that wide. An
-    attribute counts if it equals `channels` or the number of neurons, is named like a size, and is
-    used by the module's methods. The list is empty if there is no such attribute.
-    """
-    enclosing = {
-        module: None for port in layer.ports for module in ancestors(trace.model, port.name)
-    }
-    attributes = tuple(
-        (module, name)
-        for module in enclosing
-        for name, value in integer_attributes(module).items()
-        if value in (channels, layer.width)
-        and _WIDTH_ATTRIBUTE.search(name)
-        and name in _names_used_by(module)
-    )
-    return [replace(layer, attributes=attributes)] if attributes else []
-
-
-def _names_used_by(module: nn.Module, calling: str | None = None) -> set[str]:
-    """Return the attribute and global names that the methods of a module's class refer to.
-
-    `__init__` and methods inherited from `torch.nn` are left out. If `calling` is given, only the
-    methods that refer to that name count.
-    """
-    kinds = (kind for kind in type(module).__mro__ if not kind.__module__.startswith("torch.nn"))
-    methods = (
-        inspect.unwrap(m)
-        for kind in kinds
-        for n, m in vars(kind).items()
-        if inspect.isfunction(m) and n != "__init__"
-    )
-    names = (set(method.__code__.co_names) for method in methods if inspect.isfunction(method))
-    return {name for used in names if calling is None or calling in used for name in used}
-
-
-def _guess_split_attributes(trace: Trace, layer: HiddenLayer, sizes: set[int]) -> list[HiddenLayer]:
-    """Return `layer`, and a copy for each attribute that may hold the size of a split's parts.
-
-    `split` most often takes its size from an attribute of an enclosing block, which a cut must then
-    update. Any integer attribute with a value in `sizes` gives a guess. Those that `forward` or a
-    method calling `split` refers to come before the unchanged `layer`, and the others after it.
-    """
-    block = common_ancestor(trace.model, [layer.name])
-    outermost = common_ancestor(trace.model, [port.name for port in layer.ports])
-    likely: list[HiddenLayer] = []
-    unlikely: list[HiddenLayer] = []
-    for module in outermost.modules() if sizes else ():
-        if any(inner is block for inner in module.modules()):
-            code = getattr(module.forward, "__code__", None)
-            read = _names_used_by(module, "split").union(code.co_names if code else ())
-            for name, value in integer_attributes(module).items():
-                if value in sizes:
-                    guesses = likely if name in read else unlikely
-                    guesses.append(replace(layer, attributes=((module, name),)))
-    return [*likely, layer, *unlikely]
 
 
 def _count_channels(trace: Trace, dependency: Any) -> int | None:

@@ -15,7 +15,12 @@ from tp_mtlasso.model.calling import Runner, only_input
 from tp_mtlasso.model.checks import run_and_check
 from tp_mtlasso.model.replacement.experts import is_stack_of_experts
 from tp_mtlasso.model.state import tentatively
-from tp_mtlasso.structure.graph.adapters import Adapter, find_adapter, pruning_functions
+from tp_mtlasso.structure.graph.adapters import (
+    Adapter,
+    find_adapter,
+    forget_discoveries,
+    pruning_functions,
+)
 from tp_mtlasso.structure.graph.cutting import (
     JointNormPruner,
     find_replacement_pruner,
@@ -90,6 +95,7 @@ class Trace(compat.DependencyGraph):
         self.irregular: set[nn.Module] = set()
         self._replacement_pruners: dict[Any, Any] = {}
         model = run.model
+        forget_discoveries(model)
         norms = {type(m): JointNormPruner() for m in model.modules() if is_joint_norm(m)}
         with tentatively(model), torch.enable_grad(), suppressing_warnings():
             for parameter in model.parameters():

@@ -20,9 +20,9 @@ class Adapter(tp.pruner.BasePruningFunc):  # type: ignore[misc]
     `register_adapter`. That is enough for a layer that acts on the last axis of its input. For
     another layout, also override `channel_axis`, `arranged` and `features`.
 
-    An adapter has no state: each method takes the layer as its first argument. It also serves as
-    Torch-Pruning's pruning function for the type. Tracing checks the adapter against the layer's
-    real output, and skips the layer if they disagree.
+    One adapter serves all layers of its type, so each method takes the layer as its first argument.
+    It is also Torch-Pruning's pruning function for the type. Tracing checks the adapter against the
+    layer's real output, and skips the layer if they disagree.
 
     In the shapes below, a *tap* is one position of a convolution's kernel, and "inputs" and
     "outputs" are the channels of one group. A linear layer has one tap and one group.
