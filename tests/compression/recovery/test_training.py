@@ -145,3 +145,13 @@ def test_the_loop_imports_nothing_of_the_search():
     folders = {part for name in loaded if name.startswith("tp_mtl") for part in name.split(".")}
     assert "training" in folders
     assert not folders & {"calibration", "reconstruction", "search", "config"}
+
+
+def test_training_gives_up_early_on_a_loss_that_it_cannot_reach(student, teacher, monkeypatch):
+    # At so low a learning rate the loss keeps falling, but by far less than is needed.
+    monkeypatch.setattr(
+        "tp_mtlasso.compression.recovery.training.estimate_learning_rate", lambda *_: 1e-5
+    )
+    hopeless = run(copy.deepcopy(student), teacher, stream(0), 200, trial_steps=16, needed=0.01)
+    assert (hopeless.steps, hopeless.ending) == (50, Ending.NO_GAIN)
+    assert run(student, teacher, stream(0), 200, trial_steps=16).steps > 50

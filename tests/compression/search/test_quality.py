@@ -178,7 +178,7 @@ def test_recovery_starts_from_the_cut_that_only_just_missed(monkeypatch):
 
     def judge_by_size(*arguments):
         judgement = try_out(*arguments)
-        strain = 1.5 if judgement.trial.macs < 0.5 and judgement.trial.kind == "cut" else 0.6
+        strain = 1.3 if judgement.trial.macs < 0.5 and judgement.trial.kind == "cut" else 0.6
         return replace(judgement, strain=strain)
 
     monkeypatch.setattr(Judge, "try_out", judge_by_size)

@@ -40,6 +40,7 @@ from tp_mtlasso.data.samples import take_first_batches
 from tp_mtlasso.errors import ArgumentError, first_line
 from tp_mtlasso.model.calling import device_of
 from tp_mtlasso.model.checks import run_and_check
+from tp_mtlasso.model.metrics.criterion import Quality
 from tp_mtlasso.model.state import Snapshot, tentatively
 from tp_mtlasso.model.teacher import Teacher
 from tp_mtlasso.utils.arguments import check_functions, check_integer, check_number
@@ -115,12 +116,15 @@ class Recoverer:
     cost_limit: float  # The cap on the weight-decay cost.
     _targets: TargetStore = field(default_factory=TargetStore)
 
-    def recover(self, start: Candidate, effort: float = 1.0) -> Candidate:
+    def recover(
+        self, start: Candidate, effort: float = 1.0, goal: Quality | None = None
+    ) -> Candidate:
         """Return `start` after training: no worse on the held-out samples, and under the cap.
 
         Args:
             start: A candidate whose distance from the teacher has been measured.
             effort: The share of the requested steps or time to take.
+            goal: The grade without which the result is of no use, or None if any gain counts.
         """
         before = start.distance
         if not 0 < before.signal_error < math.inf:
@@ -128,7 +132,7 @@ class Recoverer:
         try:
             with tentatively(self.student.model):
                 start.commit()
-                result = self._train(start, effort)
+                result = self._train(start, effort, goal)
                 best = self._blend_under_cap(start, result.weights)
         except Exception as error:
             if not SAFEGUARD.is_protecting:
@@ -141,7 +145,7 @@ class Recoverer:
         recovery = Recovery(result.steps, before.error, before.signal_error)
         return replace(best, recovery=recovery, warnings=warnings)
 
-    def _train(self, start: Candidate, effort: float) -> TrainingResult:
+    def _train(self, start: Candidate, effort: float, goal: Quality | None) -> TrainingResult:
         """Train the student, which holds `start`, from where a killed run left off if one did."""
         student, calibration = self.student, self.calibration
         samples, seed, processes = calibration.samples, calibration.seed, calibration.processes
@@ -150,7 +154,7 @@ class Recoverer:
             student.run, self.teacher, calibration.schema, probe, processes, self._targets
         )
         minibatches = Minibatches(samples, seed, processes)
-        options, augment = self._plan(start, effort, minibatches, probe)
+        options, augment = self._plan(start, effort, goal, minibatches, probe)
         entry = _name_journal_entry(start, student)
         if (earlier := processes.gather(read_entry(entry))[0]) is not None:
             report_line(f"Resuming recovery after the {earlier['steps']:,} steps of an earlier run")
@@ -175,7 +179,12 @@ class Recoverer:
         )
 
     def _plan(
-        self, start: Candidate, effort: float, minibatches: Minibatches, probe: list[Any]
+        self,
+        start: Candidate,
+        effort: float,
+        goal: Quality | None,
+        minibatches: Minibatches,
+        probe: list[Any],
     ) -> tuple[TrainingOptions, Augment]:
         """Return how long to train, and the augmentation to use, which may be none."""
         student, calibration, minutes = self.student, self.calibration, self.options.minutes
@@ -203,12 +212,15 @@ class Recoverer:
         if minutes is not None:
             options = replace(options, steps=workload.max_steps, seconds=60 * minutes * effort)
         elif self.options.recover is True:
-            enough = TUNING.settled_strain / max(self._measure_strain(start), 1e-9)
+            found = self.validation.assess(start.distance, calibration.samples.measured)
+            # A grade's strain grows with the square of the error, as the loss does.
+            enough = TUNING.settled_strain / max(found.measure_strain("close"), 1e-9)
             options = replace(
                 options,
                 trial_steps=workload.trial_steps,
                 has_new_data=workload.samples > 2 * workload.fitted,
                 good_enough=enough,
+                needed=1 / max(found.measure_strain(goal), 1e-9) if goal else math.inf,
             )
         return options, augment
 
@@ -226,11 +238,6 @@ class Recoverer:
             student_macs=3 * macs(start.widths(self.student)),
             plain_epochs=plain_epochs,
         )
-
-    def _measure_strain(self, start: Candidate) -> float:
-        """Return how much of the allowance for "close" the student uses, which holds `start`."""
-        found = self.validation.assess(start.distance, self.calibration.samples.measured)
-        return found.measure_strain("close")
 
     def _blend_under_cap(self, start: Candidate, trained: Weights) -> Candidate:
         """Return a rebalanced blend of `start` and `trained`, or `start` if no blend passes.

@@ -11,7 +11,7 @@ class Ending(Enum):
     """The reason why training ended."""
 
     COMPLETED = auto()  # All the steps were taken, or the time is up.
-    NO_GAIN = auto()  # The held-out loss did not fall, or has stopped falling.
+    NO_GAIN = auto()  # The held-out loss did not fall, has stopped falling, or falls too slowly.
     GOOD_ENOUGH = auto()
     OUT_OF_BATCHES = auto()
     INTERRUPTED = auto()  # A signal such as Ctrl-C arrived, and `SAFEGUARD` deferred it.
@@ -37,6 +37,17 @@ def has_gained(history: Sequence[Losses], *, has_new_data: bool) -> bool:
     lowest = Losses(*map(min, zip(*history, strict=True)))
     first = history[0]
     return lowest.total < first.total and (has_new_data or lowest.deciding < first.deciding)
+
+
+def is_behind(history: Sequence[Losses], progress: float, needed: float) -> bool:
+    """Return whether the deciding loss will not fall to the share `needed` of its first value.
+
+    Training gains most at its start. So a run that has used the share `progress` of its steps
+    should have come at least that share of the way.
+    """
+    lowest, first = min(x.deciding for x in history), history[0].deciding
+    is_late_enough = progress >= TUNING.min_progress_to_judge
+    return is_late_enough and first - lowest < progress * (1 - needed) * first
 
 
 def is_still_gaining(history: Sequence[Losses]) -> bool:

@@ -16,7 +16,13 @@ from torch import Tensor, nn
 
 from tp_mtlasso.compression.recovery.learning_rate import Weights, estimate_learning_rate
 from tp_mtlasso.compression.recovery.optimizer import WhitenedAdam
-from tp_mtlasso.compression.recovery.stopping import Ending, Losses, has_gained, is_still_gaining
+from tp_mtlasso.compression.recovery.stopping import (
+    Ending,
+    Losses,
+    has_gained,
+    is_behind,
+    is_still_gaining,
+)
 from tp_mtlasso.compression.recovery.tuning import TUNING
 from tp_mtlasso.compression.recovery.whitening import measure_whitenings
 from tp_mtlasso.data.pieces import count_samples
@@ -64,6 +70,8 @@ class TrainingOptions:
         has_new_data: Whether most samples are new to the student. A gain in the sum of the loss's
             terms then passes the trial, since the first term alone is noisy.
         good_enough: After the trial, training stops below this share of the first held-out loss.
+        needed: Training is of no use unless it reaches this share of the first held-out loss. It
+            stops once it has fallen behind on the way there, unless `trial_steps` is None.
         error: The student's relative error, in proportion to which the first steps are bounded.
         seed: The seed of the random step from which the first learning rate is estimated.
         processes: The ranks that train together, each on batches of its own.
@@ -78,6 +86,7 @@ class TrainingOptions:
     trial_steps: int | None = None
     has_new_data: bool = False
     good_enough: float = 0.0
+    needed: float = math.inf
     error: float = 1.0
     seed: int = 0
     processes: Processes = field(default_factory=Processes)
@@ -315,6 +324,8 @@ class _Loop:
             return None
         if state.best_loss < options.good_enough * history[0].deciding:
             return Ending.GOOD_ENOUGH
+        if options.start is None and is_behind(history, state.progress, options.needed):
+            return Ending.NO_GAIN
         # A run that was resumed after its trial has passed that already.
         is_resumed = options.start is not None and options.start.steps > options.trial_steps
         has_passed_trial = is_resumed or has_gained(history, has_new_data=options.has_new_data)

@@ -32,6 +32,8 @@ class RecoveryTuning:
     # Later on, the held-out loss must fall by this share within so many checks.
     min_gain: float = 0.01
     patience: int = 3
+    # A model that must reach a grade is given up if it is behind after this share of its steps.
+    min_progress_to_judge: float = 0.24
     # More training would not change the verdict once this share of "close" is all that is used.
     settled_strain: float = 0.3
 

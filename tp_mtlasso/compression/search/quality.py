@@ -9,7 +9,6 @@ from typing import NamedTuple
 import numpy as np
 
 from tp_mtlasso.compression.context import Context
-from tp_mtlasso.compression.finishing import recover
 from tp_mtlasso.compression.judging import Judgement
 from tp_mtlasso.compression.reconstruction.candidates import Candidate, Trial
 from tp_mtlasso.compression.search.allocation import Path
@@ -188,7 +187,9 @@ class QualitySearch:
         """Finish `candidate`, keep it if it is the best so far, and return strain and speed-up."""
         if recovered:
             before = candidate.distance.signal_error
-            candidate = recover(candidate, self._context, 1 / TUNING.recovered_cuts)
+            assert self._context.recoverer is not None
+            effort = 1 / TUNING.recovered_cuts
+            candidate = self._context.recoverer.recover(candidate, effort, self._quality)
             self._recovery_gains = candidate.distance.signal_error < before
         finished = self._shipper.time(self._shipper.quantize(candidate))
         strain = self._record(finished, "recovered" if recovered else "cut").strain

@@ -95,7 +95,7 @@ class SearchTuning:
     rival_strain: float = 2.0
     # The first cut that is recovered has at most about this strain before. The next depends on how
     # that one does.
-    recoverable_strain: float = 1.8
+    recoverable_strain: float = 1.5
     hopeless_strain: float = 6.0  # If even the mildest cut has this, none is recovered.
     recovered_cuts: int = 2  # They share the steps or the time for recovery.
 
