@@ -36,6 +36,7 @@ class DataTuning:
     # A search by the verdict holds out this share by default, and divides it evenly, within bounds.
     verdict_search_share: float = 1 / 2
     min_part_samples: int = 8
+    min_topics: int = 20  # With fewer queries or contexts, both parts need some of each.
     max_choosing_samples: int = 800
     max_judging_samples: int = 1200
     # Under that search or with recovery, the refit uses no more than this. Recovery gets the rest.
@@ -43,6 +44,7 @@ class DataTuning:
     # Small images give each layer few rows and cost little, so as many are taken as have this many
     # values together. That is 512 colour images of 100 × 100 pixels.
     enough_fitted_values: int = 15_360_000
+    max_fitted_images: int = 4096
     enough_fitted_tokens: int = 16_000
     fitted_tokens_per_feature: int = 8  # A model with wide layers needs this many, if that is more.
     min_fitted_samples: int = 32

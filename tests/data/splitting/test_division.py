@@ -35,9 +35,10 @@ def test_pairs_that_share_a_text_do_not_both_choose_the_model_and_judge_it(topic
     assert not choosing & judging
 
 
-def test_pairs_that_all_share_one_text_are_still_divided():
-    division = divide(make_pairs(1, topic_comes_first=False), Uses(chooses_by_verdict=True))
+def test_the_verdict_sees_each_of_a_few_shared_texts():
+    division = divide(make_pairs(4, topic_comes_first=False), Uses(chooses_by_verdict=True))
     assert len(division.validation) == len(division.test) == 100
+    assert {piece.row % 4 for piece in division.test} == {0, 1, 2, 3}
 
 
 def test_recovery_takes_no_small_images_away_from_the_refit():

@@ -95,6 +95,14 @@ class RecoveryOptions:
         return self.minutes is not None or not isinstance(self.recover, bool)
 
 
+@dataclass(frozen=True)
+class Goal:
+    """A grade that a model must reach, and the share of its allowance that int8 leaves for cuts."""
+
+    quality: Quality
+    allowance: float
+
+
 def check_recovery(student: Student, calibration: Calibration, options: RecoveryOptions) -> None:
     """Raise, before the search, if recovery would not fit in memory or `augment` is at fault."""
     if options.augment:
@@ -116,9 +124,7 @@ class Recoverer:
     cost_limit: float  # The cap on the weight-decay cost.
     _targets: TargetStore = field(default_factory=TargetStore)
 
-    def recover(
-        self, start: Candidate, effort: float = 1.0, goal: Quality | None = None
-    ) -> Candidate:
+    def recover(self, start: Candidate, effort: float = 1.0, goal: Goal | None = None) -> Candidate:
         """Return `start` after training: no worse on the held-out samples, and under the cap.
 
         Args:
@@ -145,7 +151,7 @@ class Recoverer:
         recovery = Recovery(result.steps, before.error, before.signal_error)
         return replace(best, recovery=recovery, warnings=warnings)
 
-    def _train(self, start: Candidate, effort: float, goal: Quality | None) -> TrainingResult:
+    def _train(self, start: Candidate, effort: float, goal: Goal | None) -> TrainingResult:
         """Train the student, which holds `start`, from where a killed run left off if one did."""
         student, calibration = self.student, self.calibration
         samples, seed, processes = calibration.samples, calibration.seed, calibration.processes
@@ -182,7 +188,7 @@ class Recoverer:
         self,
         start: Candidate,
         effort: float,
-        goal: Quality | None,
+        goal: Goal | None,
         minibatches: Minibatches,
         probe: list[Any],
     ) -> tuple[TrainingOptions, Augment]:
@@ -215,12 +221,15 @@ class Recoverer:
             found = self.validation.assess(start.distance, calibration.samples.measured)
             # A grade's strain grows with the square of the error, as the loss does.
             enough = TUNING.settled_strain / max(found.measure_strain("close"), 1e-9)
+            needed = math.inf
+            if goal is not None:
+                needed = goal.allowance / max(found.measure_strain(goal.quality), 1e-9)
             options = replace(
                 options,
                 trial_steps=workload.trial_steps,
                 has_new_data=workload.samples > 2 * workload.fitted,
-                good_enough=enough,
-                needed=1 / max(found.measure_strain(goal), 1e-9) if goal else math.inf,
+                good_enough=enough * (goal.allowance if goal else 1),
+                needed=needed,
             )
         return options, augment
 

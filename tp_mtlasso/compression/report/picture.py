@@ -93,7 +93,9 @@ def _draw_trade_off(axes: Axes, verdict: Verdict, trials: Sequence[Trial], gain:
         axes.yaxis.set_major_formatter("{x:g}")
     axes.set_ylim(bottom=0)
     axes.grid(alpha=0.25)
-    axes.legend(frameon=False, fontsize="small", loc="upper left")
+    axes.legend(
+        frameon=False, fontsize="small", ncols=3, loc="lower center", bbox_to_anchor=(0.5, 1)
+    )
 
 
 def _draw_parts(axes: Axes, parts: Sequence[Part]) -> None:

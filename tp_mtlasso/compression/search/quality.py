@@ -11,6 +11,7 @@ import numpy as np
 from tp_mtlasso.compression.context import Context
 from tp_mtlasso.compression.judging import Judgement
 from tp_mtlasso.compression.reconstruction.candidates import Candidate, Trial
+from tp_mtlasso.compression.recovery.distillation import Goal
 from tp_mtlasso.compression.search.allocation import Path
 from tp_mtlasso.compression.search.depth import RESOLUTION, DepthGuide, Outcome, find_bracket
 from tp_mtlasso.compression.search.search import Search
@@ -49,6 +50,7 @@ class QualitySearch:
         self._trials: list[Trial] = []
         self._best: Candidate | None = None  # This is the fastest candidate that has passed.
         self._nearest_miss: _Miss | None = None  # It is kept so that recovery can start from it.
+        self._int8_strain = 0.0  # Int8 adds about this much to the strain of any candidate.
         self._recovery_gains = True  # If it did not, the plain cuts have shown all there is.
 
     def find_fastest(self) -> Candidate:
@@ -59,6 +61,7 @@ class QualitySearch:
         """
         uncut, strain = self._try_uncut()
         self._best = None if self._limits.ratios else uncut
+        self._int8_strain = strain
         if strain < TUNING.max_uncut_strain or self._limits.ratios:
             self._try_cuts(uncut, strain)
         if self._best is uncut and uncut.file is not None:
@@ -152,7 +155,7 @@ class QualitySearch:
         )
         depth = guide.guess_first_depth(paths[0], search.predict_error, uncut.distance.error)
         seen = [try_at(paths[0], depth)]
-        if seen[0].strain > TUNING.rival_strain:
+        if seen[0].strain > TUNING.rival_strain or seen[0].gain < MIN_GAIN:
             seen = [min([*seen, *(try_at(path, depth) for path in paths[1:])], key=guide.rate)]
         while (proposal := guide.propose_depth(seen, 1.0)) is not None:
             passing, failing = find_bracket(seen, 1.0)
@@ -188,8 +191,8 @@ class QualitySearch:
         if recovered:
             before = candidate.distance.signal_error
             assert self._context.recoverer is not None
-            effort = 1 / TUNING.recovered_cuts
-            candidate = self._context.recoverer.recover(candidate, effort, self._quality)
+            effort, goal = 1 / TUNING.recovered_cuts, Goal(self._quality, 1 - self._int8_strain)
+            candidate = self._context.recoverer.recover(candidate, effort, goal)
             self._recovery_gains = candidate.distance.signal_error < before
         finished = self._shipper.time(self._shipper.quantize(candidate))
         strain = self._record(finished, "recovered" if recovered else "cut").strain

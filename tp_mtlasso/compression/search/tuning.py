@@ -90,8 +90,8 @@ class SearchTuning:
     max_quality_cuts: int = 7
     aimed_strain: float = 0.9  # Each aims for this share of the limit.
     strain_exponent: float = 2.0  # The strain that a cut adds grows with this power of its depth.
-    # If the first cut has more strain than this, one of channels alone is tried as its rival. Where
-    # the first was nearer to passing, the two measured alike.
+    # If the first cut has more strain than this or gains no speed, one of channels alone is tried
+    # as its rival. Where the first was nearer to passing, the two measured alike.
     rival_strain: float = 2.0
     # The first cut that is recovered has at most about this strain before. The next depends on how
     # that one does.

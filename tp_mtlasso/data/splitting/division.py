@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from itertools import accumulate, chain
 from typing import Any
 
+from torch import Tensor
+
 from tp_mtlasso.data.pieces import Piece
 from tp_mtlasso.data.processes import Processes
 from tp_mtlasso.data.splitting.holdout import drop_copies, hold_out
@@ -119,7 +121,7 @@ def _divide_held_out(
         return held_out, []
     # The division moves back to the start of a topic, unless one topic would take most samples.
     start = max(end for end in accumulate(map(len, topics), initial=0) if end <= count)
-    count = start if 2 * start > count else count
+    count = start if 2 * start > count and start >= least else count
     judging = set(digests[count:])
     return (
         [piece for piece in held_out if piece.digest not in judging],
@@ -140,11 +142,13 @@ def _divide_fitted(
         tokens = max(TUNING.enough_fitted_tokens, TUNING.fitted_tokens_per_feature * widest)
         shares = [ids.numel() / tokens for ids in first]
     else:
-        shares = [
-            (x.dim() > 2)
-            * min(len(x) / TUNING.enough_fitted_images, x.numel() / TUNING.enough_fitted_values)
-            for x in first
-        ]
+        shares = [len(x) / _count_enough_images(x) if x.dim() > 2 else 0 for x in first]
     count = sum(total * processes.count < 1 for total in accumulate(shares)) + 1
     count = max(count, TUNING.min_fitted_samples)
     return pieces[:count], pieces[count:]
+
+
+def _count_enough_images(images: Tensor) -> float:
+    """Return how many samples of the size of those in `images` a refit needs."""
+    by_size = TUNING.enough_fitted_values / max(images.shape[1:].numel(), 1)
+    return min(max(by_size, TUNING.enough_fitted_images), TUNING.max_fitted_images)

@@ -40,7 +40,7 @@ def hold_out(pieces: list[Piece], share: float, padding: Padding, processes: Pro
         DataError: There are too few distinct samples to fill both sides.
     """
     copies = Copies.of(pieces, padding, processes)
-    groups = sorted(copies.find_groups(), key=sort_key_of_group)
+    groups = sorted(copies.find_groups(), key=_group_sort_key)
     size_limit = max(TUNING.large_group_share * len(copies.digests), TUNING.large_group_size)
     eligible = [group for group in groups if len(group) <= size_limit]
     is_mostly_large_groups = 2 * sum(map(len, eligible)) < len(copies.digests)
@@ -103,7 +103,7 @@ def split_samples(samples: list[Any], share: float, seed: int) -> tuple[list[Any
     return [s for s in samples if id(s) in fitted], [s for s in samples if id(s) not in fitted]
 
 
-def sort_key_of_group(group: list[bytes]) -> bytes:
+def _group_sort_key(group: list[bytes]) -> bytes:
     """Return a pseudo-random sort key for a sorted group of digests, whatever the group's size.
 
     The smallest digest itself would put the largest groups first, so it is reversed.

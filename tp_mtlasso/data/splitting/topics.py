@@ -8,7 +8,7 @@ from operator import itemgetter
 
 from tp_mtlasso.data.pieces import Piece, group_by_kind, join_pieces
 from tp_mtlasso.data.processes import Processes
-from tp_mtlasso.data.splitting.holdout import sort_key_of_group
+from tp_mtlasso.data.tuning import TUNING
 from tp_mtlasso.model.outputs.texts import TextFormat
 from tp_mtlasso.model.padding import Padding
 
@@ -20,13 +20,18 @@ def find_topics(pieces: list[Piece], padding: Padding, processes: Processes) -> 
 
     Pairs are grouped by the text that repeats more often: the first for a query and its candidates,
     and the second for the questions on one context. Any other sample is a group by itself.
+    So are all pairs if they have only a few such texts, as with the hypotheses of zero-shot labels.
     """
     pairs = dict(processes.gather_lists(list(_read_pairs(pieces, padding).items())))
     shared = min(map(itemgetter, (0, 1)), key=lambda pick: len(set(map(pick, pairs.values()))))
+    digests = sorted(processes.gather_lists([piece.digest for piece in pieces]))
+    if len(set(map(shared, pairs.values()))) < TUNING.min_topics:
+        return [[digest] for digest in digests]
     groups: dict[object, list[bytes]] = defaultdict(list)
-    for digest in sorted(processes.gather_lists([piece.digest for piece in pieces])):
+    for digest in digests:
         groups[shared(pairs[digest]) if digest in pairs else digest].append(digest)
-    return sorted(groups.values(), key=sort_key_of_group)
+    # A digest's first bytes are lowest in large groups, and its two ends chose what is held out.
+    return sorted(groups.values(), key=lambda group: group[0][16:])
 
 
 def _read_pairs(pieces: list[Piece], padding: Padding) -> dict[bytes, _Pair]:
