@@ -34,9 +34,23 @@ def cut():
 
 def test_repeats_of_plain_data_cost_only_the_students_passes():
     steps = TEXTS.count_steps(6000 * (1e9 + 3 * 5e8))
-    assert steps == 3 * 200 and not TEXTS.needs_augmentation(steps)
-    assert TEXTS.needs_augmentation(TEXTS.count_steps(6000 * 10 * 1.5e9))
-    assert not replace(TEXTS, plain_epochs=math.inf).needs_augmentation(10**6)
+    assert steps == 3 * 200 and TEXTS.count_plain_epochs(steps) == math.inf
+    assert replace(TEXTS, plain_epochs=math.inf).count_plain_epochs(10**6) == math.inf
+
+
+def test_a_long_run_sees_new_samples_as_they_are_before_it_augments_them():
+    steps = TEXTS.count_steps(6000 * 10 * 1.5e9)
+    assert TEXTS.count_plain_epochs(steps) == 4
+    assert replace(TEXTS, fitted=6000).count_plain_epochs(steps) == 0
+
+
+@pytest.mark.parametrize(("count", "is_augmented"), [(64, True), (400, False)])
+def test_images_are_not_augmented_if_they_outnumber_the_parameters(count, is_augmented):
+    layers = nn.Conv2d(1, 8, 4, 4), nn.ReLU(), nn.Flatten(), nn.Linear(128, 2)
+    model, x, seen = nn.Sequential(*layers), noise(count, 1, 16, 16), set()
+    model.register_forward_pre_hook(lambda _, xs: seen.update(xs[0][:, 0, 8, 8].tolist()))
+    prune(model, x, pruning_ratio=0.5, recover=30)
+    assert (len(seen - set(x[:, 0, 8, 8].tolist())) > 100) == is_augmented
 
 
 def test_more_data_gets_more_steps_up_to_a_bound():

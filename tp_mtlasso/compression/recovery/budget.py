@@ -52,9 +52,12 @@ class Workload:
         least, most = TUNING.trial_step_bounds
         return min(max(round(samples / self.samples * self.steps_per_epoch), least), most)
 
-    def needs_augmentation(self, steps: int) -> bool:
-        """Return whether `steps` would repeat the plain data too often."""
-        return self._can_augment and steps > math.ceil(self.plain_epochs * self.steps_per_epoch)
+    def count_plain_epochs(self, steps: int) -> float:
+        """Return how many epochs of a run of `steps` come before any augmentation starts."""
+        if not self._can_augment or steps <= math.ceil(self.plain_epochs * self.steps_per_epoch):
+            return math.inf
+        # New samples teach most as they are. The refit has already learnt what the fitted ones do.
+        return self.plain_epochs if self.samples > self.fitted else 0
 
     @property
     def _can_augment(self) -> bool:

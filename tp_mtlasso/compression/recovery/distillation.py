@@ -160,23 +160,31 @@ class Recoverer:
             student.run, self.teacher, calibration.schema, probe, processes, self._targets
         )
         minibatches = Minibatches(samples, seed, processes)
-        options, augment = self._plan(start, effort, goal, minibatches, probe)
+        options, augment, plain_epochs = self._plan(start, effort, goal, minibatches, probe)
         entry = _name_journal_entry(start, student)
         if (earlier := processes.gather(read_entry(entry))[0]) is not None:
             report_line(f"Resuming recovery after the {earlier['steps']:,} steps of an earlier run")
             options = replace(options, start=Milestone(**earlier))
         options = replace(options, keep=lambda milestone: write_entry(entry, vars(milestone)))
 
+        is_augmenting = False
+
+        def iterate_batches() -> Iterator[Any]:
+            nonlocal is_augmenting
+            numbered = enumerate(minibatches.iterate(plain_epochs))
+            first_step = options.start.steps if options.start else 0
+            for step, (epoch, batch) in islice(numbered, first_step, None):
+                is_augmenting = epoch >= plain_epochs
+                yield augment_batch(augment, batch, seed + step) if is_augmenting else batch
+
         def compute_loss(_: nn.Module, __: Teacher, batch: Any) -> Tensor:
-            is_seen_once = augment and torch.is_grad_enabled()
+            is_seen_once = is_augmenting and torch.is_grad_enabled()
             return (replace(loss, store=None) if is_seen_once else loss)(batch)
 
-        numbered = enumerate(minibatches.iterate(regroup=bool(augment)))
-        remaining = islice(numbered, options.start.steps if options.start else 0, None)
         return train(
             student.model,
             self.teacher,
-            (augment_batch(augment, batch, seed + step) for step, batch in remaining),
+            iterate_batches(),
             compute_loss,
             held_out=take_first_batches(samples.validation, TUNING.checked_samples),
             probe=probe,
@@ -191,12 +199,16 @@ class Recoverer:
         goal: Goal | None,
         minibatches: Minibatches,
         probe: list[Any],
-    ) -> tuple[TrainingOptions, Augment]:
-        """Return how long to train, and the augmentation to use, which may be none."""
+    ) -> tuple[TrainingOptions, Augment, float]:
+        """Return how long to train, the augmentation, and the epochs that come before it."""
         student, calibration, minutes = self.student, self.calibration, self.options.minutes
         augment, plain_epochs = self.options.augment, 0
         if augment is None:
-            augment = default_augmentation(student.run, probe)
+            # A model cannot learn more samples by heart than it has parameters. Augmenting them
+            # would only spend its few parameters on inputs that it will never get.
+            samples = calibration.processes.sum(minibatches.samples)
+            can_overfit = samples < student.sizes.parameters(start.widths(student))
+            augment = default_augmentation(student.run, probe) if can_overfit else False
             is_text = not tensors(probe[0])[0].is_floating_point()
             plain_epochs = TUNING.plain_text_epochs if is_text else TUNING.plain_image_epochs
         workload = self._measure_workload(start, minibatches, plain_epochs if augment else math.inf)
@@ -214,7 +226,7 @@ class Recoverer:
             split_batch=partial(_split_batch, calibration, estimate_training_bytes(student.model)),
             show_progress=lambda percents: calibration.track_progress(percents, "Recovering"),
         )
-        augment = augment if workload.needs_augmentation(options.steps) else False
+        plain = workload.count_plain_epochs(options.steps)
         if minutes is not None:
             options = replace(options, steps=workload.max_steps, seconds=60 * minutes * effort)
         elif self.options.recover is True:
@@ -231,7 +243,7 @@ class Recoverer:
                 good_enough=enough * (goal.allowance if goal else 1),
                 needed=needed,
             )
-        return options, augment
+        return options, augment, plain
 
     def _measure_workload(
         self, start: Candidate, minibatches: Minibatches, plain_epochs: float

@@ -33,18 +33,19 @@ class Minibatches:
         self.samples = samples.count_training_samples()
         self.per_epoch = round(len(self._group(self._resident)) * self.samples / in_memory)
 
-    def iterate(self, *, regroup: bool) -> Iterator[Any]:
-        """Yield shuffled batches, epoch after epoch, without end.
+    def iterate(self, plain_epochs: float) -> Iterator[tuple[int, Any]]:
+        """Yield shuffled batches, each with the number of its epoch, without end.
 
-        Without `regroup`, each epoch has the same batches in another order, so that the teacher's
+        The first `plain_epochs` have the same batches in other orders, so that the teacher's
         outputs for them can be used again.
         """
         shuffler = random.Random(self._seed)
         for epoch in count():
+            regroup = epoch >= plain_epochs
             for pieces in self._iterate_buffers(epoch):
                 batches = self._group(shuffler.sample(pieces, len(pieces)) if regroup else pieces)
                 for batch in shuffler.sample(batches, len(batches)):
-                    yield self._match_memory_format(join_pieces(batch))
+                    yield epoch, self._match_memory_format(join_pieces(batch))
 
     def _iterate_buffers(self, epoch: int) -> Iterator[list[Piece]]:
         """Yield the samples on disk, a part at a time, and then those in memory.

@@ -21,7 +21,7 @@ class RecoveryTuning:
     max_steps: int = 20_000
     # With a time limit, the need for augmentation is judged by this many MACs for each minute.
     macs_per_minute: float = 3e12
-    # Data is repeated this often before it is augmented, after which the teacher must run anew.
+    # New data is seen this often before it is augmented, after which the teacher must run anew.
     plain_text_epochs: int = 4
     plain_image_epochs: int = 1
 
