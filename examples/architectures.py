@@ -2,8 +2,8 @@
 
     python examples/architectures.py [NAME ...]
 
-Prints the tables of docs/architectures.md. The weights are random, since only the structure
-matters, so nothing is downloaded. Needs the `test` extra.
+A layer's MACs count if its inputs or its outputs can be cut. The weights are random, since only the
+structure matters, so nothing is downloaded. This needs the `test` extra.
 """
 
 import argparse

@@ -1,160 +1,106 @@
-"""Score against measured speed-up, beside stock Torch-Pruning and int8.
+"""Measure the default command and its rivals, and make the headline tables and picture.
 
-    python -m examples.benchmarks --photos FOLDER
-
-Every model is exported, and both its score and its time are those of the file in ONNX Runtime, on
-one thread. Finished cases are kept in --out, and are measured again only if deleted there.
+Every score and time is that of an ONNX file in ONNX Runtime, on one thread. Each row is written to
+--results as soon as it is measured. Without --data nothing is measured, and the tables and the
+picture are made from the rows that are there. docs/benchmarks.md says what --data must hold.
 """
 
-import argparse
-import copy
-import json
-import tempfile
-import time
+import os
 import warnings
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
-from functools import partial
 from pathlib import Path
 
+import click
 import onnxruntime
 import torch
-from matplotlib.figure import Figure
-from torch import Tensor, nn
+from scipy import stats
+from torch import Tensor
 
 import tp_mtlasso as mtl
-from examples.benchmarks import cases
-from examples.benchmarks.cases import Batch, Case
-from examples.benchmarks.methods import METHODS, flops
+from examples.benchmarks.cases import CASES, Batch, Case
+from examples.benchmarks.methods import METHODS, Bench, time_products
+from examples.benchmarks.results import (
+    COMMAND,
+    DENSE,
+    Row,
+    add_result,
+    draw_picture,
+    format_tables,
+    read_results,
+)
 
-SIZES = (0.75, 0.5)
-STEPS = 100
-RECOVERED = ("magnitude", "Taylor", "tp-mtlasso, all cuts")
-QUANTISED = ("dense", "Taylor + recovery", "tp-mtlasso, all cuts + recovery")
-
-
-@dataclass(frozen=True)
-class Row:
-    method: str
-    macs: float
-    score: float
-    speedup: float
-    seconds: float  # of CPU time, to make it
+ROOT = Path(__file__).parents[2]
+CASES_WITH_PARTS = ("sentiment", "flowers")  # Only these are split into parts by default.
 
 
-def models(
-    case: Case, sizes: Sequence[float], steps: int
-) -> Iterator[tuple[str, float, nn.Module, float]]:
-    """Each with its method, its share of the MACs and its seconds. The dense one comes first."""
-    yield "dense", 1.0, case.model, 0.0
-    for size in sizes:
-        for method, prune in METHODS.items():
-            start = time.process_time()
-            slim = prune(case, size)
-            seconds, macs = time.process_time() - start, flops(slim, case) / flops(case.model, case)
-            yield method, macs, slim, seconds
-            if method in RECOVERED:
-                start = time.process_time() - seconds
-                mtl.recover(
-                    slim, case.model, case.calibration, steps=steps, example_inputs=case.example
-                )
-                yield f"{method} + recovery", macs, slim, time.process_time() - start
-
-
-def measure(case: Case, sizes: Sequence[float] = SIZES, steps: int = STEPS) -> list[Row]:
-    made: dict[Path, tuple[str, float, float, float]] = {}
-    with tempfile.TemporaryDirectory() as folder:
-        for number, (method, macs, model, seconds) in enumerate(models(case, sizes, steps)):
-            path = Path(folder, f"{number}.onnx")
-            mtl.export_onnx(model, case.example, path, dynamic_shapes=case.dynamic_shapes)
-            files = {path: method}
-            if method in QUANTISED:
-                files[export_int8(case, model, path.with_suffix(".int8.onnx"))] = f"{method} + int8"
-            for file, name in files.items():
-                made[file] = name, macs, score(case, file), seconds
-                print(*made[file], flush=True)
-        times = mtl.onnx_latencies(list(made), case.example)
-    pairs = zip(made.values(), times, strict=True)
-    return [Row(*known[:3], times[0] / taken, known[3]) for known, taken in pairs]
-
-
-def export_int8(case: Case, model: nn.Module, path: Path) -> Path:
-    """Write `model` in int8, with nothing more cut."""
-    pruner = mtl.MultiTaskLassoPruner(
-        copy.deepcopy(model), case.example, calibration=case.calibration, pruning_ratio=0, int8=True
-    )
-    pruner.step()
-    return pruner.export_onnx(path, dynamic_shapes=case.dynamic_shapes)
-
-
-def score(case: Case, path: Path) -> float:
+def score_file(case: Case, path: Path) -> Tensor:
+    """Return each test sample's score with the ONNX file `path`, out of 100."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     session = onnxruntime.InferenceSession(path, options)
+    size = len(next(iter(case.example.values())))
 
-    def run(batch: Batch) -> Tensor:
-        return torch.from_numpy(session.run(None, {k: v.numpy() for k, v in batch.items()})[0])
+    def run(batch: Batch) -> list[Tensor]:
+        # Int8 may take its ranges from the batch, so it is scored at the size at which it is timed.
+        parts = zip(*(x.split(size) for x in batch.values()), strict=True)
+        feeds = (dict(zip(batch, map(Tensor.numpy, part), strict=True)) for part in parts)
+        outputs = zip(*(session.run(None, feed) for feed in feeds), strict=True)
+        return [torch.cat(list(map(torch.from_numpy, output))) for output in outputs]
 
-    return case.score(run)
-
-
-def table(title: str, rows: list[Row]) -> str:
-    lines = [f"| {title} | MACs | score | speed-up | seconds |", "|---|--:|--:|--:|--:|"]
-    lines += [
-        f"| {r.method} | {r.macs:.0%} | {r.score:.1f} | {r.speedup:.2f} | {r.seconds:.0f} |"
-        for r in rows
-    ]
-    return "\n".join(lines)
+    return 100 * case.score(run)
 
 
-def plot(results: dict[str, list[Row]], path: Path) -> None:
-    figure = Figure((5.5 * len(results), 4.6), layout="constrained")
-    colours = {"tp-mtlasso, all cuts": "C0", "tp-mtlasso": "C9", "Taylor": "C1", "magnitude": "C3"}
-    panels = figure.subplots(1, len(results), squeeze=False)[0]
-    for axes, (title, rows) in zip(panels, results.items(), strict=True):
-        for method in dict.fromkeys(row.method for row in rows):
-            start = rows[:1] if "int8" not in method else []
-            own = start + [row for row in rows if row.method == method]
-            axes.plot(
-                [row.speedup for row in own],
-                [row.score for row in own],
-                color=colours.get(method.partition(" +")[0], "black"),
-                linestyle="-" if "recovery" in method else ":" if len(own) > 2 else "none",
-                marker="s" if "int8" in method else "o",
-                label=method,
-                zorder=3 if method == "dense" else 2,
-            )
-        axes.set(title=title, xlabel="measured speed-up", ylabel="%", ylim=(-2, 102))
-        axes.grid(alpha=0.3)
-    entries = panels[0].get_legend_handles_labels()
-    figure.legend(*entries, loc="outside lower center", ncols=2 * len(results))
-    figure.savefig(path, dpi=100)
+def find_margin(values: Tensor) -> float:
+    """Return half the width of the 95% confidence interval of the mean of `values`."""
+    return round(float(stats.norm.ppf(0.975) * stats.sem(values.numpy())), 2)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+def measure_case(name: str, case: Case, methods: list[str], work: Path, results: Path) -> None:
+    """Run `methods` on one case, and add a row to `results` for each file that they make."""
+    dense_file = Bench(case, work, {}).dense_file
+    dense = score_file(case, dense_file)
+    add_result(
+        results, name, DENSE, Row(round(float(dense.mean()), 2), find_margin(dense), 1, 1, 0)
     )
-    parser.add_argument("--photos", type=Path, help="ImageNet classes, in folders by WordNet id")
-    parser.add_argument("--only", choices=("resnet18", "minilm"))
-    parser.add_argument("--out", type=Path, default=Path("benchmark-results"))
-    options = parser.parse_args()
-    if options.photos is None and options.only != "minilm":
-        parser.error("ResNet-18 needs --photos. Pass them, or --only minilm.")
+    for method in methods:
+        bench = Bench(case, work, read_results(results)[name])
+        if method in ("magnitude", "taylor") and COMMAND not in bench.rows:
+            raise click.UsageError(f"{method} is sized by the command's result, so run that first.")
+        for product, minutes in time_products(METHODS[method](bench)):
+            scores = score_file(case, product.path)
+            before, after = mtl.onnx_latencies([dense_file, product.path], case.example)
+            figures = float(scores.mean()), find_margin(scores - dense), before / after
+            row = Row(*(round(x, 2) for x in (*figures, product.macs, minutes)), product.verdict)
+            add_result(results, name, product.method, row)
+            click.echo(f"{name}, {product.method}: {row}")
+
+
+@click.command(help=__doc__)
+@click.option("--data", type=click.Path(exists=True, file_okay=False, path_type=Path))
+@click.option("--case", "names", type=click.Choice(CASES), multiple=True, help="By default, all.")
+@click.option("--method", "methods", type=click.Choice(METHODS), multiple=True, help="Likewise.")
+@click.option("--work", type=Path, default="benchmark-results", help="The folder for the models.")
+@click.option("--results", type=Path, default=ROOT / "examples" / "benchmarks" / "results.json")
+@click.option("--picture", type=Path, default=ROOT / "docs" / "headline.png")
+def main(
+    data: Path | None,
+    names: tuple[str, ...],
+    methods: tuple[str, ...],
+    work: Path,
+    results: Path,
+    picture: Path,
+) -> None:
+    os.environ["OMP_NUM_THREADS"] = "1"  # The command runs in a process of its own.
     torch.set_num_threads(1)
     warnings.simplefilter("ignore", mtl.MTLassoWarning)
-    options.out.mkdir(exist_ok=True)
-    results = {}
-    for name, build in {
-        "resnet18": partial(cases.resnet18, options.photos),
-        "minilm": cases.minilm,
-    }.items():
-        saved = options.out / f"{name}.json"
-        if options.only in (None, name) and not saved.exists():
-            case = build()
-            saved.write_text(json.dumps({case.title: list(map(asdict, measure(case)))}))
-        if saved.exists():
-            found = json.loads(saved.read_text())
-            results |= {title: [Row(**row) for row in rows] for title, rows in found.items()}
-    print(*(table(title, rows) for title, rows in results.items()), sep="\n\n")
-    plot(results, options.out / "headline.png")
+    if data is None and (names or methods):
+        raise click.UsageError("Measuring needs --data.")
+    for name in (names or CASES) if data else ():
+        (folder := work / name).mkdir(parents=True, exist_ok=True)
+        usual = [method for method in METHODS if method != "parts" or name in CASES_WITH_PARTS]
+        try:
+            case = CASES[name](data, folder)
+        except FileNotFoundError as error:
+            raise click.UsageError(f"{error}. docs/benchmarks.md says where to get it.") from error
+        measure_case(name, case, list(methods) or usual, folder, results)
+    click.echo(format_tables(found := read_results(results)))
+    draw_picture(found, picture)

@@ -1,6 +1,23 @@
 """Read and write checkpoints: one safetensors file, with JSON in its metadata.
 
-docs/saving.md describes the format.
+The tensors are all parameters and buffers, with a tied one under its first name. The metadata has
+these keys:
+
+- `tp_mtlasso_format` is the oldest version that can describe the model. That is 4 with `extra` or
+  foldable factors, 3 with any other `replaced` than factors, 2 with factors alone, and otherwise 1.
+- `replaced` maps a module's name to `by`, and to what that needs. "factors" and "foldable factors"
+  have a `rank`. "stand-in", for a removed module, has `zeros`, `nones` and `plain`. "fewer layers"
+  lists those `removed`, and "fewer heads" has a `count`. "plain layers" stand for attention or
+  stacked experts.
+- `extra` is the extra state by its name in the state dict. Each container or array is an object
+  whose one key is its kind, and its tensors are stored as `.extra.N`.
+- `cuts` is the pruning history, as a record that `load` does not replay.
+- `modules` maps each name to its class as `kind`, its `attributes`, and its `dense_widths`, which
+  are `[inputs, outputs]` or null.
+- `tensors` maps every name of a tensor to the `key` of its values, and to its `strides`.
+- `checksum` is a CRC-32 in hexadecimal. It covers each tensor's name, shape, dtype and bytes in the
+  order of the names, and then `cuts`, `modules`, `tensors`, and any `replaced` and `extra`.
+- `format` is "pt", for other readers.
 """
 
 import json

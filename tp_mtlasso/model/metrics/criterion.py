@@ -13,7 +13,7 @@ Quality = Literal["close", "changed"]  # The grades that a user can ask for.
 class Criterion:
     """The limits and the wording of one kind of measure.
 
-    docs/guide.md says how the limits were set.
+    docs/expect.md says how the limits were set.
 
     Attributes:
         name: The name of the measures that this applies to.

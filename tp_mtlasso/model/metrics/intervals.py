@@ -13,7 +13,7 @@ class Measure:
     """One measure of how well the slim model agrees with the dense one.
 
     Attributes:
-        name: What is measured: "agreement", "kl" or "r2", for example. docs/api.md lists all.
+        name: What is measured: "agreement", "kl" or "r2", for example.
         value: The estimate.
         low: The lower end of its 95% confidence interval.
         high: The upper end.
