@@ -26,7 +26,6 @@ def iterate_methods(kind: type, *, leave_out: str) -> Iterator[tuple[str, Functi
     for base in kind.__mro__:
         if not f"{base.__module__}.".startswith(f"{leave_out}."):
             for name, method in vars(base).items():
-                if inspect.isfunction(method) and inspect.isfunction(
-                    bare := inspect.unwrap(method)
-                ):
+                bare = inspect.unwrap(method) if inspect.isfunction(method) else None
+                if inspect.isfunction(bare):
                     yield name, bare

@@ -63,7 +63,7 @@ class QualitySearch:
         self._best = None if self._limits.ratios else uncut
         self._int8_strain = strain
         if strain < TUNING.max_uncut_strain or self._limits.ratios:
-            self._try_cuts(uncut, strain)
+            self._try_cuts(uncut)
         if self._best is uncut and uncut.file is not None:
             self._try_faster_int8(uncut, strain)
         if (best := self._best) is None:
@@ -124,13 +124,13 @@ class QualitySearch:
         """Return whether a signal has told any rank to save what it has."""
         return any(self._context.calibration.processes.gather(SAFEGUARD.stop_requested))
 
-    def _try_cuts(self, uncut: Candidate, floor: float) -> None:
-        """Close in on the deepest cut that passes. `floor` is the strain with nothing cut."""
+    def _try_cuts(self, uncut: Candidate) -> None:
+        """Close in on the deepest cut that passes."""
         speed = SpeedSearch(self._context, self._limits, uncut.speedup)
         search = Search.start(self._context, speed.allowed)
         # No shapes are timed in advance, so this model has the typical cost of each kind of work.
         latency, options = speed.fit_latency_model(), search.options_after_global_ratios()
-        guide = DepthGuide(latency, floor)
+        guide = DepthGuide(latency, self._int8_strain)
 
         def build(widths: Widths) -> Candidate:
             miss = self._nearest_miss

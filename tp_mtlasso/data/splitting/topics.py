@@ -30,7 +30,8 @@ def find_topics(pieces: list[Piece], padding: Padding, processes: Processes) -> 
     groups: dict[object, list[bytes]] = defaultdict(list)
     for digest in digests:
         groups[shared(pairs[digest]) if digest in pairs else digest].append(digest)
-    # A digest's first bytes are lowest in large groups, and its two ends chose what is held out.
+    # The order must not depend on a group's size or on the choice of held-out samples. Both of
+    # those are tied to the ends of a digest, so the key starts in its middle.
     return sorted(groups.values(), key=lambda group: group[0][16:])
 
 
