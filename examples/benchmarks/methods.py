@@ -67,7 +67,10 @@ def run_command(bench: Bench) -> Iterator[Product]:
     arguments = [*bench.case.arguments, "-o", output, "--force", "--fail-on", "never"]
     subprocess.run([program, "prune", *arguments], check=True)
     report = json.loads((output / "report.json").read_text())
-    path = output / ("model.int8.onnx" if report["int8"] else "model.onnx")
+    speedups = [file["speedup"] for file in report["int8"]]  # The int8 file is the last of these.
+    path = output / (
+        "model.int8.onnx" if speedups and speedups[-1] > speedups[-2] else "model.onnx"
+    )
     macs = report["macs_after"] / report["macs_before"]
     yield Product(COMMAND, path, macs, report["verdict"]["grade"])
 

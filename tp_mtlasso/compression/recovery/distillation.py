@@ -160,7 +160,15 @@ class Recoverer:
             student.run, self.teacher, calibration.schema, probe, processes, self._targets
         )
         minibatches = Minibatches(samples, seed, processes)
-        options, augment, plain_epochs = self._plan(start, effort, goal, minibatches, probe)
+        augment, repeats = self._choose_augmentation(start, minibatches, probe)
+        workload = self._measure_workload(start, minibatches, repeats)
+        steps = math.ceil(effort * self._count_steps(workload))
+        options = self._make_training_options(start, steps)
+        if (minutes := self.options.minutes) is not None:
+            options = replace(options, steps=workload.max_steps, seconds=60 * minutes * effort)
+        elif self.options.recover is True:
+            options = self._allow_early_stop(options, start, goal, workload)
+        plain_epochs = workload.count_plain_epochs(steps)
         entry = _name_journal_entry(start, student)
         if (earlier := processes.gather(read_entry(entry))[0]) is not None:
             report_line(f"Resuming recovery after the {earlier['steps']:,} steps of an earlier run")
@@ -192,58 +200,61 @@ class Recoverer:
             within=student.transaction,
         )
 
-    def _plan(
-        self,
-        start: Candidate,
-        effort: float,
-        goal: Goal | None,
-        minibatches: Minibatches,
-        probe: list[Any],
-    ) -> tuple[TrainingOptions, Augment, float]:
-        """Return how long to train, the augmentation, and the epochs that come before it."""
-        student, calibration, minutes = self.student, self.calibration, self.options.minutes
-        augment, plain_epochs = self.options.augment, 0
-        if augment is None:
-            # A model cannot learn more samples by heart than it has parameters. Augmenting them
-            # would only spend its few parameters on inputs that it will never get.
-            samples = calibration.processes.sum(minibatches.samples)
-            can_overfit = samples < student.sizes.parameters(start.widths(student))
-            augment = default_augmentation(student.run, probe) if can_overfit else False
-            is_text = not tensors(probe[0])[0].is_floating_point()
-            plain_epochs = TUNING.plain_text_epochs if is_text else TUNING.plain_image_epochs
-        workload = self._measure_workload(start, minibatches, plain_epochs if augment else math.inf)
+    def _choose_augmentation(
+        self, start: Candidate, minibatches: Minibatches, probe: list[Any]
+    ) -> tuple[Augment, float]:
+        """Return the augmentation, and how often the data can be repeated without it."""
+        if self.options.augment is not None:
+            return self.options.augment, 0 if self.options.augment else math.inf
+        # A model cannot learn more samples by heart than it has parameters. Augmenting them
+        # would only spend its few parameters on inputs that it will never get.
+        student, samples = self.student, self.calibration.processes.sum(minibatches.samples)
+        can_overfit = samples < student.sizes.parameters(start.widths(student))
+        if not (augment := can_overfit and default_augmentation(student.run, probe)):
+            return False, math.inf
+        is_text = not tensors(probe[0])[0].is_floating_point()
+        return augment, TUNING.plain_text_epochs if is_text else TUNING.plain_image_epochs
+
+    def _count_steps(self, workload: Workload) -> int:
+        """Return the steps that the user asked for, or those that fit in the budget of MACs."""
+        if self.options.recover is not True:
+            return self.options.recover
+        minutes = self.options.minutes
         macs = TUNING.cpu_macs if minutes is None else minutes * TUNING.macs_per_minute
-        macs *= 1 if device_of(student.model).type == "cpu" else TUNING.accelerator_factor
-        steps = self.options.recover
-        if steps is True:
-            steps = min(workload.count_steps(macs * calibration.processes.count), TUNING.max_steps)
-        options = TrainingOptions(
-            steps=math.ceil(effort * steps),
+        macs *= 1 if device_of(self.student.model).type == "cpu" else TUNING.accelerator_factor
+        return min(workload.count_steps(macs * self.calibration.processes.count), TUNING.max_steps)
+
+    def _make_training_options(self, start: Candidate, steps: int) -> TrainingOptions:
+        """Return the options for training `start` for exactly `steps` steps."""
+        calibration, reserved_bytes = self.calibration, estimate_training_bytes(self.student.model)
+        return TrainingOptions(
+            steps=steps,
             # A model that was never refitted is far from any minimum, and gains from large steps.
             error=start.distance.signal_error if start.sweep.errors else math.inf,
             seed=calibration.seed,
             processes=calibration.processes,
-            split_batch=partial(_split_batch, calibration, estimate_training_bytes(student.model)),
+            split_batch=partial(_split_batch, calibration, reserved_bytes),
             show_progress=lambda percents: calibration.track_progress(percents, "Recovering"),
         )
-        plain = workload.count_plain_epochs(options.steps)
-        if minutes is not None:
-            options = replace(options, steps=workload.max_steps, seconds=60 * minutes * effort)
-        elif self.options.recover is True:
-            found = self.validation.assess(start.distance, calibration.samples.measured)
-            # A grade's strain grows with the square of the error, as the loss does.
-            enough = TUNING.settled_strain / max(found.measure_strain("close"), 1e-9)
-            needed = math.inf
-            if goal is not None:
-                needed = goal.allowance / max(found.measure_strain(goal.quality), 1e-9)
-            options = replace(
-                options,
-                trial_steps=workload.trial_steps,
-                has_new_data=workload.samples > 2 * workload.fitted,
-                good_enough=enough * (goal.allowance if goal else 1),
-                needed=needed,
-            )
-        return options, augment, plain
+
+    def _allow_early_stop(
+        self, options: TrainingOptions, start: Candidate, goal: Goal | None, workload: Workload
+    ) -> TrainingOptions:
+        """Return `options` that end training once it is good enough, or cannot reach `goal`."""
+        found = self.validation.assess(start.distance, self.calibration.samples.measured)
+        # A grade's strain grows with the square of the error, as the loss does.
+        enough = TUNING.settled_strain / max(found.measure_strain("close"), 1e-9)
+        needed = math.inf
+        if goal is not None:
+            enough *= goal.allowance
+            needed = goal.allowance / max(found.measure_strain(goal.quality), 1e-9)
+        return replace(
+            options,
+            trial_steps=workload.trial_steps,
+            has_new_data=workload.samples > 2 * workload.fitted,
+            good_enough=enough,
+            needed=needed,
+        )
 
     def _measure_workload(
         self, start: Candidate, minibatches: Minibatches, plain_epochs: float

@@ -191,8 +191,8 @@ class QualitySearch:
         if recovered:
             before = candidate.distance.signal_error
             assert self._context.recoverer is not None
-            effort, goal = 1 / TUNING.recovered_cuts, Goal(self._quality, 1 - self._int8_strain)
-            candidate = self._context.recoverer.recover(candidate, effort, goal)
+            goal = Goal(self._quality, max(1 - self._int8_strain, 0))
+            candidate = self._context.recoverer.recover(candidate, 1 / TUNING.recovered_cuts, goal)
             self._recovery_gains = candidate.distance.signal_error < before
         finished = self._shipper.time(self._shipper.quantize(candidate))
         strain = self._record(finished, "recovered" if recovered else "cut").strain
