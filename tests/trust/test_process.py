@@ -147,7 +147,7 @@ class Vast(torch.utils.data.Dataset):
     ids=["endless", "a vast data set", "a vast tensor"],
 )
 def test_too_much_data_is_refused_at_once(data):
-    with pytest.raises(mtl.MemoryLimitError, match=r"itertools\.islice"):
+    with pytest.raises(mtl.MemoryLimitError, match="pass a slice"):
         mtl.MultiTaskLassoPruner(mlp(4, 8, 2), X[:2], calibration=data, memory_limit="100MB")
 
 

@@ -138,8 +138,15 @@ class _BatchStore:
         An array may be mapped from disk, and so be larger than the memory.
         """
         first = data[0] if isinstance(data, tuple | list) and data else data
-        if isinstance(first, Tensor | np.ndarray):
-            self._check_limits(_DATA_COPIES * math.prod(first.shape) * min(first.itemsize, 4))
+        if not isinstance(first, Tensor | np.ndarray):
+            return
+        needed = _DATA_COPIES * math.prod(first.shape) * min(first.itemsize, 4)
+        if needed > self._limit:
+            raise MemoryLimitError(
+                f"`{self._what}` needs about {format_bytes(1.01 * needed)} to be held, which is "
+                "more than `memory_limit`. Raise the limit, or pass a slice: a few thousand "
+                "samples are enough."
+            )
 
     def add(self, batch: Any, expected: int) -> None:
         """Store `batch`, and raise `MemoryLimitError` if the data is or will be too large.

@@ -2,6 +2,7 @@
 
 import copy
 import ctypes
+import os
 import re
 import subprocess
 import sys
@@ -89,7 +90,7 @@ def least_limit(model, x, target, examples=None):
             raise StopIteration
 
     with mock.patch.object(plan.MemoryPlan, "check", checking):
-        for _ in range(3):  # for the trials, for the largest layer, and to succeed
+        for _ in range(4):  # for the data, for the trials, for the largest layer, and to succeed
             try:
                 step(model, x, target, limit, examples)
             except mtl.MemoryLimitError as refusal:
@@ -122,7 +123,10 @@ def share_of_the_limit_used(case):
 @pytest.mark.parametrize("case", CASES)
 def test_the_peak_is_within_the_limit_and_not_far_below(case):
     command = [sys.executable, "-m", "tests.calibration.memory.test_plan", case]
-    share = float(subprocess.check_output(command, cwd=Path(__file__).parents[3]))
+    # The limit leaves out the libraries' own memory. That includes oneDNN's cache of compiled
+    # kernels, which grows to about 170 MB on the processors where torch multiplies with it.
+    env = os.environ | {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "0", "LRU_CACHE_CAPACITY": "1"}
+    share = float(subprocess.check_output(command, cwd=Path(__file__).parents[3], env=env))
     assert 0.25 < share < 1
 
 

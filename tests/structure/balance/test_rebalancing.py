@@ -1,4 +1,5 @@
 import copy
+import gc
 
 import pytest
 import torch
@@ -6,6 +7,7 @@ from torch import nn
 
 import tp_mtlasso as mtl
 from tests.networks import cost, digits, error, mlp, same_state, trained_resnet
+from tp_mtlasso.structure.balance.scales import SquaredWeights
 from tp_mtlasso.structure.balance.tuning import BalanceTuning
 
 
@@ -89,3 +91,13 @@ def test_a_chain_is_balanced_in_few_sweeps_at_any_depth(depth, monkeypatch):
     mtl.rebalance(model, torch.randn(2, 6))
     for producer, consumer in zip(model[::2], model[2::2], strict=False):
         torch.testing.assert_close(*norms(producer, consumer), rtol=1e-5, atol=0)
+
+
+def test_the_squared_weights_are_freed_without_the_garbage_collector():
+    gc.collect()
+    gc.disable()
+    try:
+        mtl.rebalance(mlp(4, 8, 8, 8, 2), torch.randn(2, 4))
+        assert not any(type(x) is SquaredWeights for x in gc.get_objects())
+    finally:
+        gc.enable()

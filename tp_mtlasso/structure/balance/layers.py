@@ -1,7 +1,8 @@
 """Measuring and balancing the in-weights and out-weights of homogeneous layers."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -32,9 +33,9 @@ def balance(
             p in frozen for port in layer.source_ports + layer.consumers for p in port.parameters()
         )
     ]
-    for layer, factors in zip(
-        rescalable, balancing_factors(_gather_squared_weights(rescalable, decayed)), strict=True
-    ):
+    with _gathering_squared_weights(rescalable, decayed) as squared:
+        all_factors = balancing_factors(squared)
+    for layer, factors in zip(rescalable, all_factors, strict=True):
         layer.rescale(*factors)
 
 
@@ -43,17 +44,20 @@ def neuron_norms(layer: HiddenLayer, decayed: Collection[Tensor]) -> tuple[Tenso
 
     The layer must be homogeneous. A bias or a norm's scale counts only if it is in `decayed`.
     """
-    squared = _gather_squared_weights([layer], decayed)
-    inward, outward = squared_norms(squared[0], unit_scales(squared))
+    with _gathering_squared_weights([layer], decayed) as squared:
+        inward, outward = squared_norms(squared[0], unit_scales(squared))
     return inward.sqrt(), outward.sqrt()
 
 
-def _gather_squared_weights(
+@contextmanager
+def _gathering_squared_weights(
     layers: list[HiddenLayer], decayed: Collection[Tensor]
-) -> list[SquaredWeights]:
-    """Sum the squared in-weights and out-weights of each neuron, and return one record per layer.
+) -> Iterator[list[SquaredWeights]]:
+    """Sum the squared in-weights and out-weights of each neuron, and yield one record per layer.
 
-    Where one weight matrix connects two of the layers, their records are linked.
+    Where one weight matrix connects two of the layers, their records are linked during the block.
+    The links are reference cycles, which would keep twice the weights' memory until Python next
+    collects garbage.
     """
     per_layer = []
     readers: dict[nn.Module, list[tuple[SquaredWeights, Port]]] = defaultdict(list)
@@ -76,7 +80,9 @@ def _gather_squared_weights(
                     squared.inward += squares.sum(1)[port.index].sum(1)
     for module in readers | writers:
         _add_module_weights(module, readers[module], writers[module])
-    return per_layer
+    yield per_layer
+    for squared in per_layer:
+        squared.before, squared.after = [], []
 
 
 def _add_module_weights(
