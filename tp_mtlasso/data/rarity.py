@@ -1,12 +1,19 @@
-"""Measuring how much of a table's variance lies in rarely used columns, such as rare indicators."""
+"""What the rarely used columns of a table, such as rare indicators, may hide from a sample."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from tp_mtlasso.data.processes import Processes
 from tp_mtlasso.data.tuning import TUNING
-from tp_mtlasso.utils.trees import tensors
+from tp_mtlasso.utils.trees import tensors, with_tensors
+
+
+class RareCombinations(NamedTuple):
+    """A batch of made-up rows that use two rare columns, and the share of inputs it stands for."""
+
+    batch: Any
+    share: float
 
 
 def is_table(batches: list[Any], processes: Processes) -> bool:
@@ -37,3 +44,32 @@ def rare_share(batches: list[Any], processes: Processes) -> float:
     # The ratio second² / fourth is the effective number of samples behind a column's variance.
     rare_variances = torch.where(second.square() < TUNING.rare_column_samples * fourth, second, 0)
     return float((rare_variances.sum() / second.sum()).nan_to_num(0))
+
+
+def combine_rare_columns(batches: list[Any], processes: Processes) -> RareCombinations | None:
+    """Return rows that each join the rare values of two real rows.
+
+    A table can show each rare column often, and still lack most of their combinations. The result
+    is None if the batches are not a table, or if such rows would be common enough to be held out.
+    """
+    if not is_table(batches, processes):
+        return None
+    table = torch.cat([tensors(batch)[0] for batch in batches])
+    is_rare = table != table.median(0).values
+    is_rare &= is_rare.sum(0) < TUNING.sparse_column_share * len(table)
+    count = processes.sum(len(table))
+    uses = processes.sum(is_rare.sum(0).double())
+    # This many rows would use two rare columns if the columns were independent.
+    expected = float(uses.sum().square() - uses.square().sum()) / (2 * count)
+    if not 0 < expected < TUNING.ample_combined_rows:
+        return None
+    rows, *others = tensors(batches[0])
+    if len(donors := is_rare.any(1).nonzero()[:, 0]):
+        generator = torch.Generator().manual_seed(0)
+        drawn = torch.randint(len(donors), (2, len(rows)), generator=generator, device="cpu")
+        first, second = donors[drawn]
+        rows = table[first].where(is_rare[first], table[second])
+    # The columns may exclude each other, as those of a one-hot code do.
+    plausible = processes.sum(int((is_rare.sum(1) > 1).sum())) + TUNING.max_unseen_rows
+    batch = with_tensors(batches[0], [rows, *others])
+    return RareCombinations(batch, min(expected, plausible) / count)

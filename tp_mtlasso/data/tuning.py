@@ -50,6 +50,12 @@ class DataTuning:
     min_fitted_samples: int = 32
     # A table's column is rare if its variance comes from fewer effective samples than this.
     rare_column_samples: int = 4
+    # A column that has its usual value in all but this share of the rows is combined with others.
+    sparse_column_share: float = 0.05
+    # If this many fitted rows use two such columns, the held-out rows have enough of them too.
+    ample_combined_rows: int = 100
+    # By the rule of three, what n rows do not show makes up at most 3/n of the inputs.
+    max_unseen_rows: int = 3
 
     # With recovery, at most this much of the data is held in memory, and the rest waits on disk.
     resident_samples: int = 4096

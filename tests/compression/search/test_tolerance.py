@@ -52,6 +52,12 @@ def test_rare_columns_are_warned_of():
     assert any("columns that few samples use" in warning for warning in report.warnings)
 
 
+def test_it_holds_on_combinations_of_rare_columns_that_the_data_lacks():
+    dense, x = trained("rare columns"), DRAWS["rare columns"](8192)
+    slim, _ = prune(dense, x[(x[:, 2:] > 0).sum(1) < 2], tolerance=0.02)
+    assert error(slim, dense, DRAWS["rare columns"](200_000)) < 1.2 * 0.02
+
+
 def test_ample_data_costs_little_margin_and_no_warning():
     share, warned = trial("normal", 4096, 0.05, seed=0)
     assert 0.8 < share < 1.2 and not warned

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -11,9 +12,12 @@ from tp_mtlasso.compression.reconstruction.candidates import Candidate, measure_
 from tp_mtlasso.compression.search.allocation import Path
 from tp_mtlasso.compression.search.search import Search
 from tp_mtlasso.compression.search.tuning import TUNING
-from tp_mtlasso.data.rarity import is_table, rare_share
+from tp_mtlasso.data.rarity import RareCombinations, combine_rare_columns, is_table, rare_share
 from tp_mtlasso.errors import InfeasibleError
+from tp_mtlasso.model.calling import result_or_error
+from tp_mtlasso.model.teacher import Teacher
 from tp_mtlasso.structure.size import Widths
+from tp_mtlasso.utils.trees import tensors
 
 
 def find_narrowest_within(context: Context, search: Search, tolerance: float) -> Candidate:
@@ -53,6 +57,23 @@ def _find_doubt(candidate: Candidate, calibration: Calibration, tolerance: float
     return None
 
 
+def _weigh_rare_combinations(teacher: Teacher, calibration: Calibration) -> RareCombinations | None:
+    """Return a table's rare combinations, with their share of the outputs' squared norm, if any."""
+    samples, processes = calibration.samples, calibration.processes
+    if not samples.validated or (rare := combine_rare_columns(samples.fit, processes)) is None:
+        return None
+
+    def mean_square(batch: Any) -> float:
+        return float(tensors(teacher(batch))[0].double().square().mean())
+
+    ratios = processes.gather(
+        result_or_error(lambda: mean_square(rare.batch) / mean_square(samples.fit[0]))
+    )
+    if any(isinstance(ratio, Exception) for ratio in ratios):
+        return None  # The model rejects such rows, so it will not get them.
+    return rare._replace(share=rare.share * max(ratios))
+
+
 class _ToleranceSearch:
     """A search for the model with the fewest parameters whose error is within a tolerance."""
 
@@ -65,6 +86,7 @@ class _ToleranceSearch:
         self._search = search
         self._tolerance = tolerance
         self._size = self._student.sizes.parameters
+        self._rare = _weigh_rare_combinations(context.teacher, context.calibration)
 
     def find_narrowest(self) -> Candidate:
         """Return the smallest passing candidate on the cheapest path, or with even widths."""
@@ -159,6 +181,10 @@ class _ToleranceSearch:
             # which are many more.
             fitted = measure_candidate(candidate, self._student, self._validation, samples.fit)
             errors.append(fitted.distance.upper_bound / TUNING.tolerance_leeway)
+        if (rare := self._rare) is not None:
+            # The refit has learnt the few combinations that the data has, but not the others.
+            made_up = measure_candidate(candidate, self._student, self._validation, [rare.batch])
+            errors.append(math.hypot(candidate.error, math.sqrt(rare.share) * made_up.error))
         return max(errors)
 
     def _fall_back_to_widest(self, widths: Widths) -> Candidate:
