@@ -35,6 +35,9 @@ def timm_width_updates(model: nn.Module) -> Iterator[Update]:
                 order = layers[::-1] if name == "head_hidden_size" else layers
                 for layer in [m for m in order if _layer_widths(m)[0] == getattr(owner, name)][:1]:
                     yield partial(_update_width, owner, name, layer)
+        for block in net.modules():
+            if hasattr(block, "conv_kxk") and hasattr(block, "groups"):
+                yield partial(_update_groups, block)
         if isinstance(getattr(net, "feature_info", None), list):
             yield partial(
                 _update_feature_info,
@@ -66,6 +69,12 @@ def _find_feature_producer(net: nn.Module, entry: dict[str, Any]) -> nn.Module |
 def _update_width(owner: nn.Module, name: str, reader: nn.Module) -> None:
     """Set the attribute `name` of `owner` to the current input width of the layer `reader`."""
     setattr(owner, name, _layer_widths(reader)[0])
+
+
+def _update_groups(block: Any) -> None:
+    """Copy into a MobileOne or RepVGG block its branches' `groups`, for `reparameterize`."""
+    convolutions = (m for m in block.modules() if isinstance(m, nn.Conv2d))
+    block.groups = next(convolutions, block).groups
 
 
 def _update_feature_info(net: Any, producers: list[nn.Module | None]) -> None:
