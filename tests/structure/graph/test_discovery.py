@@ -14,6 +14,7 @@ from tests.structure.graph.foreign import OwnLinear, PaddingConv, ScaledConv, Sc
 from tests.structure.graph.toys import Net, conv, distance, images, prune, twin, vectors
 from tests.trust.witness import everything_about
 from tp_mtlasso.structure.graph.adapters import find_adapter
+from tp_mtlasso.structure.graph.adapters.lookup import forget_discoveries
 
 KINDS = {
     "own linear": (lambda: (OwnLinear(6, 8), OwnLinear(8, 8)), vectors),
@@ -50,6 +51,19 @@ def test_a_scaled_bias_takes_over_from_neurons_that_are_constant():
     model[0].weight.data[4:], model[0].bias.data[4:] = 0, 2
     dense, _ = prune(model, vectors, max_cost_ratio=None)
     assert len(model[0].weight) == 4 and distance(model, dense, vectors(64)) < 1e-3
+
+
+def test_a_layer_keeps_its_layout_when_it_is_cut_to_a_single_weight():
+    layer = OwnLinear(6, 8, bias=False)
+    assert find_adapter(layer).in_axis == 0
+    layer.kernel.data, layer.in_channels, layer.out_channels = torch.ones(1, 1), 1, 1
+    forget_discoveries(layer)
+    assert find_adapter(layer).in_axis == 0
+
+
+def test_the_layout_of_a_symmetric_weight_is_found():
+    nn.init.eye_((layer := OwnLinear(8, 8)).kernel)
+    assert find_adapter(layer).in_axis == 0 and layer.kernel.equal(torch.eye(8))
 
 
 def test_a_layer_is_tried_afresh_after_its_scale_has_changed():

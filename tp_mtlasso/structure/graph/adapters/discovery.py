@@ -108,15 +108,18 @@ def may_be_matrix_layer(layer: nn.Module) -> bool:
     return 2 <= weight <= 5 and bias in ([], [1]) and not isinstance(layer, nn.Embedding)
 
 
-def discover_adapter(layer: nn.Module) -> Adapter | None:
+def discover_adapter(layer: nn.Module, earlier: Adapter | None = None) -> Adapter | None:
     """Return an adapter that predicts the outputs of `layer`, or None. The layer does not change.
 
-    `may_be_matrix_layer` must hold for it.
+    `may_be_matrix_layer` must hold for it. If it had the adapter `earlier`, that layout is kept,
+    because a layer that has since been cut to a single weight would fit any layout.
     """
     weight = max(layer.parameters(), key=Tensor.dim)
     devices = [weight.device] if weight.device.type == "cuda" else []
     with tentatively(layer), inference_state(layer), torch.random.fork_rng(devices):
         for guess in _list_guesses(layer):
+            if earlier is not None and guess.in_axis != earlier.in_axis:
+                continue
             if isinstance(found := result_or_error(_Experiment(layer, guess)), Adapter):
                 return found
     return None
@@ -164,7 +167,8 @@ class _Experiment:
         def draw(*shape: int) -> Tensor:
             return torch.randn(shape, generator=generator, device="cpu").to(weight)
 
-        if not weight.any():
+        # Zeros show no layout, and a square matrix may be symmetric, as an identity is.
+        if not weight.any() or weight.shape == (len(weight), len(weight)):
             assign(weight, draw(*weight.shape))
         if weight.dim() == 2:
             x = draw(_SAMPLES, guess.get_in_channels(layer))
