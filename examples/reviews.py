@@ -43,6 +43,10 @@ def write_files(table: str, unlabelled: Path, labelled: Path) -> None:
 
 if __name__ == "__main__":
     paths = Path("reviews.txt"), Path("labelled-reviews.csv")
-    if any(path.exists() for path in paths):
-        sys.exit(f"{paths[0]} or {paths[1]} is there already. Delete both to fetch them again.")
-    write_files(fetch_table(), *paths)
+    existing = [path for path in paths if path.exists()]
+    if not existing:
+        write_files(fetch_table(), *paths)
+    elif len(existing) == len(paths):
+        print(f"{paths[0]} and {paths[1]} are there already, so nothing is fetched.")
+    else:
+        sys.exit(f"{existing[0]} is there already. Move it away to fetch both files.")

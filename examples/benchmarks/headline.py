@@ -1,8 +1,9 @@
 """Measure the default command and its rivals, and make the headline tables and picture.
 
-Every score and time is that of an ONNX file in ONNX Runtime, on one thread. Each row is written to
---results as soon as it is measured. Without --data nothing is measured, and the tables and the
-picture are made from the rows that are there. docs/benchmarks.md says what --data must hold.
+Every score and time is that of an ONNX file in ONNX Runtime, on one thread. Each row is added to
+results.json in --work as soon as it is measured, and headline.png is drawn there. Without --data
+nothing is measured, and the manual's tables and picture are made from the published rows, in
+examples/benchmarks/results.json. docs/benchmarks.md says what --data must hold.
 """
 
 import os
@@ -78,22 +79,16 @@ def measure_case(name: str, case: Case, methods: list[str], work: Path, results:
 @click.option("--data", type=click.Path(exists=True, file_okay=False, path_type=Path))
 @click.option("--case", "names", type=click.Choice(CASES), multiple=True, help="By default, all.")
 @click.option("--method", "methods", type=click.Choice(METHODS), multiple=True, help="Likewise.")
-@click.option("--work", type=Path, default="benchmark-results", help="The folder for the models.")
-@click.option("--results", type=Path, default=ROOT / "examples" / "benchmarks" / "results.json")
-@click.option("--picture", type=Path, default=ROOT / "docs" / "headline.png")
-def main(
-    data: Path | None,
-    names: tuple[str, ...],
-    methods: tuple[str, ...],
-    work: Path,
-    results: Path,
-    picture: Path,
-) -> None:
+@click.option("--work", type=Path, default="benchmark-results", help="The folder to write to.")
+def main(data: Path | None, names: tuple[str, ...], methods: tuple[str, ...], work: Path) -> None:
     os.environ["OMP_NUM_THREADS"] = "1"  # The command runs in a process of its own.
     torch.set_num_threads(1)
     warnings.simplefilter("ignore", mtl.MTLassoWarning)
     if data is None and (names or methods):
         raise click.UsageError("Measuring needs --data.")
+    # Rows from different machines must not be mixed, so measuring leaves the published ones alone.
+    results = (work if data else ROOT / "examples" / "benchmarks") / "results.json"
+    picture = (work if data else ROOT / "docs") / "headline.png"
     for name in (names or CASES) if data else ():
         (folder := work / name).mkdir(parents=True, exist_ok=True)
         usual = [method for method in METHODS if method != "parts" or name in CASES_WITH_PARTS]

@@ -67,10 +67,7 @@ def run_command(bench: Bench) -> Iterator[Product]:
     arguments = [*bench.case.arguments, "-o", output, "--force", "--fail-on", "never"]
     subprocess.run([program, "prune", *arguments], check=True)
     report = json.loads((output / "report.json").read_text())
-    speedups = [file["speedup"] for file in report["int8"]]  # The int8 file is the last of these.
-    path = output / (
-        "model.int8.onnx" if speedups and speedups[-1] > speedups[-2] else "model.onnx"
-    )
+    path = output / (report["ship"] or "model.onnx")  # A damaged model gets its row too.
     macs = report["macs_after"] / report["macs_before"]
     yield Product(COMMAND, path, macs, report["verdict"]["grade"])
 
@@ -83,7 +80,7 @@ def quantize_dense(
 
 
 def prune_and_recover(criterion: str, bench: Bench) -> Iterator[Product]:
-    """Yield a stock pruner's model, with our recovery and our int8, so that only the cut differs.
+    """Yield a stock pruner's model, with our recovery and our int8, but without our refit.
 
     It has at most the MACs of the command's model, and at most `MILDEST_RIVAL`. Its recovery has
     all the minutes that the command took.

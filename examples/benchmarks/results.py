@@ -23,6 +23,7 @@ _STYLES = {
     "magnitude": ("magnitude + recovery + int8", "#d55e00", "v"),
     "Taylor": ("Taylor + recovery + int8", "#cc79a7", "^"),
 }
+_CLOSE_LOSSES = {"embeddings": 10}  # The other cases are graded close up to one point.
 _LINEAR_POINTS = 2  # The picture's axis is linear up to this loss, and logarithmic beyond it.
 
 
@@ -110,7 +111,8 @@ def draw_picture(results: Results, path: Path) -> None:
     panels = figure.subplots(1, len(results), sharey=True, squeeze=False)[0]
     handles = {}
     for axes, (case, rows) in zip(panels, results.items(), strict=True):
-        axes.axhspan(-1, 0, color="#009e73", alpha=0.12, linewidth=0)
+        limit = _CLOSE_LOSSES.get(case, 1)
+        band = axes.axhspan(-limit, 0, color="#009e73", alpha=0.12, linewidth=0)
         axes.axhline(0, color="grey", linewidth=0.8)
         for method, (label, colour, marker) in _STYLES.items():
             if row := rows.get(method):
@@ -125,5 +127,6 @@ def draw_picture(results: Results, path: Path) -> None:
         axes.minorticks_off()
         axes.grid(alpha=0.25)
     panels[0].set_ylabel("change in the true score, in points")
-    figure.legend(handles.values(), handles, loc="outside lower center", ncols=5, frameon=False)
+    handles["the loss that is graded close"] = band
+    figure.legend(handles.values(), handles, loc="outside lower center", ncols=6, frameon=False)
     figure.savefig(path, dpi=100)

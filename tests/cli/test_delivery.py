@@ -65,7 +65,8 @@ def test_a_late_failure_keeps_the_model(stage, command, digit_net, tmp_path, mon
     assert "out of luck" in output
     assert ("model.int8.onnx" in names(tmp_path)) == (stage == "reopen")
     assert ("model.onnx is verified" in output) == (stage != "reopen")
-    assert "out of luck" in json.loads((tmp_path / "report.json").read_text())["failures"][0]
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert "out of luck" in report["failures"][0] and report["ship"] is None
     assert_holds_the_pruned_model(tmp_path)
 
 

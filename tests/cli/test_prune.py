@@ -210,7 +210,18 @@ def test_with_no_target_it_ships_the_fastest_close_model(command, tmp_path):
     report = json.loads((tmp_path / "slim/report.json").read_text())
     assert report["verdict"]["grade"] == "close" and report["verdict"]["unseen"]
     assert report["trials"][0]["kind"] == "int8 alone" and report["speedup"] > 2
-    assert "on 1 CPU thread(s), at a batch size of 64" in output and "Tried" in output
-    session = onnxruntime.InferenceSession(re.search(r"The file to ship is (.*)\.", output)[1])
+    assert "on 1 CPU thread(s), at a batch size of 64" in output
+    outcomes = re.findall(r"^Tried .*, which (passes|leaves no margin|fails)\.$", output, re.M)
+    assert len(outcomes) == len(report["trials"]) and "passes" in outcomes
+    path = tmp_path / "slim" / report["ship"]
+    assert f"The file to ship is {path}." in output
+    session = onnxruntime.InferenceSession(path)
     [logits] = session.run(None, {"input": (unseen := digits()[1]).numpy()})
     assert (logits.argmax(1) == trained_mlp()(unseen).argmax(1).numpy()).mean() > 0.96
+
+
+def test_the_time_left_is_not_guessed_from_the_first_seconds_of_a_stage(monkeypatch):
+    monkeypatch.setattr(progress, "monotonic", iter([0, 25, 35, 65]).__next__)
+    with progress.reporting_progress((lines := []).append):
+        list(itertools.islice(progress.report_progress(range(4), "Rounding"), 3))
+    assert lines == ["Rounding: 25% done", "Rounding: 50% done, about 40 s left"]

@@ -210,7 +210,10 @@ class Delivery:
         model, varied = deepcopy(self.source.model).float(), inputs.vary(self.held_out)
         check = check_approximation(path, model, self.held_out, varied, inputs.task)
         if check.passed:
-            self.outcomes.append(f"{INT8_FILE} is verified against the slim model. {check.finding}")
+            self.outcomes.append(
+                f"{INT8_FILE} is verified against the slim model. {check.finding} The verdict "
+                "includes that."
+            )
         else:
             self._note_failure(f"{INT8_FILE} FAILED its check, so do not ship it. {check.finding}")
 

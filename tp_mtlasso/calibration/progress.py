@@ -57,8 +57,9 @@ def report_progress(items: Collection[T], stage: str) -> Iterator[T]:
 
 def _describe_progress(stage: str, done: int, total: int, seconds: float) -> str:
     """Return a line such as "Recovering: 25% done, about 3 min left", given the time so far."""
-    if done == total:
-        return f"{stage}: 100% done"
+    share = f"{stage}: {100 * done // total}% done"
+    if done == total or seconds < _SECONDS_BETWEEN_LINES:  # A stage's first steps are untypical.
+        return share
     remaining = math.ceil(seconds * (total - done) / done)
     duration = f"{remaining} s" if remaining < 90 else f"{round(remaining / 60)} min"
-    return f"{stage}: {100 * done // total}% done, about {duration} left"
+    return f"{share}, about {duration} left"

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from torch import nn
 
 from tp_mtlasso.api.delivery import Delivery
-from tp_mtlasso.api.file_checks import INT8_FILE
+from tp_mtlasso.api.file_checks import INT8_FILE, ONNX_FILE
 from tp_mtlasso.api.labels.benchmark import Benchmark
 from tp_mtlasso.api.labels.fingerprints import FITTED_FILE, FittedSamples
 from tp_mtlasso.api.labels.score import Score
@@ -19,6 +19,12 @@ from tp_mtlasso.io.onnx.module import OnnxModule
 from tp_mtlasso.io.onnx.runtime import Runtime
 
 
+def choose_file(report: PruningReport) -> str:
+    """Return the name of the ONNX file to ship: the int8 one, if there is one that is faster."""
+    speedups = [file.speedup for file in report.int8]
+    return INT8_FILE if speedups and speedups[-1] > speedups[-2] else ONNX_FILE
+
+
 @dataclass(kw_only=True)
 class CommandDelivery(Delivery):
     """A `Delivery` that also scores the slim model, and writes its report in the command's terms.
@@ -28,12 +34,15 @@ class CommandDelivery(Delivery):
         record: The samples that the model was fitted on.
         benchmark: The labelled samples that give the reported score, or None without labels.
         score: The slim model's score on those, once it has been measured.
+        file_to_ship: The name of the ONNX file to use, once every stage has passed, unless the
+            model is damaged.
     """
 
     options: PruneOptions
     record: FittedSamples
     benchmark: Benchmark | None
     score: Score | None = None
+    file_to_ship: str | None = None
 
     def _run_later_stages(self, pruner: MultiTaskLassoPruner, report: PruningReport) -> None:
         """Export and check the slim model, and then score what is to ship if there are labels."""
@@ -42,6 +51,8 @@ class CommandDelivery(Delivery):
         super()._run_later_stages(pruner, report)
         if self.benchmark is not None:
             self._attempt("Scoring on the labels", self._score)
+        if self.passed and report.verdict is not None and report.verdict.grade != "damaged":
+            self.file_to_ship = choose_file(report)
 
     def _score(self) -> None:
         """Score what is to ship, and fail the run if it is sure to miss `--max-drop`."""
@@ -60,5 +71,5 @@ class CommandDelivery(Delivery):
     def _write_report(self) -> None:
         """Write the record of the fitted samples, and a report whose advice names flags."""
         self._attempt(f"Writing {FITTED_FILE}", lambda: self.record.write(self.output.draft))
-        self.results = rephrase_all({"score": None} | self.results)
+        self.results = rephrase_all({"ship": self.file_to_ship, "score": None} | self.results)
         super()._write_report()

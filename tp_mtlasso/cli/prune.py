@@ -7,7 +7,6 @@ import click
 
 import tp_mtlasso as mtl
 from tp_mtlasso.api.delivery import check_output
-from tp_mtlasso.api.file_checks import INT8_FILE, ONNX_FILE
 from tp_mtlasso.api.labels.fingerprints import FITTED_FILE
 from tp_mtlasso.cli.advice import describe_serving, rephrase
 from tp_mtlasso.cli.common import (
@@ -16,7 +15,7 @@ from tp_mtlasso.cli.common import (
     print_status,
     warn_if_diverted,
 )
-from tp_mtlasso.cli.delivery import CommandDelivery
+from tp_mtlasso.cli.delivery import CommandDelivery, choose_file
 from tp_mtlasso.cli.options import PruneOptions
 from tp_mtlasso.cli.pruning import make_pruner_keywords, prune_source
 from tp_mtlasso.cli.ranks import Team
@@ -75,16 +74,10 @@ def run_prune(options: PruneOptions) -> bool:
         warn_if_diverted(publication := delivery.run(pruned.pruner, report), options.output)
     _print_results(report, delivery)
     if delivery.passed and is_text_generator(source.model):
-        click.echo(describe_serving(publication.folder, _choose_file(report), options.stock))
-    elif delivery.passed and report.verdict.grade != "damaged":
-        click.echo(f"The file to ship is {publication.folder / _choose_file(report)}.")
+        click.echo(describe_serving(publication.folder, choose_file(report), options.stock))
+    elif delivery.passed and delivery.file_to_ship:
+        click.echo(f"The file to ship is {publication.folder / delivery.file_to_ship}.")
     return delivery.passed
-
-
-def _choose_file(report: mtl.PruningReport) -> str:
-    """Return the name of the ONNX file to ship: the int8 one, if there is one that is faster."""
-    speedups = [file.speedup for file in report.int8]
-    return INT8_FILE if speedups and speedups[-1] > speedups[-2] else ONNX_FILE
 
 
 def _print_results(report: mtl.PruningReport, delivery: CommandDelivery) -> None:

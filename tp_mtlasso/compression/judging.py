@@ -51,11 +51,13 @@ class Judge:
         )
         samples = sum(map(count_samples, validation.samples.measured))
         criterion = find_criterion(found.task_name, measure)
-        report_line(
-            f"Tried {trial.macs:.0%} of the MACs ({kind}): {trial.speedup:.2f} times as fast. It "
-            f"{criterion.describe(measure, samples)}"
-        )
         exact = replace(found, measures=(replace(measure, low=measure.value, high=measure.value),))
         has_grade = exact.measure_strain(quality) <= 1
         has_grade &= quality != "close" or not criterion.is_undecided(measure)
-        return Judgement(trial, found.measure_strain(quality), has_grade)
+        strain = found.measure_strain(quality)
+        outcome = "passes" if strain <= 1 else "leaves no margin" if has_grade else "fails"
+        report_line(
+            f"Tried {trial.macs:.0%} of the MACs ({kind}): {trial.speedup:.2f} times as fast. It "
+            f"{criterion.describe(measure, samples)}, which {outcome}."
+        )
+        return Judgement(trial, strain, has_grade)

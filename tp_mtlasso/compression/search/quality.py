@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tp_mtlasso.calibration.progress import report_line
 from tp_mtlasso.compression.context import Context
 from tp_mtlasso.compression.judging import Judgement
 from tp_mtlasso.compression.reconstruction.candidates import Candidate, Trial
@@ -25,8 +26,8 @@ from tp_mtlasso.structure.size import Widths
 from tp_mtlasso.utils.interruption.safeguard import SAFEGUARD
 
 _NOT_RECOVERED = (
-    "Recovery was not run, although its length was set. The search found no deeper cut that "
-    "recovery could be expected to bring back."
+    "Recovery was not run, because the search found no deeper cut that it could be expected to "
+    "bring back."
 )
 
 
@@ -74,8 +75,11 @@ class QualitySearch:
         if (best.speedup or 1) < MIN_GAIN and best.is_dense:
             best = replace(best, warnings=(*best.warnings, self._explain_no_gain()))
         recoverer, kinds = self._context.recoverer, {trial.kind for trial in self._trials}
-        if recoverer and recoverer.options.has_set_length and "recovered" not in kinds:
-            best = replace(best, warnings=(*best.warnings, _NOT_RECOVERED))
+        if recoverer and "recovered" not in kinds:
+            if recoverer.options.has_set_length:  # The user expects it to run.
+                best = replace(best, warnings=(*best.warnings, _NOT_RECOVERED))
+            else:
+                report_line(_NOT_RECOVERED)
         return replace(best, trials=tuple(self._trials), is_final=True)
 
     def _try_uncut(self) -> tuple[Candidate, float]:
