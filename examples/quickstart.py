@@ -57,14 +57,14 @@ def by_magnitude(dense: nn.Sequential, example: Tensor, widths: list[int]) -> nn
 @torch.no_grad()
 def tabulate(models: dict[str, nn.Sequential], images: Tensor, labels: Tensor) -> None:
     expected = models["dense"](images)
-    print(f"{'':12}{'widths':>10}{'test accuracy':>16}{'output error':>15}{'cost':>9}")
+    print(f"{'':12}{'widths':>10}{'test accuracy':>16}{'output error':>15}{'weight-decay cost':>20}")
     for name, model in models.items():
         outputs = model(images)
         widths = f"{model[0].out_features}, {model[2].out_features}"
         accuracy = (outputs.argmax(1) == labels).float().mean()
         error = (outputs - expected).norm() / expected.norm()
         cost = mtl.weight_decay_cost(model)
-        print(f"{name:12}{widths:>10}{accuracy:>16.2%}{error:>15.4f}{cost:>9.1f}")
+        print(f"{name:12}{widths:>10}{accuracy:>16.2%}{error:>15.4f}{cost:>20.1f}")
 
 
 def main(tolerance: float, epochs: int, path: Path) -> None:
