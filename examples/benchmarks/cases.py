@@ -28,7 +28,6 @@ EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 IMAGE_MODEL = "resnet18.a1_in1k"
 
 BATCH_SIZE = 32
-TIMED_TEXTS = 8  # Short texts are timed in batches of this size, and other samples one at a time.
 MAX_IMAGES = 1500
 MAX_CONTEXT_CHARACTERS = 800  # Such a context fits into one window, together with its question.
 MAX_ANSWER_TOKENS = 30
@@ -42,7 +41,7 @@ class Case:
     Attributes:
         arguments: The model and its unlabelled data, as the arguments of `tp-mtlasso prune`.
         calibration: The same data as batches, for the methods that are called from Python.
-        example: The batch on which files are timed.
+        example: The batch of one sample on which files are timed.
         score: Returns each test sample's score, from 0 to 1.
         loss: A loss that needs only the model's outputs, for Taylor's criterion.
         fixed_layers: The layers whose widths a stock pruner must be told to keep.
@@ -106,7 +105,7 @@ def answers(data: Path, work: Path) -> Case:
 
     calibration = tokenize(tokenizer, [row[:2] for row in seen])
     arguments = [ANSWERS_MODEL, "--data", str(file)]
-    return text_case(model, arguments, calibration, score, loss, timed=1)
+    return text_case(model, arguments, calibration, score, loss)
 
 
 def flowers(data: Path, work: Path) -> Case:
@@ -189,17 +188,15 @@ def text_case(
     calibration: list[Batch],
     score: Callable[[Run], Tensor],
     loss: Callable[[Any], Tensor],
-    timed: int = TIMED_TEXTS,
 ) -> Case:
-    """Return the case of a BERT-like model, which is timed on `timed` texts of median length."""
+    """Return the case of a BERT-like model, which is timed on one text of median length."""
     config = getattr(model, "encoder", model).config
     narrowed = re.compile(r"\.(query|key|value|[qkv]_lin|intermediate\.dense|lin1)$")
     layers = {n: m for n, m in model.named_modules() if isinstance(m, nn.Linear | nn.Embedding)}
     fixed = [layer for name, layer in layers.items() if not narrowed.search(name)]
     attention = [x for n, x in layers.items() if narrowed.search(n) and "attention" in n]
     heads = dict.fromkeys(attention, config.num_attention_heads)
-    example = {name: ids[:timed] for name, ids in calibration[len(calibration) // 2].items()}
-    arguments = [*arguments, "--batch-size", str(timed)]
+    example = {name: ids[:1] for name, ids in calibration[len(calibration) // 2].items()}
     return Case(model.eval(), arguments, calibration, example, score, loss, fixed, heads)
 
 

@@ -62,7 +62,7 @@ class Bench:
 
 
 def run_command(bench: Bench) -> Iterator[Product]:
-    """Yield the file that `tp-mtlasso prune` says to ship, with no option but the batch size."""
+    """Yield the file that `tp-mtlasso prune` says to ship, with its default settings."""
     program, output = Path(sys.executable).with_name("tp-mtlasso"), bench.folder / "slim"
     arguments = [*bench.case.arguments, "-o", output, "--force", "--fail-on", "never"]
     subprocess.run([program, "prune", *arguments], check=True)

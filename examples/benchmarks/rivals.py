@@ -53,15 +53,25 @@ def _preprocess(source: Path, target: Path) -> Path:
     return target
 
 
+def can_overflow() -> bool:
+    """Return whether this is an x86 processor without VNNI, whose int8 sums can overflow.
+
+    Both quantisers' guides then advise weights of seven bits.
+    """
+    has = torch.cpu.get_capabilities().get
+    return bool(has("avx2") and not (has("avx_vnni") or has("avx512_vnni")))
+
+
 def quantize_with_onnx_runtime(case: Case, source: Path, target: Path) -> Path:
     """Write an int8 file as the guide advises: dynamic for a transformer, and static for a CNN."""
+    prepared = _preprocess(source, target)
+    options = {"per_channel": True, "reduce_range": can_overflow()}
     if case.heads:
-        quantization.quantize_dynamic(_preprocess(source, target), target, per_channel=True)
+        quantization.quantize_dynamic(prepared, target, **options)
     else:
         unsigned = quantization.QuantType.QUInt8
-        prepared = _preprocess(source, target)
         quantization.quantize_static(
-            prepared, target, _Reader(case), per_channel=True, activation_type=unsigned
+            prepared, target, _Reader(case), activation_type=unsigned, **options
         )
     return target
 
@@ -72,11 +82,13 @@ def quantize_with_nncf(case: Case, source: Path, target: Path) -> Path:
     import nncf
 
     feeds = list(_iterate_feeds(case))
+    fix = nncf.OverflowFix.ENABLE if can_overflow() else None
     quantized = nncf.quantize(
         onnx.load(_preprocess(source, target)),
         nncf.Dataset(feeds),
         subset_size=len(feeds),
         model_type=nncf.ModelType.TRANSFORMER if case.heads else None,
+        advanced_parameters=nncf.AdvancedQuantizationParameters(overflow_fix=fix),
     )
     onnx.save(quantized, target)
     return target
