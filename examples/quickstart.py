@@ -57,7 +57,7 @@ def by_magnitude(dense: nn.Sequential, example: Tensor, widths: list[int]) -> nn
 @torch.no_grad()
 def tabulate(models: dict[str, nn.Sequential], images: Tensor, labels: Tensor) -> None:
     expected = models["dense"](images)
-    print(f"{'':12}{'widths':>10}{'test accuracy':>16}{'output error':>15}{'weight-decay cost':>20}")
+    print(f"{'widths':>22}{'test accuracy':>16}{'output error':>15}{'weight-decay cost':>20}")
     for name, model in models.items():
         outputs = model(images)
         widths = f"{model[0].out_features}, {model[2].out_features}"
