@@ -66,10 +66,11 @@ def _weigh_rare_combinations(teacher: Teacher, calibration: Calibration) -> Rare
     def mean_square(batch: Any) -> float:
         return float(tensors(teacher(batch))[0].double().square().mean())
 
-    ratios = processes.gather(
+    results = processes.gather(
         result_or_error(lambda: mean_square(rare.batch) / mean_square(samples.fit[0]))
     )
-    if any(isinstance(ratio, Exception) for ratio in ratios):
+    ratios = [result for result in results if not isinstance(result, Exception)]
+    if len(ratios) < len(results):
         return None  # The model rejects such rows, so it will not get them.
     return rare._replace(share=rare.share * max(ratios))
 
