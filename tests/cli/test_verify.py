@@ -45,7 +45,8 @@ def scramble(path):
 def test_one_broken_file_fails_the_folder(name, damage, folder, files, command):
     (folder / "served").mkdir()
     shutil.copy(folder / "model.onnx", folder / "served/copy.onnx")
-    arguments = "verify", folder, "--data", files / "digits.npy", "--trust-remote-code"
+    data = "--data", files / "digits.npy", "--samples", 200
+    arguments = "verify", folder, *data, "--trust-remote-code"
     assert command(*arguments).count(": passed") == 3
     damage(folder / name)
     output = command(*arguments, code=1)

@@ -36,7 +36,9 @@ def rank(folder, number):
         prune_wrapped = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
         mtl.MultiTaskLassoPruner(prune_wrapped, x, calibration=x)
     torch.save([prune(dense, x, **target) for target in TARGETS], folder / f"{number}.pt")
-    torch.save(prune(dense, x, **RECOVERED), folder / f"recovered {number}.pt")
+    # On a hundred samples, whether training beats the refit is a matter of chance.
+    more = digits(spatial=True)[0][:600].tensor_split([250])[number]
+    torch.save(prune(dense, more, **RECOVERED), folder / f"recovered {number}.pt")
     lopsided(number, folder)
     dense, x = regressor()
     share = x.tensor_split([2])[number]  # two samples do not show that the outputs have units

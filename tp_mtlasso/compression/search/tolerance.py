@@ -72,7 +72,7 @@ def _weigh_rare_combinations(teacher: Teacher, calibration: Calibration) -> Rare
     ratios = [result for result in results if not isinstance(result, Exception)]
     if len(ratios) < len(results):
         return None  # The model rejects such rows, so it will not get them.
-    return rare._replace(share=rare.share * max(ratios))
+    return RareCombinations(rare.batch, rare.share * max(ratios))
 
 
 class _ToleranceSearch:
