@@ -38,11 +38,10 @@ def score_file(case: Case, path: Path) -> Tensor:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     session = onnxruntime.InferenceSession(path, options)
-    size = len(next(iter(case.example.values())))
 
     def run(batch: Batch) -> list[Tensor]:
-        # Int8 may take its ranges from the batch, so it is scored at the size at which it is timed.
-        parts = zip(*(x.split(size) for x in batch.values()), strict=True)
+        # Int8 may take its ranges from the batch, so samples are scored singly, as they are timed.
+        parts = zip(*(x.split(1) for x in batch.values()), strict=True)
         feeds = (dict(zip(batch, map(Tensor.numpy, part), strict=True)) for part in parts)
         outputs = zip(*(session.run(None, feed) for feed in feeds), strict=True)
         return [torch.cat(list(map(torch.from_numpy, output))) for output in outputs]

@@ -85,13 +85,13 @@ def _find_data_warnings(
         _OVERFIT_RATIO_WITH_IN_WEIGHTS if best.sweep.refitted_in_weights else _OVERFIT_RATIO
     )
     # Recovery uses further data, and the search for a grade cuts only what the data can bear.
-    is_allowed_for = best.recovery or best.trials
+    overfitting_matters = not (best.recovery or best.trials)
     if best.exact and error > max(_NOTICEABLE_ERROR, overfit_ratio * report.fit_error):
         yield (
             f"`exact=True` holds on the fitted samples only: on the others the output error is "
             f"{error:.3g}. Use more calibration data, or `tolerance`."
         )
-    elif error > max(_COSTLY_ERROR, overfit_ratio * report.fit_error) and not is_allowed_for:
+    elif overfitting_matters and error > max(_COSTLY_ERROR, overfit_ratio * report.fit_error):
         yield (
             f"The output error is {error:.3g} on the validation samples but {report.fit_error:.3g} "
             "on the fitted ones. More calibration data would give a better model."

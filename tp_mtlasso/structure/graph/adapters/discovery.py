@@ -108,17 +108,17 @@ def may_be_matrix_layer(layer: nn.Module) -> bool:
     return 2 <= weight <= 5 and bias in ([], [1]) and not isinstance(layer, nn.Embedding)
 
 
-def discover_adapter(layer: nn.Module, earlier: Adapter | None = None) -> Adapter | None:
+def discover_adapter(layer: nn.Module, in_axis: int | None = None) -> Adapter | None:
     """Return an adapter that predicts the outputs of `layer`, or None. The layer does not change.
 
-    `may_be_matrix_layer` must hold for it. If it had the adapter `earlier`, that layout is kept,
-    because a layer that has since been cut to a single weight would fit any layout.
+    `may_be_matrix_layer` must hold for it. With `in_axis`, only layouts that have the inputs on
+    that axis of the weight are tried.
     """
     weight = max(layer.parameters(), key=Tensor.dim)
     devices = [weight.device] if weight.device.type == "cuda" else []
     with tentatively(layer), inference_state(layer), torch.random.fork_rng(devices):
         for guess in _list_guesses(layer):
-            if earlier is not None and guess.in_axis != earlier.in_axis:
+            if in_axis is not None and guess.in_axis != in_axis:
                 continue
             if isinstance(found := result_or_error(_Experiment(layer, guess)), Adapter):
                 return found

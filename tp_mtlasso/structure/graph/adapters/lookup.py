@@ -27,7 +27,9 @@ _ADAPTERS: dict[type | str, Adapter] = {
 }
 # What the experiments found for each layer of a library's own class, which may be nothing.
 _DISCOVERED: WeakKeyDictionary[nn.Module, Adapter | None] = WeakKeyDictionary()
-_OUTDATED: WeakKeyDictionary[nn.Module, Adapter | None] = WeakKeyDictionary()  # Earlier findings.
+# The axis on which each such layer's weight takes its inputs. It outlasts the findings above,
+# because a layer that has since been cut to a single weight would fit any layout.
+_IN_AXES: WeakKeyDictionary[nn.Module, int] = WeakKeyDictionary()
 
 
 def register_adapter(layer_type: type[nn.Module], adapter: Adapter) -> None:
@@ -67,15 +69,15 @@ def find_adapter(layer: object) -> Adapter | None:
         if not may_be_matrix_layer(layer):  # A lazy layer may become one later.
             return listed
         _DISCOVERED[layer] = None  # The layer's hooks may ask again during the experiment.
-        _DISCOVERED[layer] = discover_adapter(layer, _OUTDATED.pop(layer, None))
+        if (found := discover_adapter(layer, _IN_AXES.get(layer))) is not None:
+            _DISCOVERED[layer], _IN_AXES[layer] = found, found.in_axis
     return _DISCOVERED[layer] or listed
 
 
 def forget_discoveries(model: nn.Module) -> None:
     """Have the model's layers tried out afresh, since their constants may have been changed."""
     for layer in model.modules():
-        if layer in _DISCOVERED:
-            _OUTDATED[layer] = _DISCOVERED.pop(layer)
+        _DISCOVERED.pop(layer, None)
 
 
 def _find_listed_adapter(layer_type: type) -> tuple[type | None, Adapter | None]:
