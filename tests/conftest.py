@@ -1,8 +1,10 @@
+import functools
 import gc
 import os
 
 import pytest
 import torch
+from torch.onnx._internal.exporter._registration import ONNXRegistry
 
 
 def pytest_configure(config):
@@ -14,6 +16,15 @@ def pytest_configure(config):
 def pytest_collection_finish():
     """Spares each full garbage collection the millions of objects that the imports have made."""
     gc.freeze()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _one_table_of_onnx_operators():
+    """Each export would otherwise spend most of a second on building the same table again."""
+    with pytest.MonkeyPatch.context() as patch:
+        build = functools.cache(ONNXRegistry.from_torchlib)
+        patch.setattr(ONNXRegistry, "from_torchlib", staticmethod(build))
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -107,6 +107,7 @@ def test_advice_is_translated_or_dropped_and_the_rest_stays(message, expected):
     assert rephrase(message) == expected
 
 
+@pytest.mark.slow
 def test_the_output_and_the_report_of_a_damaged_model_name_flags(command, files, tmp_path):
     options = "--ratio", 0.9, "--no-recover", "--ignore", "*.0.mlp", "--fail-on", "never"
     data = "--data", files / "text.txt", "--length", 12

@@ -34,6 +34,7 @@ def read_report(folder):
     return json.loads((folder / "report.json").read_text())
 
 
+@pytest.mark.slow
 def test_recovery_trains_on_the_rest_of_the_data_but_not_on_what_judges(
     command, digit_net, tmp_path, monkeypatch
 ):

@@ -84,7 +84,7 @@ def test_sentence_transformers_opens_a_stock_folder_and_int8_is_set_beside_it(
     assert report["speedup"] == report["int8"][-1]["speedup"]
 
 
-@pytest.mark.parametrize("stock", [["--stock"], []])
+@pytest.mark.parametrize("stock", [["--stock"], pytest.param([], marks=pytest.mark.slow)])
 def test_a_language_model_opens_and_generates_with_its_cache(stock, command, files, tmp_path):
     options = "--params", 0.6, "--length", 12, "--steps", 2, *stock, "-o", tmp_path / "slim"
     said = command(
@@ -123,6 +123,7 @@ def test_a_timm_model_is_pruned_on_a_folder_of_images(command, files, tmp_path):
     assert mtl.load_pretrained(tmp_path / "slim").num_features == dense.num_features // 2
 
 
+@pytest.mark.slow
 def test_without_a_terminal_the_command_prints_progress_and_the_library_does_not(
     command, digit_net, tmp_path, monkeypatch, capsys
 ):
@@ -146,6 +147,7 @@ def test_inspect_needs_no_data(command, files):
     assert "2 hidden layers can be" in command("inspect", FACTORY, "--input-shape", "1,64")
 
 
+@pytest.mark.slow
 def test_compare_writes_a_table_and_a_picture(command, files, tmp_path):
     output = command(
         "compare", files / "vit", "--data", files / "photos", "--ratio", 0.5, "-o", tmp_path

@@ -47,6 +47,7 @@ def ranker(tmp_path):
     return save(hf.BertForSequenceClassification(config), tmp_path / "ranker")
 
 
+@pytest.mark.slow
 def test_a_rankers_file_scores_pairs_and_one_without_segments_fails(
     command, ranker, files, tmp_path
 ):

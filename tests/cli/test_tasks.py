@@ -130,6 +130,7 @@ def test_a_classifier_of_pairs_gets_its_accuracy_without_the_pruned_rows(prune):
     assert_has_the_same_verdict_without_labels(report, prune(*data, export=False))
 
 
+@pytest.mark.slow
 def test_a_fine_tuned_timm_model_gets_its_accuracy_on_class_folders(prune):
     dense = timm.create_model("test_resnet", num_classes=3).eval()
     prepare = timm.data.create_transform(**timm.data.resolve_model_data_config(dense))
@@ -149,6 +150,7 @@ def test_a_fine_tuned_timm_model_gets_its_accuracy_on_class_folders(prune):
     assert "sorted order: 'daisy', 'rose', 'tulip'" in " ".join(report["warnings"])
 
 
+@pytest.mark.slow
 def test_a_cross_encoder_gets_its_mrr_or_its_rank_correlation(prune):
     dense = save(hf.BertForSequenceClassification(hf.BertConfig(**SIZES, num_labels=1)))
     pairs = [(query, text()) for query in [text(4) for _ in range(70)] for _ in range(4)]
@@ -198,6 +200,7 @@ def test_a_tagger_gets_its_entity_f1(prune):
     assert_has_the_same_verdict_without_labels(report, unlabelled)
 
 
+@pytest.mark.slow
 def test_a_model_that_answers_questions_gets_its_f1_on_squads_json(prune):
     def answer(starts, ends):
         spans = [(i, j) for i in range(10) for j in range(i, 10)]
@@ -229,6 +232,7 @@ def test_a_model_that_answers_questions_gets_its_f1_on_squads_json(prune):
     assert_has_the_same_verdict_without_labels(report, unlabelled)
 
 
+@pytest.mark.slow
 def test_an_embedder_is_judged_by_its_neighbours_and_takes_no_labels(prune, command, files):
     data = files / "sentences", "--data", files / "text.txt"
     assert "neighbours" in measures(prune(*data))
@@ -236,6 +240,7 @@ def test_an_embedder_is_judged_by_its_neighbours_and_takes_no_labels(prune, comm
     assert "Leave out" in command("prune", *data, "--max-drop", 1, "-o", "other", code=2)
 
 
+@pytest.mark.slow
 def test_a_language_model_is_judged_by_kl_and_perplexity_on_chats_and_on_prose(prune):
     template = "{% for m in messages %}[CLS] {{ m.content }} [SEP] {% endfor %}"
     tokenizer = hf.BertTokenizer(vocab=VOCABULARY, chat_template=template)
@@ -259,6 +264,7 @@ def test_a_translator_is_judged_by_its_texts_with_or_without_targets(prune):
     assert "texts" in measures(prune(*data, export=False))
 
 
+@pytest.mark.slow
 def test_speech_models_are_judged_by_their_transcripts(prune):
     Path("clips").mkdir()
     for number in range(24):

@@ -40,7 +40,11 @@ def scramble(path):
     onnx.save(model, path)
 
 
-@pytest.mark.parametrize("damage", [scramble, lambda path: path.write_bytes(b"no model")])
+def overwrite(path):
+    path.write_bytes(b"no model")
+
+
+@pytest.mark.parametrize("damage", [scramble, pytest.param(overwrite, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", ["model.onnx", "model.int8.onnx", "served/copy.onnx"])
 def test_one_broken_file_fails_the_folder(name, damage, folder, files, command):
     (folder / "served").mkdir()

@@ -62,6 +62,7 @@ def lopsided(number, folder):
     torch.save(validation_of_one_rank, folder / f"lopsided {number}.pt")
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::tp_mtlasso.MTLassoWarning")
 def test_all_ranks_end_with_one_model_as_good_as_a_single_process_gives(tmp_path):
     dense, (x, unseen) = trained_resnet(), digits(spatial=True)

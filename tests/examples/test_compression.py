@@ -6,6 +6,7 @@ def results(quick, fashion):
     return quick("compression")
 
 
+@pytest.mark.slow
 def test_the_head_narrows_at_the_same_loss_and_accuracy(results):
     for result in results:
         assert [layer.name for layer in result.report.layers] == ["fc1", "fc2"]

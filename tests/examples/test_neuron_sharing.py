@@ -26,6 +26,7 @@ def test_the_numpy_training_is_torchs_adam(example):
         torch.testing.assert_close(script.as_network(rows)(x.float()), model(x).float())
 
 
+@pytest.mark.slow
 def test_weight_decay_leaves_far_fewer_neurons_than_the_others(results):
     decay, l1, free = (results[name, 20_000] for name in ("weight decay", "ℓ1", "no penalty"))
     assert 2 * decay.active < l1.active < free.active

@@ -7,6 +7,7 @@ def results(quick, fashion):
     return {penalty: next(iter(runs.values())) for penalty, runs in quick("regularizer").items()}
 
 
+@pytest.mark.slow
 def test_only_the_proximal_step_leaves_exact_zeros(results):
     assert results["weight decay"].nonzero == results["regularize"].nonzero == 128
     assert results["proximal_step"].nonzero < 80

@@ -10,6 +10,7 @@ from tests.networks import parameters
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "good", "bad", *"abcdefgh"]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::tp_mtlasso.MTLassoWarning")
 def test_a_slim_classifier_learns_in_the_trainer_and_opens_afterwards(tmp_path, capsys):
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}

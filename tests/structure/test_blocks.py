@@ -111,6 +111,7 @@ def test_stock_from_pretrained_and_generate_work_where_whole_layers_went(kind, t
         assert model.generate(ids[:2], max_new_tokens=6, do_sample=False).equal(expected)
 
 
+@pytest.mark.slow
 def test_halves_of_layers_go_and_the_cache_and_the_onnx_file_follow(tmp_path):
     dense, layers, ids = language_model("llama")
     silence(layers[0].self_attn.o_proj, layers[3].mlp.down_proj, *last_layers(layers[1]))

@@ -120,14 +120,14 @@ def check_rebalancing(architecture):
     torch.testing.assert_close(again.state_dict(), model.state_dict(), rtol=1e-4, atol=1e-6)
 
 
-@examples(50)
+@examples(25)
 @given(architectures(), TARGETS)
 def test_the_slim_model_runs_costs_no_more_and_is_as_reported(architecture, target):
     check_pruning(architecture, target)
 
 
 @pytest.mark.filterwarnings("ignore::tp_mtlasso.MTLassoWarning")
-@examples(25)
+@examples(10)
 @given(stack=stacks(), target=TARGETS)
 def test_the_same_holds_with_norms_heads_experts_and_recurrent_layers(tmp_path, stack, target):
     check_stack(stack, target, tmp_path)

@@ -49,7 +49,9 @@ def test_outputs_and_gradients_are_those_of_the_widened_model():
         torch.testing.assert_close(*(torch.autograd.grad(y.norm(), x) for y in (found, expected)))
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    "dtype", [torch.bfloat16, pytest.param(torch.float16, marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize(
     "target",
     [

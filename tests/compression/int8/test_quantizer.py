@@ -108,6 +108,7 @@ def test_the_file_of_a_model_that_has_changed_is_refused(uncut, name, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_the_file_meets_a_tolerance_at_the_kernels_widths(tmp_path):
     pruner = make_pruner(model := mlp(64), tolerance=0.1)
     pruner.step()
@@ -148,6 +149,7 @@ def test_the_file_meets_a_speedup_by_the_users_clock(tmp_path, monkeypatch):
     assert report.macs_after < report.macs_before
 
 
+@pytest.mark.slow
 def test_a_candidate_of_the_frontier_brings_its_own_file(tmp_path):
     pruner = make_pruner(mlp(48))
     frontier = pruner.frontier()
@@ -171,6 +173,7 @@ def redundant():
     return nn.Sequential(nn.Linear(6, 32), nn.Tanh(), block, wide)
 
 
+@pytest.mark.slow
 def test_factors_removed_blocks_and_recovery_reach_the_file(tmp_path):
     cuts = {"factorize": True, "prune_blocks": True, "recover": 4}
     pruner = make_pruner(redundant(), target_macs=0.11, **cuts)

@@ -81,6 +81,7 @@ def test_training_that_gains_nothing_stops_early(monkeypatch):
     assert mtl.recover(cut(), trained_mlp(), X).recovery.steps <= 64 < gaining / 3
 
 
+@pytest.mark.slow
 def test_training_stops_once_it_could_not_change_the_verdict():
     mild, severe = (prune(trained_mlp(), X, pruning_ratio=r, recover=True)[1] for r in (0.5, 0.92))
     assert mild.verdict.grade == "close" and mild.recovery.steps <= 64 < severe.recovery.steps

@@ -21,6 +21,7 @@ def set_max_exact_features(monkeypatch, count):
     monkeypatch.setattr(sensitivity, "TUNING", tuning)
 
 
+@pytest.mark.slow
 def test_the_estimate_costs_little_accuracy(monkeypatch):
     dense, (x, unseen), errors = trained_resnet(), digits(spatial=True), []
     for most in (10**9, 0):

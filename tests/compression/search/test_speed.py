@@ -73,6 +73,7 @@ def test_a_speed_out_of_reach_names_the_best_on_offer_and_changes_nothing():
     assert same_state(model, trained_mlp())
 
 
+@pytest.mark.slow
 def test_without_a_latency_fn_the_exported_models_are_timed(monkeypatch):
     def by_hidden_widths(runtimes, inputs, *_):
         assert all(

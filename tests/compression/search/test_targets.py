@@ -48,6 +48,7 @@ def test_global_pruning_keeps_torch_prunings_total_and_is_no_worse_than_even_wid
     assert report.output_error <= prune(dense, x, pruning_ratio=0.75)[1].output_error
 
 
+@pytest.mark.slow
 def test_a_looser_tolerance_gives_a_narrower_model_and_each_is_met():
     dense, (x, unseen) = trained_mlp(), digits()
     sizes = [parameters(dense)]
@@ -74,6 +75,7 @@ def test_a_tolerance_below_rounding_leaves_the_outputs_exactly():
     assert error(slim, dense, x) == report.output_error == 0
 
 
+@pytest.mark.slow
 def test_error_fn_replaces_the_output_error():
     def disagreement(slim, dense):
         return (slim.argmax(1) != dense.argmax(1)).float().mean()

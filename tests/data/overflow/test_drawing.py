@@ -98,6 +98,7 @@ def test_ten_times_the_data_takes_no_more_memory():
     assert 4 * 12 * RESIDENT < live_bytes(200) < 1.3 * live_bytes(20)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::tp_mtlasso.MTLassoWarning")
 def test_more_data_gives_a_better_model_in_as_many_steps():
     def error_after(count):

@@ -119,6 +119,7 @@ def test_a_copy_of_the_model_runs_its_own_weights(embedder):
     assert duplicate(ids).equal(before) and not model(ids).allclose(before)
 
 
+@pytest.mark.slow
 def test_a_stock_folder_opens_in_the_library_and_its_file_has_both_outputs(embedder, tmp_path):
     add_settings(embedder, pooling_mode="mean", include_prompt=False)
     (data := tmp_path / "texts.txt").write_text("\n".join(draw_texts(96)))

@@ -48,6 +48,7 @@ def padded(count):
     return {"src": torch.randn(count, 6, 16), "src_key_padding_mask": mask}
 
 
+@pytest.mark.slow
 def test_multihead_attention_loses_heads_and_still_saves_exports_and_takes_masks(tmp_path):
     model = encoder()
     for layer in model.layers:

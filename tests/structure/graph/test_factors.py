@@ -127,6 +127,7 @@ def test_torchs_encoder_layer_keeps_the_weights_that_its_fused_path_reads():
     assert not report.ranks and error(slim, dense, x) < 0.02
 
 
+@pytest.mark.slow
 def test_ranks_and_channels_share_a_budget_and_beat_channels_alone(tmp_path):
     dense, (x, unseen) = trained_resnet(), digits(spatial=True)
     plain, _ = prune(dense, x[:300], target_macs=0.3)
@@ -147,6 +148,7 @@ def test_factors_take_the_dtype_mode_and_trainability_of_their_layer():
     assert {(p.dtype, p.requires_grad) for p in slim.parameters()} == {(torch.bfloat16, True)}
 
 
+@pytest.mark.slow
 def test_later_steps_narrow_the_factors_and_the_result_loads(tmp_path):
     model, x = trained_resnet(), digits(spatial=True)[0][:128]
     pruner = mtl.MultiTaskLassoPruner(

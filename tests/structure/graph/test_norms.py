@@ -50,6 +50,7 @@ def test_the_scale_makes_up_for_silent_channels_that_leave_the_statistics(norm):
     assert distance(model, dense, sequences(8)) < 5e-3
 
 
+@pytest.mark.slow
 def test_a_diffusion_unet_loses_as_much_as_was_asked():
     def inputs(count):
         return torch.randn(count, 1, 8, 8), torch.randint(1000, (count,))

@@ -100,6 +100,7 @@ def test_the_loss_is_that_of_a_softmax_over_the_real_positions(name):
     torch.testing.assert_close(found, wanted, rtol=0, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_an_onnx_file_is_judged_by_the_same_measure(tmp_path):
     batch, model = make_pairs(range(20), types=False), reader()
     mtl.export_onnx(model, batch, tmp_path / "model.onnx")
