@@ -11,7 +11,9 @@ def score(model):
     return -error(model.eval(), trained_resnet(), UNSEEN)
 
 
-@pytest.mark.parametrize("target", [{}, {"speedup": 2, "recover": 10}])
+@pytest.mark.parametrize(
+    "target", [{}, pytest.param({"speedup": 2, "recover": 10}, marks=pytest.mark.slow)]
+)
 def test_it_leaves_the_model_alone_and_any_candidate_can_be_applied(target, tmp_path):
     before = everything_about(model := trained_resnet().train())
     keywords = {

@@ -58,7 +58,9 @@ def signal_at(monkeypatch, owner, name, number, call=1):
     monkeypatch.setattr(owner, name, signalling)
 
 
-@pytest.mark.parametrize("stage", ["reopen", "check_approximation"])
+@pytest.mark.parametrize(
+    "stage", ["reopen", pytest.param("check_approximation", marks=pytest.mark.slow)]
+)
 def test_a_late_failure_keeps_the_model(stage, command, digit_net, tmp_path, monkeypatch):
     monkeypatch.setattr(delivery, stage, fail)
     output = command("prune", *digit_net, *QUICK, "--int8", "-o", tmp_path, code=1)

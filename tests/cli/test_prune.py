@@ -84,7 +84,8 @@ def test_sentence_transformers_opens_a_stock_folder_and_int8_is_set_beside_it(
     assert report["speedup"] == report["int8"][-1]["speedup"]
 
 
-@pytest.mark.parametrize("stock", [["--stock"], pytest.param([], marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("stock", [["--stock"], []])
 def test_a_language_model_opens_and_generates_with_its_cache(stock, command, files, tmp_path):
     options = "--params", 0.6, "--length", 12, "--steps", 2, *stock, "-o", tmp_path / "slim"
     said = command(
@@ -157,7 +158,9 @@ def test_compare_writes_a_table_and_a_picture(command, files, tmp_path):
     assert "magnitude + refit" in output and (tmp_path / "comparison.png").exists()
 
 
-@pytest.mark.parametrize(("flags", "code"), [([], 1), (["--fail-on", "never"], 0)])
+@pytest.mark.parametrize(
+    ("flags", "code"), [([], 1), pytest.param(["--fail-on", "never"], 0, marks=pytest.mark.slow)]
+)
 def test_a_damaged_model_is_written_and_fails_the_run(flags, code, command, digit_net, tmp_path):
     options = "--ratio", 0.97, "--no-recover", *flags, "-o", tmp_path
     output = command("prune", *digit_net, *options, code=code)

@@ -287,6 +287,7 @@ def test_speech_models_are_judged_by_their_transcripts(prune):
     assert report["verdict"]["task"] == "transcripts"
 
 
+@pytest.mark.slow
 def test_a_table_is_pruned_to_a_drop_in_accuracy_on_rows_that_chose_nothing(
     prune, files, monkeypatch
 ):

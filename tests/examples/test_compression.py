@@ -18,6 +18,7 @@ def test_the_head_narrows_at_the_same_loss_and_accuracy(results):
     assert results[-1].accuracies[1] > 70
 
 
+@pytest.mark.slow
 def test_the_gap_in_cost_closes_with_training(results):
     early, late = results
     assert 0 < late.gap < early.gap / 3

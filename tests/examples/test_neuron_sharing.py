@@ -34,6 +34,7 @@ def test_weight_decay_leaves_far_fewer_neurons_than_the_others(results):
     assert max(decay.error, l1.error, free.error) < 0.03
 
 
+@pytest.mark.slow
 def test_the_lasso_narrows_a_short_run(results):
     before, after = results["weight decay", 2000], results["weight decay + lasso", 2000]
     assert after.active < before.active / 3

@@ -13,10 +13,12 @@ def test_only_the_proximal_step_leaves_exact_zeros(results):
     assert results["proximal_step"].nonzero < 80
 
 
+@pytest.mark.slow
 def test_the_gradient_lowers_the_variation_norm_more_than_weight_decay(results):
     assert results["regularize"].variation_norm < results["weight decay"].variation_norm
 
 
+@pytest.mark.slow
 def test_every_network_learns_and_survives_the_cut(results):
     for result in results.values():
         dense, slim = result.test[0]

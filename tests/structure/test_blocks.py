@@ -95,6 +95,7 @@ def test_the_layers_after_a_removed_block_make_up_for_it():
     assert error(slim, dense, unseen := torch.randn_like(x)) < 0.7 * error(crude, dense, unseen)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", CONFIGS)
 def test_stock_from_pretrained_and_generate_work_where_whole_layers_went(kind, tmp_path):
     dense, layers, ids = language_model(kind)

@@ -89,6 +89,7 @@ def test_attention_is_left_alone_unless_asked_for():
     assert "prune_hidden_size" in report.skipped["model.layers.0.self_attn.o_proj"]
 
 
+@pytest.mark.slow
 def test_t5_loses_heads_wherever_a_table_holds_their_position_bias():
     """Cross-attention shares a bias of zeros among the layers, which autograd does not show."""
     model = ZOO["t5"].model(num_layers=2)
@@ -189,6 +190,7 @@ def test_a_half_precision_language_model_keeps_its_dtypes_and_ties(dtype):
     assert distance(model, dense, unpadded(text(8))) < 4 * torch.finfo(dtype).eps
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "fields"),
     [

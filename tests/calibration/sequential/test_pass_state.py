@@ -69,7 +69,7 @@ def waiting_and_replayed(model, batches):
         return roomy, pruned()
 
 
-@pytest.mark.parametrize("place", ["self", "dict"])
+@pytest.mark.parametrize("place", ["self", pytest.param("dict", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("note", NOTES)
 def test_a_waiting_pass_finds_its_own_attributes(note, place):
     model = Noting(NOTES[note], place)
@@ -78,7 +78,7 @@ def test_a_waiting_pass_finds_its_own_attributes(note, place):
     assert few < many / 2
 
 
-@pytest.mark.parametrize("place", ["list", "object"])
+@pytest.mark.parametrize("place", ["list", pytest.param("object", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("note", ["activation", "mask"])
 def test_a_model_that_keeps_tensors_elsewhere_is_replayed(note, place):
     model = Noting(NOTES[note], place)

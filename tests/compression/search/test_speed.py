@@ -38,6 +38,7 @@ def test_the_model_is_as_fast_as_asked_and_not_much_faster(seconds, speedup):
     assert f"{report.speedup:.2f} times as fast" in str(report)
 
 
+@pytest.mark.slow
 def test_the_kernels_blocks_are_found_and_no_guess_at_macs_does_better():
     dense, seconds = trained_mlp(), clock(16, 500)
     slim, _ = prune(dense, X, speedup=2, latency_fn=seconds)

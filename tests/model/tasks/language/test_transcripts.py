@@ -113,6 +113,7 @@ def speech(count, seed, prefix):
     return {"input_features": noise(count, 4, 8, seed=seed), "decoder_input_ids": ids}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("task", "prefix"), [(None, PREFIX), ("transcripts", PREFIX[:1])])
 def test_whisper_is_judged_by_the_tokens_after_its_forced_prefix(task, prefix):
     slim, dense, unseen = whisper(), whisper(), speech(12, 1, prefix)
