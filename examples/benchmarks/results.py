@@ -121,7 +121,7 @@ def draw_picture(results: Results, path: Path) -> None:
                 handles[label] = axes.errorbar(row.speedup, change, row.margin, **style)
         axes.set_yscale("symlog", linthresh=_LINEAR_POINTS)
         axes.set(title=TITLES[case], xlabel="measured speed-up", ylim=(-100, 4))
-        axes.set_xlim(0, 1.12 * max(row.speedup for row in rows.values()))
+        axes.set_xlim(0, 1.12 * max(rows[name].speedup for name in {DENSE, *_STYLES} & rows.keys()))
         axes.set_yticks([-50, -20, -10, -5, -2, -1, 0, 1, 2])
         axes.yaxis.set_major_formatter("{x:g}")
         axes.minorticks_off()
