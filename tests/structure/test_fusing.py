@@ -10,6 +10,7 @@ from torch import nn
 
 import tp_mtlasso as mtl
 from tests.structure.graph.toys import conv, distance, images, prune, unusual
+from tp_mtlasso.model.libraries.timm import timm_width_updates
 
 pytestmark = pytest.mark.filterwarnings("ignore::tp_mtlasso.MTLassoWarning")
 FACTORS = {"pruning_ratio": None, "target_macs": 0.6, "factorize": True}
@@ -83,6 +84,13 @@ def _fused(model):
     for unit in (fused := copy.deepcopy(model))[:-1]:
         unit.fuse()
     return fused
+
+
+def test_a_depthwise_block_with_a_gate_keeps_the_groups_of_its_branches():
+    model = timm.create_model("fastvit_t8")
+    for update in list(timm_width_updates(model)):
+        update()
+    assert model.final_conv.groups == model.final_conv.conv_scale.conv.groups == 384
 
 
 @pytest.mark.slow

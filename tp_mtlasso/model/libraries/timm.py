@@ -73,7 +73,9 @@ def _update_width(owner: nn.Module, name: str, reader: nn.Module) -> None:
 
 def _update_groups(block: Any) -> None:
     """Copy into a MobileOne or RepVGG block its branches' `groups`, for `reparameterize`."""
-    convolutions = (m for m in block.modules() if isinstance(m, nn.Conv2d))
+    # A squeeze-and-excitation gate has convolutions too, but it is not one of the branches.
+    branches = (child for name, child in block.named_children() if "conv" in name)
+    convolutions = (m for branch in branches for m in branch.modules() if isinstance(m, nn.Conv2d))
     block.groups = next(convolutions, block).groups
 
 
