@@ -36,13 +36,12 @@ class _Moments:
 
         `dense` and `errors` must be zero wherever the mask `counted` is false.
         """
-        count = dense.new_full(dense.shape[1:], len(dense)) if counted is None else counted.sum(0)
+        count = dense.new_full((), len(dense)) if counted is None else counted.sum(0)
         mean = dense.sum(0) / count.clamp(min=1)
         deviations = dense - mean
         deviations = deviations if counted is None else deviations.mul_(counted)
-        return cls(
-            count.double(), mean.double(), _sum_squares(deviations, 0), _sum_squares(errors, 0)
-        )
+        count = count.double().expand_as(mean)  # A language model has millions of entries.
+        return cls(count, mean.double(), _sum_squares(deviations, 0), _sum_squares(errors, 0))
 
     def merge(self, other: _Moments) -> _Moments:
         """Return the statistics of the samples of both `self` and `other`.
@@ -253,7 +252,9 @@ def _sum_squares(values: Tensor, axis: int) -> Tensor:
     """Return the sum of squares along `axis` in double precision, at any scale of the values."""
     sums = values.square().sum(axis).double()
     # Outside this range, squares vanish or overflow in single precision.
-    return sums if 1e-24 < sums.max() < math.inf else values.double().square().sum(axis)
+    if 1e-24 < sums.max() < math.inf or not values.any():
+        return sums
+    return values.double().square().sum(axis)
 
 
 def safe_ratio(numerator: float, denominator: float) -> float:
