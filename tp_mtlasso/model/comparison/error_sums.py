@@ -40,7 +40,8 @@ class _Moments:
         mean = dense.sum(0) / count.clamp(min=1)
         deviations = dense - mean
         deviations = deviations if counted is None else deviations.mul_(counted)
-        count = count.double().expand_as(mean)  # A language model has millions of entries.
+        # A view saves memory, since a language model's output has millions of entries.
+        count = count.double().expand_as(mean)
         return cls(count, mean.double(), _sum_squares(deviations, 0), _sum_squares(errors, 0))
 
     def merge(self, other: _Moments) -> _Moments:
